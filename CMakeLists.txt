@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.20)
+project(braid VERSION 0.1.0 LANGUAGES C)
+
+option(BRAID_CUDA "Build the CUDA back end where nvcc is found" ON)
+option(BRAID_TESTS "Build the tests and benchmarks" ON)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_FLAGS_RELEASE "-O2")
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LINKED REQUIRED IMPORTED_TARGET json-c yaml-0.1 libpcre2-8 libutf8proc zlib libzstd libxxhash sleef)
+
+# What every C file of the project is compiled and linked with.
+add_library(braid_settings INTERFACE)
+target_include_directories(braid_settings INTERFACE include src)
+target_compile_definitions(braid_settings INTERFACE _GNU_SOURCE BRAID_VERSION="${PROJECT_VERSION}")
+target_compile_options(braid_settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wno-unused-parameter;-Wno-missing-field-initializers;-ffp-contract=off>")
+target_link_libraries(braid_settings INTERFACE PkgConfig::LINKED OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER core_sources EXCLUDE REGEX "/src/(cli|kernels/cpu|kernels/cuda)/")
+add_library(braid_core STATIC ${core_sources})
+target_link_libraries(braid_core PUBLIC braid_settings)
+include(cmake/cpu.cmake OPTIONAL)
+include(cmake/cuda.cmake OPTIONAL)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
+if(EXISTS ${PROJECT_SOURCE_DIR}/src/cli/main.c)
+  add_executable(braid ${cli_sources})
+  target_link_libraries(braid PRIVATE braid_core)
+endif()
+
+if(BRAID_TESTS)
+  include(cmake/tests.cmake)
+endif()

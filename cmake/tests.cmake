@@ -1,0 +1,18 @@
+# Each tests/FOLDER/test_NAME.c is a program, build/tests/test_NAME. The other C files of its folder and those of
+# tests/support are linked in.
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+file(GLOB helper_sources CONFIGURE_DEPENDS tests/*/*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS tests/*/test_*.c)
+list(FILTER helper_sources EXCLUDE REGEX "/test_[^/]*$")
+
+add_library(braid_test_helpers STATIC ${helper_sources})
+target_include_directories(braid_test_helpers PUBLIC tests)
+target_link_libraries(braid_test_helpers PUBLIC braid_core PkgConfig::CMOCKA)
+
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE braid_test_helpers)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endforeach()

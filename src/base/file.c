@@ -1,0 +1,146 @@
+#include "base/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool text_starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+bool text_ends_with(const char *text, const char *suffix) {
+    const size_t length = strlen(text), suffix_length = strlen(suffix);
+    return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
+}
+
+char *path_join(Arena *arena, const char *directory, const char *name) {
+    return arena_printf(arena, "%s%s%s", directory, text_ends_with(directory, "/") ? "" : "/", name);
+}
+
+char *path_parent(Arena *arena, const char *path) {
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/') length--;
+    while (length > 0 && path[length - 1] != '/') length--;
+    if (length == 0) return arena_strdup(arena, ".");
+    return arena_strndup(arena, path, length == 1 ? 1 : length - 1);
+}
+
+bool path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+bool path_is_directory(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+static void unmap(void *mapping) {
+    const Bytes *bytes = mapping;
+    munmap((void *)bytes->data, bytes->size);
+}
+
+static bool map_descriptor(Arena *arena, int descriptor, const char *path, Bytes *bytes, Error *err) {
+    struct stat status;
+    if (fstat(descriptor, &status) != 0) return errno_error(err, "read", path);
+    if (!S_ISREG(status.st_mode)) return user_error(err, "%s is not a regular file.", path);
+    *bytes = (Bytes){.data = "", .size = (size_t)status.st_size};
+    if (bytes->size == 0) return true;
+    void *data = mmap(NULL, bytes->size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (data == MAP_FAILED) return errno_error(err, "map", path);
+    bytes->data = data;
+    arena_defer(arena, unmap, arena_copy(arena, bytes, sizeof *bytes));
+    return true;
+}
+
+bool file_map(Arena *arena, const char *path, Bytes *bytes, Error *err) {
+    const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* opening a pipe must not hang */
+    if (descriptor < 0) return errno_error(err, "open", path);
+    const bool ok = map_descriptor(arena, descriptor, path, bytes, err);
+    close(descriptor);
+    return ok;
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+bool directory_list(Arena *arena, const char *path, StringList *names, Error *err) {
+    DIR *directory = opendir(path);
+    if (!directory) return errno_error(err, "open", path);
+    *names = (StringList){0};
+    for (const struct dirent *entry = readdir(directory); entry; entry = readdir(directory)) {
+        if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0) continue;
+        LIST_PUSH(arena, *names, arena_strdup(arena, entry->d_name));
+    }
+    closedir(directory);
+    if (names->count > 1) qsort(names->items, (size_t)names->count, sizeof *names->items, compare_names);
+    return true;
+}
+
+bool directory_create(const char *path, Error *err) {
+    if (path_is_directory(path)) return true;
+    Arena *arena = arena_new();
+    const char *parent = path_parent(arena, path);
+    bool ok = path_exists(parent) || strcmp(parent, path) == 0 || directory_create(parent, err);
+    if (ok && mkdir(path, 0777) != 0 && !(errno == EEXIST && path_is_directory(path))) {
+        ok = errno_error(err, "create the directory", path);
+    }
+    arena_free(arena);
+    return ok;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
+    return remove(path);
+}
+
+bool path_remove(const char *path, Error *err) {
+    enum { OPEN_DIRECTORIES = 16 };
+    if (nftw(path, remove_entry, OPEN_DIRECTORIES, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT) return true;
+    return errno_error(err, "remove", path);
+}
+
+static void output_discard(void *resource) {
+    Output *output = resource;
+    if (output->stream) fclose(output->stream);
+    if (output->temporary_path) unlink(output->temporary_path);
+}
+
+Output *output_open(Arena *arena, const char *path, Error *err) {
+    Output *output = ARENA_NEW(arena, Output);
+    output->path = arena_strdup(arena, path);
+    output->temporary_path = arena_printf(arena, "%s.%d.partial", path, (int)getpid());
+    output->stream = fopen(output->temporary_path, "wbe");
+    if (!output->stream) {
+        error_set_errno(err, "write", path);
+        return NULL;
+    }
+    arena_defer(arena, output_discard, output);
+    return output;
+}
+
+bool output_commit(Output *output, Error *err) {
+    if (fflush(output->stream) != 0 || ferror(output->stream) || fsync(fileno(output->stream)) != 0) {
+        return errno_error(err, "write", output->path);
+    }
+    const int closed = fclose(output->stream);
+    output->stream = NULL;
+    if (closed != 0 || rename(output->temporary_path, output->path) != 0)
+        return errno_error(err, "write", output->path);
+    output->temporary_path = NULL;
+    return true;
+}
+
+bool file_write(const char *path, const void *data, size_t size, Error *err) {
+    Arena *arena = arena_new();
+    Output *output = output_open(arena, path, err);
+    if (output) fwrite(data, 1, size, output->stream);
+    const bool ok = output && output_commit(output, err);
+    arena_free(arena);
+    return ok;
+}

@@ -1,0 +1,49 @@
+/* Paths, whole files, and outputs that appear complete or not at all. */
+#pragma once
+
+#include <stdio.h>
+
+#include "base/arena.h"
+#include "base/error.h"
+
+typedef struct Bytes {
+    const char *data;
+    size_t size;
+} Bytes;
+
+typedef LIST(const char *) StringList;
+
+bool text_starts_with(const char *text, const char *prefix);
+bool text_ends_with(const char *text, const char *suffix);
+
+char *path_join(Arena *arena, const char *directory, const char *name);
+char *path_parent(Arena *arena, const char *path);
+bool path_exists(const char *path);
+bool path_is_directory(const char *path);
+
+/* Maps a regular file, read-only, for as long as `arena` lives. */
+bool file_map(Arena *arena, const char *path, Bytes *bytes, Error *err);
+
+/* The names in a directory, without "." and "..", in byte order. */
+bool directory_list(Arena *arena, const char *path, StringList *names, Error *err);
+
+/* Creates the directory and its missing parents. */
+bool directory_create(const char *path, Error *err);
+
+/* Removes a file, or a directory and all in it, following no link. A missing path is no error. */
+bool path_remove(const char *path, Error *err);
+
+/* A file being written under a temporary name. */
+typedef struct Output {
+    FILE *stream; /* a failed write is reported by output_commit */
+    const char *path, *temporary_path;
+} Output;
+
+/* Unless it is committed before `arena` is freed, the output leaves no trace. */
+Output *output_open(Arena *arena, const char *path, Error *err);
+
+/* Flushes the file to disk and gives it its name. */
+bool output_commit(Output *output, Error *err);
+
+/* Writes a whole file through an Output. */
+bool file_write(const char *path, const void *data, size_t size, Error *err);

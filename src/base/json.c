@@ -1,0 +1,122 @@
+#include "base/json.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_NESTING = 64 };
+
+static int64_t line_of(const char *text, size_t offset) {
+    int64_t line = 1;
+    for (size_t i = 0; i < offset; i++) line += text[i] == '\n';
+    return line;
+}
+
+Json *json_parse(const char *text, size_t size, int64_t *line, Error *err) {
+    if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
+        text += 3;
+        size -= 3;
+    }
+    if (line) *line = 1;
+    if (size > INT_MAX) {
+        error_set(err, ERROR_USER, "a JSON value of %zu bytes is above the limit of 2 GB.", size);
+        return NULL;
+    }
+    json_tokener *tokener = json_tokener_new_ex(MAX_NESTING);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
+    Json *json = json_tokener_parse_ex(tokener, text, (int)size);
+    size_t end = json_tokener_get_parse_end(tokener);
+    if (json_tokener_get_error(tokener) == json_tokener_continue) { /* a bare number needs to see its end */
+        json = json_tokener_parse_ex(tokener, "", 1);
+        end = size;
+    }
+    const enum json_tokener_error status = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (json && end == size) return json;
+
+    const char *cause = json ? "text follows the value" : "the value is null";
+    json_object_put(json);
+    if (line) *line = line_of(text, end < size ? end : size);
+    error_set(err, ERROR_USER, "this is not valid JSON: %s.",
+              status == json_tokener_success ? cause : json_tokener_error_desc(status));
+    return NULL;
+}
+
+static void release(void *json) {
+    json_object_put(json);
+}
+
+Json *json_owned(Arena *arena, Json *json) {
+    arena_defer(arena, release, json);
+    return json;
+}
+
+Json *json_read_object(Arena *arena, const char *path, Error *err) {
+    Bytes bytes;
+    if (!file_map(arena, path, &bytes, err)) return NULL;
+    int64_t line;
+    Json *json = json_owned(arena, json_parse(bytes.data, bytes.size, &line, err));
+    if (!json) {
+        error_prefix(err, "%s:%lld", path, (long long)line);
+        return NULL;
+    }
+    if (json_object_is_type(json, json_type_object)) return json;
+    error_set(err, ERROR_USER, "%s must hold a JSON object.", path);
+    return NULL;
+}
+
+bool json_write_file(const char *path, Json *json, Error *err) {
+    const int style = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
+    Arena *arena = arena_new();
+    const char *text = arena_printf(arena, "%s\n", json_object_to_json_string_ext(json, style));
+    const bool ok = file_write(path, text, strlen(text), err);
+    arena_free(arena);
+    return ok;
+}
+
+const char *json_line(Json *json) {
+    return json_object_to_json_string_ext(json, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
+}
+
+Json *json_get(const Json *object, const char *key) {
+    Json *value = NULL;
+    if (json_object_is_type(object, json_type_object)) json_object_object_get_ex(object, key, &value);
+    return value;
+}
+
+const char *json_get_string(const Json *object, const char *key) {
+    Json *value = json_get(object, key);
+    return json_object_is_type(value, json_type_string) ? json_object_get_string(value) : NULL;
+}
+
+bool json_as_int(const Json *json, int64_t *value) {
+    if (!json_object_is_type(json, json_type_int)) return false;
+    *value = json_object_get_int64(json);
+    return true;
+}
+
+bool json_as_number(const Json *json, double *value) {
+    if (!json_object_is_type(json, json_type_int) && !json_object_is_type(json, json_type_double)) return false;
+    *value = json_object_get_double(json);
+    return true;
+}
+
+static Json *shortest_number(double value, bool single) {
+    if (!isfinite(value)) return NULL;
+    char text[40];
+    for (int digits = single ? 6 : 15; digits <= 17; digits++) {
+        snprintf(text, sizeof text, "%.*g", digits, value);
+        if (single ? strtof(text, NULL) == (float)value : strtod(text, NULL) == value) break;
+    }
+    if (!strpbrk(text, ".e")) memcpy(text + strlen(text), ".0", sizeof ".0");
+    return json_object_new_double_s(value, text);
+}
+
+Json *json_new_float(float value) {
+    return shortest_number(value, true);
+}
+
+Json *json_new_double(double value) {
+    return shortest_number(value, false);
+}

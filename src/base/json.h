@@ -1,0 +1,38 @@
+/* json-c, held strict, with getters that never coerce. */
+#pragma once
+
+#include <json-c/json.h>
+
+#include "base/file.h"
+
+typedef struct json_object Json;
+
+/* Parses exactly one value, after an optional byte-order mark. The caller releases it with json_object_put.
+ * The message of an error gives the cause; `*line`, if asked for, is where it lies, from 1. */
+Json *json_parse(const char *text, size_t size, int64_t *line, Error *err);
+
+/* Reads a file that holds one JSON object. The result lives as long as `arena`. */
+Json *json_read_object(Arena *arena, const char *path, Error *err);
+
+/* Makes `arena` the owner of `json`, and returns it. */
+Json *json_owned(Arena *arena, Json *json);
+
+/* Writes indented text, atomically. */
+bool json_write_file(const char *path, Json *json, Error *err);
+
+/* One line, valid until `json` changes or is released. */
+const char *json_line(Json *json);
+
+/* NULL if `object` is not an object, or the key is absent or null. */
+Json *json_get(const Json *object, const char *key);
+
+/* NULL unless the value is a string. */
+const char *json_get_string(const Json *object, const char *key);
+
+/* False unless the value has that type. An integer is a number too. */
+bool json_as_int(const Json *json, int64_t *value);
+bool json_as_number(const Json *json, double *value);
+
+/* Numbers in the fewest digits that read back as the same float or double. Infinity and NaN become null. */
+Json *json_new_float(float value);
+Json *json_new_double(double value);

@@ -1,0 +1,29 @@
+/* What data/ hands to the model: one row of packed documents. */
+#pragma once
+
+#include "base/arena.h"
+
+typedef struct Row {
+    int32_t length;      /* of each array by position */
+    int32_t real_tokens; /* the rest of the row is padding: token 0, not learnt, and a last segment of its own */
+    int32_t *input_ids, *labels, *positions;
+    uint8_t *loss_mask; /* whether labels[i] is learnt */
+    int32_t segments;
+    int32_t *starts; /* [segments + 1], increasing from 0 to `length`; no state or attention crosses one */
+} Row;
+
+/* One record of a data file, as tokens. */
+typedef struct Record {
+    int64_t length;
+    int32_t *ids;
+    uint8_t *loss_mask; /* whether ids[i] is learnt as a target; NULL: all but the first are */
+    const char *place;  /* "file:line", for messages */
+} Record;
+
+Row *row_new(Arena *arena, int32_t length);
+
+/* A row is packed by clearing it, adding records while they fit, and padding what is left. A record of n tokens
+ * takes n places, of which the last has nothing to learn. */
+void row_clear(Row *row);
+void row_add(Row *row, const Record *record);
+void row_pad(Row *row);

@@ -1,0 +1,55 @@
+/* The table of kernels. reference/, cpu/ and cuda/ each fill it, one file a kernel, with the same names in each.
+ *
+ * What holds for every kernel:
+ * - A Matrix of activations is fp32 on a host. On a GPU all those of one call are fp32, bf16 or fp16 alike, unless
+ *   the operand says otherwise. Arithmetic is fp32 or better; 16-bit values may be operands of tensor cores.
+ * - Small parameters and their gradients are plain fp32 arrays. A parameter's gradient is added to, and is NULL if
+ *   the parameter is frozen. Every other output is written whole, whatever the memory held before.
+ * - A backward kernel takes its forward's arguments again. Of the forward's outputs it reads only those marked "kept".
+ * - The same arguments give the same bits, on any number of threads: no floating-point atomics, fixed orders.
+ * - Offsets are 64-bit. Any size, stride and alignment works; those of real models are fast.
+ * - A kernel allocates nothing and never waits for the device. */
+#pragma once
+
+#include "kernels/device.h"
+#include "kernels/operands/attention.h"
+#include "kernels/operands/dense.h"
+#include "kernels/operands/norm.h"
+#include "kernels/operands/optimiser.h"
+#include "kernels/operands/scan.h"
+
+struct Kernels {
+    void (*matmul)(Launch *, const Matmul *);
+    void (*column_sum)(Launch *, const ColumnSum *);
+    void (*combine)(Launch *, const Combine *);
+    void (*embed)(Launch *, const Embed *);
+    void (*embed_backward)(Launch *, const Embed *);
+    void (*activate)(Launch *, const Activate *);
+    void (*activate_backward)(Launch *, const Activate *);
+    void (*dropout)(Launch *, const Dropout *);
+    void (*token_loss)(Launch *, const TokenLoss *);
+
+    void (*norm)(Launch *, const Norm *);
+    void (*norm_backward)(Launch *, const Norm *);
+    void (*gated_norm)(Launch *, const GatedNorm *);
+    void (*gated_norm_backward)(Launch *, const GatedNorm *);
+
+    void (*short_conv)(Launch *, const ShortConv *);
+    void (*short_conv_backward)(Launch *, const ShortConv *);
+    void (*scan_gates)(Launch *, const ScanGates *);
+    void (*scan_gates_backward)(Launch *, const ScanGates *);
+    size_t (*scan_kept_bytes)(const Scan *);
+    void (*scan)(Launch *, const Scan *);
+    void (*scan_backward)(Launch *, const Scan *);
+
+    void (*rope)(Launch *, const Rope *);
+    void (*rope_backward)(Launch *, const Rope *);
+    void (*attention)(Launch *, const Attention *);
+    void (*attention_backward)(Launch *, const Attention *);
+    void (*cache_store)(Launch *, const Attention *);
+    void (*cache_attention)(Launch *, const Attention *);
+
+    void (*sum_squares)(Launch *, const SumSquares *);
+    void (*adamw)(Launch *, const AdamW *);
+    void (*cast_weights)(Launch *, const CastWeights *);
+};

@@ -1,0 +1,87 @@
+/* Operands of the kernels that treat every token alone. */
+#pragma once
+
+#include "base/random.h"
+#include "kernels/matrix.h"
+
+/* c = op(a) op(b) + bias, or c += op(a) op(b). `a` and `b` have one type; `c` has that type or is fp32. */
+typedef struct Matmul {
+    Matrix a, b, c;
+    bool transpose_a, transpose_b;
+    bool accumulate;
+    const float *bias; /* [c.cols], optional; never with `accumulate` */
+} Matmul;
+
+/* sums[j] += sum over rows of x[., j] */
+typedef struct ColumnSum {
+    Matrix x;
+    float *sums;
+} ColumnSum;
+
+/* y = scale * (a + b). A missing `a` or `b` counts as 0, so this also copies, casts and clears. Each of the three is
+ * fp32 or the one 16-bit type, and `y` may be `a` or `b`. */
+typedef struct Combine {
+    Matrix a, b, y;
+    float scale;
+} Combine;
+
+/* y[t] = table[ids[t]]. Backward: d_table[ids[t]] += dy[t]. The ids were checked against the table's rows. */
+typedef struct Embed {
+    const int32_t *ids;
+    Matrix table, y;
+    Matrix dy, d_table; /* d_table is fp32 */
+} Embed;
+
+typedef enum Activation {
+    ACT_SILU,
+    ACT_SIGMOID,
+    ACT_GELU,      /* exact, by erf */
+    ACT_GELU_TANH, /* the tanh approximation */
+    ACT_SQUARED_RELU,
+} Activation;
+
+/* y = f(x), or with `up`, y = f(x) * up. If `x` is narrower than `up`, each of its columns gates an equal run of
+ * consecutive columns (a head). With clamp > 0, first x = min(x, clamp) and up = clamp(up, -clamp, clamp). */
+typedef struct Activate {
+    Activation function;
+    float clamp;
+    Matrix x, up, y;
+    Matrix dy, dx, d_up;
+} Activate;
+
+/* What makes one micro-batch's masks differ from another's. It lies in the device's memory. */
+typedef struct DropoutClock {
+    uint64_t seed;
+    uint64_t first_token; /* of this batch, counted over the whole run, so that batching changes no mask */
+} DropoutClock;
+
+typedef struct DropoutSite {
+    float rate; /* 0: off */
+    uint64_t salt;
+    const DropoutClock *clock;
+} DropoutSite;
+
+/* The key for random_keep of a token of this batch; attention has one for each query head. */
+PORTABLE_INLINE uint64_t dropout_row_key(const DropoutSite *site, int64_t token, int64_t head) {
+    const uint64_t head_key = random_bits(site->clock->seed ^ site->salt, (uint64_t)head);
+    return random_bits(head_key, site->clock->first_token + (uint64_t)token);
+}
+
+/* y[t, j] = x[t, j] / (1 - rate) if random_keep(dropout_row_key(site, t, 0), j, rate), else 0. Its own backward. */
+typedef struct Dropout {
+    DropoutSite site;
+    Matrix x, y;
+} Dropout;
+
+/* With p = softmax(logits[t] * scale): logprob[t] = log p[labels[t]] and entropy[t] = -sum p log p.
+ * With `d_logprob`, the logits are then overwritten by the gradient of
+ * sum over t of (d_logprob[t] * logprob[t] + d_entropy[t] * entropy[t]). The labels were checked against the columns.
+ */
+typedef struct TokenLoss {
+    Matrix logits;
+    float scale; /* 1 / temperature */
+    const int32_t *labels;
+    float *logprob;
+    float *entropy;                     /* optional */
+    const float *d_logprob, *d_entropy; /* optional */
+} TokenLoss;
