@@ -1,0 +1,44 @@
+#include "data/row.h"
+
+Row *row_new(Arena *arena, int32_t length) {
+    Row *row = ARENA_NEW(arena, Row);
+    row->length = length;
+    row->input_ids = ARENA_ARRAY(arena, int32_t, length);
+    row->labels = ARENA_ARRAY(arena, int32_t, length);
+    row->positions = ARENA_ARRAY(arena, int32_t, length);
+    row->loss_mask = ARENA_ARRAY(arena, uint8_t, length);
+    row->starts = ARENA_ARRAY(arena, int32_t, (int64_t)length + 1);
+    return row;
+}
+
+void row_clear(Row *row) {
+    row->real_tokens = 0;
+    row->segments = 0;
+    row->starts[0] = 0;
+}
+
+void row_add(Row *row, const Record *record) {
+    const int32_t start = row->real_tokens;
+    REQUIRE(start == row->starts[row->segments] && record->length <= row->length - start);
+    if (record->length == 0) return;
+    for (int32_t i = 0; i < record->length; i++) {
+        const bool has_next = i + 1 < record->length;
+        row->input_ids[start + i] = record->ids[i];
+        row->labels[start + i] = has_next ? record->ids[i + 1] : 0;
+        row->positions[start + i] = i;
+        row->loss_mask[start + i] = has_next && (!record->loss_mask || record->loss_mask[i + 1]);
+    }
+    row->real_tokens += (int32_t)record->length;
+    row->starts[++row->segments] = row->real_tokens;
+}
+
+void row_pad(Row *row) {
+    if (row->starts[row->segments] == row->length) return;
+    for (int32_t i = row->real_tokens; i < row->length; i++) {
+        row->input_ids[i] = 0;
+        row->labels[i] = 0;
+        row->positions[i] = i - row->real_tokens;
+        row->loss_mask[i] = 0;
+    }
+    row->starts[++row->segments] = row->length;
+}
