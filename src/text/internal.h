@@ -1,0 +1,20 @@
+/* What the files of this folder know about a Tokenizer. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+enum { MAX_VOCABULARY = 1 << 24 };
+
+typedef struct Pipeline Pipeline;
+
+struct Tokenizer {
+    int32_t size, end_token, pad_token;
+    uint64_t fingerprint;
+    const Bytes *token_bytes; /* [size] */
+    bool (*encode)(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids, Error *err);
+    bool (*save)(const Tokenizer *tokenizer, const char *directory, Error *err); /* NULL: it has no files */
+    const Pipeline *pipeline;                                                    /* of a tokenizer.json */
+};
+
+/* Makes room for `count` more ids, and returns where they go. */
+int32_t *tokens_reserve(Arena *arena, TokenList *ids, int64_t count);
