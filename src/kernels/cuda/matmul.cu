@@ -1,0 +1,180 @@
+/* Matrix products, by cuBLASLt. Its matrices are column-major, so it is asked for c^T = op(b)^T op(a)^T.
+ * The algorithm is the first of its heuristic, never a timed one, so that every run gives the same bits. */
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+
+#include "base/library.h"
+#include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/table.cuh"
+
+#define TEXT(number) #number
+#define LIBRARY_FILE(major) "libcublasLt.so." TEXT(major)
+
+namespace {
+
+constexpr size_t WORKSPACE_BYTES = 32 << 20; /* what NVIDIA advises for Hopper */
+
+struct Plan {
+    cublasLtMatmulDesc_t product;
+    cublasLtMatrixLayout_t a, b, c;
+    cublasLtMatmulAlgo_t algorithm;
+    bool found;
+};
+
+using PlanKey = std::array<int64_t, 16>;
+
+} // namespace
+
+struct MatmulLibrary {
+    decltype(&cublasLtCreate) create;
+    decltype(&cublasLtDestroy) destroy;
+    decltype(&cublasLtGetStatusString) status_text;
+    decltype(&cublasLtMatmulDescCreate) create_product;
+    decltype(&cublasLtMatmulDescSetAttribute) set_product;
+    decltype(&cublasLtMatmulDescDestroy) destroy_product;
+    decltype(&cublasLtMatrixLayoutCreate) create_layout;
+    decltype(&cublasLtMatrixLayoutDestroy) destroy_layout;
+    decltype(&cublasLtMatmulPreferenceCreate) create_preference;
+    decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference;
+    decltype(&cublasLtMatmulPreferenceDestroy) destroy_preference;
+    decltype(&cublasLtMatmulAlgoGetHeuristic) heuristic;
+    decltype(&cublasLtMatmul) multiply;
+
+    cublasLtHandle_t handle;
+    std::map<PlanKey, Plan> plans;
+};
+
+namespace {
+
+bool open_library(MatmulLibrary *lt, Error *err) {
+    static const char *const files[] = {LIBRARY_FILE(CUBLAS_VER_MAJOR),
+                                        CUDA_LIBRARY_FOLDER "/" LIBRARY_FILE(CUBLAS_VER_MAJOR),
+                                        "/usr/local/cuda/lib64/" LIBRARY_FILE(CUBLAS_VER_MAJOR), nullptr};
+    const Library library = {files, "Products on a GPU need cuBLASLt, a part of the CUDA toolkit. "
+                                    "Install it, or add its folder to LD_LIBRARY_PATH."};
+    const LibrarySymbol symbols[] = {
+        {"cublasLtCreate", &lt->create},
+        {"cublasLtDestroy", &lt->destroy},
+        {"cublasLtGetStatusString", &lt->status_text},
+        {"cublasLtMatmulDescCreate", &lt->create_product},
+        {"cublasLtMatmulDescSetAttribute", &lt->set_product},
+        {"cublasLtMatmulDescDestroy", &lt->destroy_product},
+        {"cublasLtMatrixLayoutCreate", &lt->create_layout},
+        {"cublasLtMatrixLayoutDestroy", &lt->destroy_layout},
+        {"cublasLtMatmulPreferenceCreate", &lt->create_preference},
+        {"cublasLtMatmulPreferenceSetAttribute", &lt->set_preference},
+        {"cublasLtMatmulPreferenceDestroy", &lt->destroy_preference},
+        {"cublasLtMatmulAlgoGetHeuristic", &lt->heuristic},
+        {"cublasLtMatmul", &lt->multiply},
+    };
+    if (!library_load(&library, symbols, COUNT(symbols), err)) return false;
+    const cublasStatus_t status = lt->create(&lt->handle);
+    if (status == CUBLAS_STATUS_SUCCESS) return true;
+    return system_error(err, "cuBLASLt could not start: %s.", lt->status_text(status));
+}
+
+cudaDataType_t data_type(DType dtype) {
+    if (dtype == DTYPE_F32) return CUDA_R_32F;
+    return dtype == DTYPE_BF16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+/* The largest power of two, up to 16, that divides the address of every row. No algorithm gains from more. */
+uint32_t alignment_of(const Matrix &m) {
+    const uintptr_t bits = (uintptr_t)m.data | (uintptr_t)m.stride * dtype_size(m.dtype) | 16;
+    return (uint32_t)(bits & -bits);
+}
+
+cublasLtMatrixLayout_t transposed_layout(MatmulLibrary *lt, const Matrix &m) {
+    cublasLtMatrixLayout_t layout = nullptr;
+    lt->create_layout(&layout, data_type(m.dtype), m.cols, m.rows, max_i64(m.stride, m.cols));
+    return layout;
+}
+
+template <typename Value>
+void set_attribute(MatmulLibrary *lt, const Plan &plan, cublasLtMatmulDescAttributes_t name, Value value) {
+    lt->set_product(plan.product, name, &value, sizeof value);
+}
+
+bool choose_algorithm(MatmulLibrary *lt, const Matmul &op, Plan *plan) {
+    cublasLtMatmulPreference_t preference = nullptr;
+    if (lt->create_preference(&preference) != CUBLAS_STATUS_SUCCESS) return false;
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+        lt->set_preference(preference, name, &value, sizeof value);
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, (uint64_t)WORKSPACE_BYTES);
+    /* Where the inner dimension is split, the parts are fp32 and are added in order. */
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, (uint32_t)CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(op.b));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(op.a));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(op.c));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(op.c));
+
+    cublasLtMatmulHeuristicResult_t best = {};
+    int count = 0;
+    const cublasStatus_t status =
+        lt->heuristic(lt->handle, plan->product, plan->b, plan->a, plan->c, plan->c, preference, 1, &best, &count);
+    lt->destroy_preference(preference);
+    plan->algorithm = best.algo;
+    return status == CUBLAS_STATUS_SUCCESS && count > 0;
+}
+
+const Plan &plan_for(MatmulLibrary *lt, const Matmul &op) {
+    const PlanKey key = {op.a.rows,          op.a.cols,          op.a.stride,        op.b.rows,
+                         op.b.cols,          op.b.stride,        op.c.stride,        op.a.dtype,
+                         op.c.dtype,         op.transpose_a,     op.transpose_b,     op.bias != nullptr,
+                         alignment_of(op.a), alignment_of(op.b), alignment_of(op.c), op.accumulate};
+    const auto [entry, is_new] = lt->plans.try_emplace(key);
+    Plan &plan = entry->second;
+    if (!is_new || lt->create_product(&plan.product, CUBLAS_COMPUTE_32F, CUDA_R_32F) != CUBLAS_STATUS_SUCCESS) {
+        return plan;
+    }
+    set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_TRANSA, op.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_TRANSB, op.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+    plan.a = transposed_layout(lt, op.a);
+    plan.b = transposed_layout(lt, op.b);
+    plan.c = transposed_layout(lt, op.c);
+    plan.found = plan.a && plan.b && plan.c && choose_algorithm(lt, op, &plan);
+    return plan;
+}
+
+/* The product without its bias. */
+void multiply(Launch *launch, const Matmul &op) {
+    void *workspace = scratch_take(launch, WORKSPACE_BYTES);
+    CudaDevice *device = cuda_device(launch);
+    if (launch->measuring || device->failure.kind != ERROR_NONE) return;
+    if (!device->matmul_library) {
+        device->matmul_library = new MatmulLibrary();
+        if (!open_library(device->matmul_library, &device->failure)) return;
+    }
+    MatmulLibrary *lt = device->matmul_library;
+    const Plan &plan = plan_for(lt, op);
+    const float alpha = 1.0F, beta = op.accumulate ? 1.0F : 0.0F;
+    cublasStatus_t status = CUBLAS_STATUS_NOT_SUPPORTED;
+    if (plan.found) {
+        status = lt->multiply(lt->handle, plan.product, &alpha, op.b.data, plan.b, op.a.data, plan.a, &beta, op.c.data,
+                              plan.c, op.c.data, plan.c, &plan.algorithm, workspace, WORKSPACE_BYTES, device->stream);
+    }
+    if (status == CUBLAS_STATUS_SUCCESS) return;
+    error_set(&device->failure, ERROR_SYSTEM, "cuBLASLt could not multiply %s matrices of %ld x %ld and %ld x %ld: %s.",
+              dtype_name(op.a.dtype), op.a.rows, op.a.cols, op.b.rows, op.b.cols, lt->status_text(status));
+}
+
+} // namespace
+
+void cuda_matmul(Launch *launch, const Matmul *op) {
+    multiply(launch, *op);
+}
+
+void matmul_library_close(MatmulLibrary *lt) {
+    if (!lt) return;
+    for (const auto &[key, plan] : lt->plans) {
+        if (plan.product) lt->destroy_product(plan.product);
+        for (cublasLtMatrixLayout_t layout : {plan.a, plan.b, plan.c}) {
+            if (layout) lt->destroy_layout(layout);
+        }
+    }
+    if (lt->handle) lt->destroy(lt->handle);
+    delete lt;
+}

@@ -1,0 +1,46 @@
+/* Sums and maxima across threads, in fixed orders. Every thread takes part and receives the same bits. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffU;
+
+/* Over each aligned run of `lanes` lanes, a power of two. */
+template <typename Value>
+__device__ __forceinline__ Value warp_sum(Value x, int lanes = WARP) {
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        if (distance < lanes) x += __shfl_xor_sync(ALL_LANES, x, distance);
+    }
+    return x;
+}
+
+__device__ __forceinline__ float warp_max(float x, int lanes = WARP) {
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        if (distance < lanes) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    }
+    return x;
+}
+
+/* Lane i of every warp receives the `x` of warp i, or `filler` if there is no such warp. */
+template <typename Value>
+__device__ __forceinline__ Value gather_warps(Value x, Value filler) {
+    __shared__ Value of_warp[WARP];
+    const unsigned lane = threadIdx.x % WARP;
+    __syncthreads(); /* the previous call's readers */
+    if (lane == 0) of_warp[threadIdx.x / WARP] = x;
+    __syncthreads();
+    return lane < blockDim.x / WARP ? of_warp[lane] : filler;
+}
+
+/* Over a one-dimensional block of whole warps. */
+template <typename Value>
+__device__ __forceinline__ Value block_sum(Value x) {
+    return warp_sum(gather_warps(warp_sum(x), Value(0)));
+}
+
+__device__ __forceinline__ float block_max(float x) {
+    return warp_max(gather_warps(warp_max(x), -INFINITY));
+}

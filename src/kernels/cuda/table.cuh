@@ -1,0 +1,43 @@
+/* The functions of the CUDA table. Each is defined in the file of its kernel, and entered in table.cu. */
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+
+const Kernels *cuda_kernels();
+
+void cuda_matmul(Launch *launch, const Matmul *op);
+void cuda_column_sum(Launch *launch, const ColumnSum *op);
+void cuda_combine(Launch *launch, const Combine *op);
+void cuda_embed(Launch *launch, const Embed *op);
+void cuda_embed_backward(Launch *launch, const Embed *op);
+void cuda_activate(Launch *launch, const Activate *op);
+void cuda_activate_backward(Launch *launch, const Activate *op);
+void cuda_dropout(Launch *launch, const Dropout *op);
+void cuda_token_loss(Launch *launch, const TokenLoss *op);
+
+void cuda_norm(Launch *launch, const Norm *op);
+void cuda_norm_backward(Launch *launch, const Norm *op);
+void cuda_gated_norm(Launch *launch, const GatedNorm *op);
+void cuda_gated_norm_backward(Launch *launch, const GatedNorm *op);
+
+void cuda_short_conv(Launch *launch, const ShortConv *op);
+void cuda_short_conv_backward(Launch *launch, const ShortConv *op);
+void cuda_scan_gates(Launch *launch, const ScanGates *op);
+void cuda_scan_gates_backward(Launch *launch, const ScanGates *op);
+size_t cuda_scan_kept_bytes(const Scan *op);
+void cuda_scan(Launch *launch, const Scan *op);
+void cuda_scan_backward(Launch *launch, const Scan *op);
+
+void cuda_rope(Launch *launch, const Rope *op);
+void cuda_rope_backward(Launch *launch, const Rope *op);
+void cuda_attention(Launch *launch, const Attention *op);
+void cuda_attention_backward(Launch *launch, const Attention *op);
+void cuda_cache_store(Launch *launch, const Attention *op);
+void cuda_cache_attention(Launch *launch, const Attention *op);
+
+void cuda_sum_squares(Launch *launch, const SumSquares *op);
+void cuda_adamw(Launch *launch, const AdamW *op);
+void cuda_cast_weights(Launch *launch, const CastWeights *op);
+
+/* Frees what cuda_matmul has opened and cached. Takes NULL. */
+void matmul_library_close(MatmulLibrary *library);
