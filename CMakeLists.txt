@@ -29,6 +29,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER core_sources EXCLUDE REGEX "/src/(cli|kernels/cpu|kernels/cuda)/")
 add_library(braid_core STATIC ${core_sources})
 target_link_libraries(braid_core PUBLIC braid_settings)
+include(cmake/presets.cmake)
 include(cmake/cpu.cmake OPTIONAL)
 include(cmake/cuda.cmake OPTIONAL)
 

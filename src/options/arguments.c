@@ -1,0 +1,88 @@
+/* The words of a command line. */
+#include <string.h>
+
+#include "options/presets.h"
+#include "options/store.h"
+
+typedef struct Arguments {
+    const char *const *words;
+    int count, next;
+} Arguments;
+
+/* Negative numbers and layer patterns such as "--*-" also start with dashes, but no lower-case letter follows them. */
+static bool is_flag(const char *word) {
+    const size_t dashes = strspn(word, "-");
+    return (dashes == 1 || dashes == 2) && word[dashes] >= 'a' && word[dashes] <= 'z' &&
+           strcspn(word, " \n") >= strcspn(word, "=");
+}
+
+static bool takes_next(const Option *option, const Arguments *arguments, int64_t taken) {
+    if (arguments->next == arguments->count) return false;
+    const char *word = arguments->words[arguments->next];
+    if (is_flag(word) || (taken > 0 && option->type != OPTION_LIST)) return false;
+    return option->type != OPTION_SWITCH || words_include("true false True False", word);
+}
+
+static bool read_flag(Options *options, Command command, Arguments *arguments, Error *err) {
+    Arena *arena = options->arena;
+    const char *word = arguments->words[arguments->next++];
+    const char *start = word + strspn(word, "-"), *equals = strchr(start, '=');
+    const Option *option = option_find(&options->table, arena_strndup(arena, start, strcspn(start, "=")), err);
+    if (!option) return false;
+    if (word[1] != '-') return user_error(err, "%s needs two dashes: --%s.", word, start);
+    if (!option_check_command(arena, option, command, err)) return false;
+
+    StringList words = {0};
+    if (equals) LIST_PUSH(arena, words, equals + 1);
+    while (takes_next(option, arguments, words.count)) LIST_PUSH(arena, words, arguments->words[arguments->next++]);
+    if (words.count == 0 && option->type == OPTION_SWITCH) LIST_PUSH(arena, words, "true");
+    if (words.count == 0) {
+        return user_error(err, "--%s needs a value.\nWrite --%s VALUE, or --%s=VALUE if it looks like a flag.",
+                          option->name, option->name, option->name);
+    }
+    return options_assign(options, option, words, SOURCE_FLAG, err);
+}
+
+static bool read_run_file(Options *options, Command command, const char *path, Error *err) {
+    if (!path_exists(path) || path_is_directory(path)) {
+        return user_error(err, "there is no run file %s.\nAny other value needs its flag, as in --model %s.", path,
+                          path);
+    }
+    Bytes yaml;
+    return file_map(options->arena, path, &yaml, err) &&
+           options_read_yaml(options, command, path, yaml, SOURCE_RUN_FILE, err);
+}
+
+static bool read_preset(Options *options, Command command, const char *name, Error *err) {
+    StringList names = {0};
+    for (const Preset *preset = presets; preset->name; preset++) {
+        LIST_PUSH(options->arena, names, preset->name);
+        if (strcmp(preset->name, name) != 0) continue;
+        const Bytes yaml = {preset->yaml, strlen(preset->yaml)};
+        return options_read_yaml(options, command, name, yaml, SOURCE_PRESET, err);
+    }
+    return user_error(err, "--preset cannot be '%s'.\nChoose from: %s.", name,
+                      words_joined(options->arena, names, ", "));
+}
+
+bool options_parse(Options *options, Command command, int count, const char *const *arguments, Error *err) {
+    const char *run_file = NULL;
+    for (Arguments rest = {arguments, count}; rest.next < count;) {
+        const char *word = arguments[rest.next];
+        if (is_flag(word)) {
+            if (!read_flag(options, command, &rest, err)) return false;
+            continue;
+        }
+        const bool is_yaml = text_ends_with(word, ".yaml") || text_ends_with(word, ".yml");
+        if (is_yaml && run_file) return user_error(err, "%s and %s are two run files.\nKeep one.", run_file, word);
+        if (!is_yaml && rest.next > 0) {
+            return user_error(err, "'%s', after '%s', belongs to no flag.\nQuote a value that has spaces or a '*'.",
+                              word, arguments[rest.next - 1]);
+        }
+        run_file = word;
+        rest.next++;
+    }
+    if (run_file && !read_run_file(options, command, run_file, err)) return false;
+    const char *preset = options_text(options, "preset");
+    return !preset || read_preset(options, command, preset, err);
+}

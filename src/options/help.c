@@ -1,0 +1,125 @@
+#include "options/help.h"
+
+#include <string.h>
+
+#include "options/presets.h"
+#include "options/value.h"
+
+enum { HELP_COLUMN = 38, LINE_WIDTH = 110 };
+
+bool options_ask_for_help(int count, const char *const *arguments) {
+    for (int i = 0; i < count; i++) {
+        if (words_include("--help -h", arguments[i])) return true;
+    }
+    return false;
+}
+
+/* "--seq-length N". */
+static const char *usage_of(Arena *arena, const Option *option) {
+    static const char *const by_type[] = {
+        [OPTION_INT] = "N", [OPTION_NUMBER] = "X", [OPTION_TEXT] = "TEXT", [OPTION_LIST] = "ITEM"};
+    if (option->type == OPTION_SWITCH) return arena_printf(arena, "--%s", option->name);
+    const char *placeholder = option->choices ? "NAME" : by_type[option->type];
+    return arena_printf(arena, "--%s %s%s", option->name, option->placeholder ? option->placeholder : placeholder,
+                        option->type == OPTION_LIST ? "..." : "");
+}
+
+static StringList choices_of(Arena *arena, const Option *option) {
+    StringList choices = words_of(arena, option->choices);
+    if (strcmp(option->name, "preset") != 0) return choices;
+    for (const Preset *preset = presets; preset->name; preset++) LIST_PUSH(arena, choices, preset->name);
+    return choices;
+}
+
+/* The help, the choices and the other spellings, as sentences. */
+static const char *description_of(Arena *arena, const Option *option) {
+    const char *text = arena_printf(arena, "%s%s", option->help, text_ends_with(option->help, ".") ? "" : ".");
+    const StringList choices = choices_of(arena, option), aliases = words_of(arena, option->aliases);
+    if (choices.count > 0) text = arena_printf(arena, "%s One of: %s.", text, words_joined(arena, choices, ", "));
+    if (aliases.count > 0) text = arena_printf(arena, "%s Also --%s.", text, words_joined(arena, aliases, ", --"));
+    return text;
+}
+
+/* NULL if there is none worth showing. */
+static const char *default_of(const Option *option) {
+    return option->type == OPTION_SWITCH && strcmp(option->initial, "false") == 0 ? NULL : option->initial;
+}
+
+static void write_help_entry(FILE *stream, Arena *arena, const Option *option) {
+    StringList words = words_of(arena, description_of(arena, option));
+    if (default_of(option)) LIST_PUSH(arena, words, arena_printf(arena, "[%s]", default_of(option)));
+    int column = fprintf(stream, "  %s", usage_of(arena, option));
+    for (int64_t i = 0; i < words.count; i++) {
+        const bool fits = i == 0 ? column < HELP_COLUMN : column + (int)strlen(words.items[i]) < LINE_WIDTH;
+        if (!fits) {
+            fputc('\n', stream);
+            column = 0;
+        }
+        column += fprintf(stream, "%*s %s", (int)max_i64(0, HELP_COLUMN - column), "", words.items[i]);
+    }
+    fputc('\n', stream);
+}
+
+void options_write_help(FILE *stream, Command command) {
+    Arena *arena = arena_new();
+    const OptionTable table = option_table(arena);
+    const char *heading = NULL;
+    for (int64_t i = 0; i < table.count; i++) {
+        const Option *option = &table.items[i];
+        if (!(option->commands & command)) continue;
+        if (option->heading != heading) fprintf(stream, "\n%s:\n", option->heading);
+        heading = option->heading;
+        write_help_entry(stream, arena, option);
+    }
+    arena_free(arena);
+}
+
+static void write_cell(FILE *stream, const char *text) {
+    fputc(' ', stream);
+    for (const char *c = text; *c; c++) {
+        if (strchr("|*<", *c)) fputc('\\', stream);
+        fputc(*c, stream);
+    }
+    fputs(" |", stream);
+}
+
+static void write_reference_row(FILE *stream, Arena *arena, const Option *option) {
+    const char *description = description_of(arena, option);
+    if (option->range) {
+        description = arena_printf(arena, "%s Must be %s.", description, range_in_words(arena, option->range));
+    }
+    unsigned commands = option->commands;
+    if (commands & COMMAND_TRAIN) commands &= ~(unsigned)(COMMAND_PEEK | COMMAND_PLAN);
+    fprintf(stream, "| `%s` |", usage_of(arena, option));
+    write_cell(stream, default_of(option) ? default_of(option) : "");
+    write_cell(stream, description);
+    write_cell(stream, option->commands == COMMANDS_ALL ? "all" : command_names(arena, commands));
+    fputc('\n', stream);
+}
+
+static const char reference_introduction[] =
+    "# Options\n\n"
+    "<!-- Generated from the tables in src/options/. -->\n\n"
+    "    braid COMMAND [run.yaml] [--flag VALUE | --flag=VALUE]...\n\n"
+    "- A flag wins over the run file, the run file over the configuration of `--model`, and that over `--preset`.\n"
+    "- A run file has one `name: value` a line, with dashes or underscores. A list is `[a, b]`; `null` sets nothing.\n"
+    "  Quote a layer pattern, since YAML gives `*` a meaning of its own.\n"
+    "- `--flag=false` turns a switch off. A whole number may be written as `1e6`. Of a repeated flag the last counts.\n"
+    "- `peek` and `plan` take every flag of `train`. Any other command refuses a flag that it has no use for, but "
+    "reads\n"
+    "  the run file of a training run, and says which of its options it left out.\n";
+
+void options_write_reference(FILE *stream) {
+    Arena *arena = arena_new();
+    const OptionTable table = option_table(arena);
+    fputs(reference_introduction, stream);
+    for (int64_t i = 0; i < table.count; i++) {
+        const Option *option = &table.items[i];
+        if (i == 0 || option->heading != table.items[i - 1].heading) {
+            fprintf(stream, "\n## %s\n\n| flag | default | meaning | commands |\n| --- | --- | --- | --- |\n",
+                    option->heading);
+        }
+        write_reference_row(stream, arena, option);
+    }
+    arena_free(arena);
+}

@@ -1,0 +1,118 @@
+#include "options/table.h"
+
+#include <ctype.h>
+#include <string.h>
+
+enum { LONGEST_NAME = 96 };
+
+StringList words_of(Arena *arena, const char *text) {
+    StringList words = {0};
+    while (text && *text) {
+        const size_t length = strcspn(text, " ");
+        if (length > 0) LIST_PUSH(arena, words, arena_strndup(arena, text, length));
+        text += length + strspn(text + length, " ");
+    }
+    return words;
+}
+
+const char *words_joined(Arena *arena, StringList words, const char *separator) {
+    size_t bytes = 1;
+    for (int64_t i = 0; i < words.count; i++) bytes += strlen(separator) + strlen(words.items[i]);
+    char *text = arena_alloc(arena, bytes), *end = text;
+    for (int64_t i = 0; i < words.count; i++) end = stpcpy(stpcpy(end, i > 0 ? separator : ""), words.items[i]);
+    return text;
+}
+
+bool words_include(const char *text, const char *word) {
+    while (text && *text) {
+        const size_t length = strcspn(text, " ");
+        if (length == strlen(word) && strncmp(text, word, length) == 0) return true;
+        text += length + strspn(text + length, " ");
+    }
+    return false;
+}
+
+static const char *const names_by_bit[] = {"train", "score", "generate", "prepare", "peek", "plan", "convert"};
+
+const char *command_name(Command command) {
+    const size_t bit = (size_t)__builtin_ctz(command);
+    REQUIRE(bit < COUNT(names_by_bit));
+    return names_by_bit[bit];
+}
+
+const char *command_names(Arena *arena, unsigned commands) {
+    StringList names = {0};
+    for (size_t bit = 0; bit < COUNT(names_by_bit); bit++) {
+        if (commands & (1U << bit)) LIST_PUSH(arena, names, names_by_bit[bit]);
+    }
+    return words_joined(arena, names, ", ");
+}
+
+static Option inherit(Option option, const OptionTopic *topic) {
+    option.heading = topic->heading;
+    if (!option.commands) option.commands = topic->commands;
+    if (!option.traits) option.traits = topic->traits;
+    if (option.commands & COMMAND_TRAIN) option.commands |= COMMANDS_TRAINING;
+    if (option.type == OPTION_SWITCH && !option.initial) option.initial = "false";
+    return option;
+}
+
+OptionTable option_table(Arena *arena) {
+    const OptionTopic *const parts[] = {general_topics, data_topics, training_topics, inference_topics, model_topics};
+    OptionTable table = {0};
+    for (size_t part = 0; part < COUNT(parts); part++) {
+        for (const OptionTopic *topic = parts[part]; topic->heading; topic++) {
+            for (size_t i = 0; i < topic->count; i++) LIST_PUSH(arena, table, inherit(topic->options[i], topic));
+        }
+    }
+    return table;
+}
+
+/* Levenshtein's distance. `b` is shorter than LONGEST_NAME. */
+static int64_t edit_distance(const char *a, const char *b) {
+    const int64_t columns = (int64_t)strlen(b);
+    int64_t row[LONGEST_NAME] = {0};
+    for (int64_t j = 0; j <= columns; j++) row[j] = j;
+    for (; *a; a++) {
+        int64_t diagonal = row[0]++;
+        for (int64_t j = 1; j <= columns; j++) {
+            const int64_t replaced = diagonal + (*a != tolower((unsigned char)b[j - 1]));
+            diagonal = row[j];
+            row[j] = min_i64(replaced, min_i64(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[columns];
+}
+
+/* The closest name that is a few slips away or of which `name` is a part, or NULL. */
+static const char *nearest_name(const OptionTable *table, const char *name) {
+    const int64_t length = (int64_t)strlen(name), slips = length < 4 ? 1 : max_i64(2, length / 4);
+    const char *nearest = NULL;
+    int64_t least = INT64_MAX;
+    for (int64_t i = 0; i < table->count; i++) {
+        const char *candidate = table->items[i].name;
+        const int64_t distance = edit_distance(candidate, name);
+        const bool plausible = distance <= slips || (length >= 4 && strstr(candidate, name));
+        if (!plausible || distance >= least) continue;
+        nearest = candidate;
+        least = distance;
+    }
+    return nearest;
+}
+
+const Option *option_find(const OptionTable *table, const char *spelling, Error *err) {
+    char name[LONGEST_NAME];
+    snprintf(name, sizeof name, "%s", spelling);
+    for (char *c = strchr(name, '_'); c; c = strchr(c, '_')) *c = '-';
+    for (int64_t i = 0; i < table->count; i++) {
+        const Option *option = &table->items[i];
+        if (strcmp(option->name, name) == 0 || words_include(option->aliases, name)) return option;
+    }
+    const char *nearest = nearest_name(table, name);
+    if (nearest) {
+        error_set(err, ERROR_USER, "there is no option --%s.\nDid you mean --%s?", name, nearest);
+    } else {
+        error_set(err, ERROR_USER, "there is no option --%s.\nPass --help for the options of a command.", name);
+    }
+    return NULL;
+}

@@ -1,0 +1,71 @@
+/* How an option is declared. Each table_*.c holds the topics of one part of braid. */
+#pragma once
+
+#include "options/options.h"
+
+typedef enum OptionType {
+    OPTION_SWITCH, /* off unless its default is "true" */
+    OPTION_INT,
+    OPTION_NUMBER,
+    OPTION_TEXT,
+    OPTION_LIST, /* of texts; as a flag it takes every word up to the next flag */
+} OptionType;
+
+/* The first four fields are given in order, the rest by name. Several words in one string are parted by spaces. */
+typedef struct Option {
+    const char *name;
+    OptionType type;
+    const char *initial; /* the default as text, or NULL */
+    const char *help;
+    const char *range;       /* of an int or a number, as an interval: "[1, 64]", "(0, inf)" */
+    const char *choices;     /* of a text, or of a list's items */
+    const char *aliases;     /* other spellings */
+    const char *excludes;    /* the switches that this switch turns off */
+    const char *placeholder; /* for the value in --help, such as "PATH" */
+    unsigned commands;       /* 0: the topic's */
+    unsigned traits;         /* 0: the topic's */
+    const char *heading;     /* filled in from the topic */
+} Option;
+
+#define RANGE_SIZE "[1, 2147483647]"
+#define RANGE_SIZE_OR_ZERO "[0, 2147483647]"
+#define RANGE_POSITIVE "(0, inf)"
+#define RANGE_NOT_NEGATIVE "[0, inf)"
+#define RANGE_FRACTION "[0, 1]"
+#define RANGE_BELOW_ONE "[0, 1)"
+
+enum {
+    COMMANDS_TRAINING = COMMAND_TRAIN | COMMAND_PEEK | COMMAND_PLAN, /* peek and plan describe a training run */
+    COMMANDS_WITH_MODEL = COMMANDS_TRAINING | COMMAND_SCORE | COMMAND_GENERATE | COMMAND_CONVERT,
+    COMMANDS_ALL = COMMANDS_WITH_MODEL | COMMAND_PREPARE,
+    TRAIT_NONE = 1 << 30, /* for an option without traits in a topic that has some */
+};
+
+typedef struct OptionTopic {
+    const char *heading;
+    const Option *options;
+    size_t count;
+    unsigned commands, traits;
+} OptionTopic;
+
+/* Each ends with a zeroed entry. */
+extern const OptionTopic general_topics[], model_topics[], data_topics[], training_topics[], inference_topics[];
+
+typedef LIST(Option) OptionTable;
+
+/* Every option, in the order of --help, with what it inherits from its topic. */
+OptionTable option_table(Arena *arena);
+
+/* Finds an option by the user's spelling: its name or an alias, with dashes or underscores. An unknown name is refused
+ * with the nearest one. */
+const Option *option_find(const OptionTable *table, const char *spelling, Error *err);
+
+const char *command_name(Command command);
+
+/* "train, peek, plan". */
+const char *command_names(Arena *arena, unsigned commands);
+
+/* Splits at spaces. Takes NULL. */
+StringList words_of(Arena *arena, const char *text);
+const char *words_joined(Arena *arena, StringList words, const char *separator);
+bool words_include(const char *text, const char *word);
