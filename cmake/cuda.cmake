@@ -45,7 +45,7 @@ get_filename_component(cuda_library_folder ${CUDART_STATIC} DIRECTORY)
 
 # The driver and cuBLASLt are opened at run time, so the program starts on a machine that has neither.
 add_library(braid_cuda OBJECT ${cuda_sources})
-set_target_properties(braid_cuda PROPERTIES
+set_target_properties(braid_core braid_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(braid_cuda PRIVATE src)
 target_compile_definitions(braid_cuda PRIVATE CUDA_LIBRARY_FOLDER="${cuda_library_folder}")

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "kernels/cuda/cublas_lt.cuh"
 #include "kernels/cuda/table.cuh"
 
 namespace {

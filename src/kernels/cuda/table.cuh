@@ -38,6 +38,3 @@ void cuda_cache_attention(Launch *launch, const Attention *op);
 void cuda_sum_squares(Launch *launch, const SumSquares *op);
 void cuda_adamw(Launch *launch, const AdamW *op);
 void cuda_cast_weights(Launch *launch, const CastWeights *op);
-
-/* Frees what cuda_matmul has opened and cached. Takes NULL. */
-void matmul_library_close(MatmulLibrary *library);

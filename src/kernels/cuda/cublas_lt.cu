@@ -7,7 +7,7 @@
 
 #include "base/library.h"
 #include "kernels/cuda/elements.cuh"
-#include "kernels/cuda/table.cuh"
+#include "kernels/cuda/cublas_lt.cuh"
 
 #define TEXT(number) #number
 #define LIBRARY_FILE(major) "libcublasLt.so." TEXT(major)
@@ -163,8 +163,8 @@ void multiply(Launch *launch, const Matmul &op) {
 
 } // namespace
 
-void cuda_matmul(Launch *launch, const Matmul *op) {
-    multiply(launch, *op);
+void library_matmul(Launch *launch, const Matmul &op) {
+    multiply(launch, op);
 }
 
 void matmul_library_close(MatmulLibrary *lt) {

@@ -1,0 +1,10 @@
+/* cuBLASLt, opened at the first product. */
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+
+/* No dimension of `op` is 0. */
+void library_matmul(Launch *launch, const Matmul &op);
+
+/* Frees what library_matmul has opened and cached. Takes NULL. */
+void matmul_library_close(MatmulLibrary *library);
