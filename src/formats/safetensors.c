@@ -1,0 +1,226 @@
+#include "formats/safetensors.h"
+
+#include <stdlib.h>
+
+#include "base/json.h"
+
+enum { MAX_HEADER_BYTES = 100 * 1000 * 1000, WIDEST_ELEMENT = 8 };
+
+static const char *const own_types[] = {
+    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", [DTYPE_I32] = "I32", [DTYPE_U8] = "U8",
+};
+
+/* 0 for an unknown type. */
+static size_t element_bytes(const char *type) {
+    static const struct {
+        const char *type;
+        size_t bytes;
+    } sizes[] = {{"F64", 8},  {"I64", 8},     {"U64", 8},     {"F32", 4},    {"I32", 4}, {"U32", 4},
+                 {"F16", 2},  {"BF16", 2},    {"I16", 2},     {"U16", 2},    {"I8", 1},  {"U8", 1},
+                 {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1}};
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        if (strcmp(type, sizes[i].type) == 0) return sizes[i].bytes;
+    }
+    return 0;
+}
+
+bool stored_dtype(const char *type, DType *dtype) {
+    for (size_t i = 0; i < COUNT(own_types); i++) {
+        if (strcmp(type, own_types[i]) != 0) continue;
+        *dtype = (DType)i;
+        return true;
+    }
+    return false;
+}
+
+const char *stored_type(DType dtype) {
+    return own_types[dtype];
+}
+
+int64_t stored_count(const StoredTensor *tensor) {
+    int64_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++) count *= tensor->shape[axis];
+    return count;
+}
+
+size_t stored_bytes(const StoredTensor *tensor) {
+    return (size_t)stored_count(tensor) * element_bytes(tensor->type);
+}
+
+char *stored_shape_text(Arena *arena, const StoredTensor *tensor) {
+    const char *text = "";
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        text = arena_printf(arena, "%s%s%lld", text, axis ? ", " : "", (long long)tensor->shape[axis]);
+    }
+    return arena_printf(arena, "[%s]", text);
+}
+
+static int compare_tensors(const void *a, const void *b) {
+    return strcmp(((const StoredTensor *)a)->name, ((const StoredTensor *)b)->name);
+}
+
+void tensor_set_sort(TensorSet *set) {
+    if (set->count > 1) qsort(set->items, (size_t)set->count, sizeof *set->items, compare_tensors);
+}
+
+const StoredTensor *tensor_set_find(const TensorSet *set, const char *name) {
+    const StoredTensor key = {.name = name};
+    return set->count ? bsearch(&key, set->items, (size_t)set->count, sizeof key, compare_tensors) : NULL;
+}
+
+/* Returns the count of non-negative integers read, or -1 if `array` is anything else. */
+static int read_sizes(const Json *array, int64_t *sizes, int limit) {
+    if (!json_object_is_type(array, json_type_array) || json_object_array_length(array) > (size_t)limit) return -1;
+    const int count = (int)json_object_array_length(array);
+    for (int i = 0; i < count; i++) {
+        if (!json_as_int(json_object_array_get_idx(array, (size_t)i), &sizes[i]) || sizes[i] < 0) return -1;
+    }
+    return count;
+}
+
+static bool read_entry(Arena *arena, const Json *entry, Bytes body, StoredTensor *tensor, Error *err) {
+    const char *type = json_get_string(entry, "dtype");
+    int64_t range[2];
+    tensor->rank = read_sizes(json_get(entry, "shape"), tensor->shape, MAX_STORED_RANK);
+    if (!type || tensor->rank < 0 || read_sizes(json_get(entry, "data_offsets"), range, 2) != 2) {
+        return user_error(err, "it has no valid dtype, shape and data_offsets.");
+    }
+    int64_t bytes = (int64_t)element_bytes(type);
+    if (bytes == 0) return user_error(err, "its dtype, %s, is not one that braid knows.", type);
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        if (__builtin_mul_overflow(bytes, tensor->shape[axis], &bytes))
+            return user_error(err, "its shape is too large.");
+    }
+    if (range[1] - range[0] != bytes) return user_error(err, "its data_offsets do not fit its shape and dtype.");
+    if ((uint64_t)range[1] > body.size) {
+        return user_error(err, "it ends %lld bytes past the end of the file.\nThe file is cut short: fetch it again.",
+                          (long long)(range[1] - (int64_t)body.size));
+    }
+    tensor->type = arena_strdup(arena, type);
+    tensor->data = body.data + range[0];
+    return true;
+}
+
+static bool read_tensors(Arena *arena, const char *path, Bytes file, TensorSet *set, Error *err) {
+    static const char lfs_pointer[] = "version https://git-lfs";
+    if (file.size >= sizeof lfs_pointer && memcmp(file.data, lfs_pointer, sizeof lfs_pointer - 1) == 0) {
+        return user_error(err, "this is a Git LFS pointer, not the weights.\nRun `git lfs pull` in its repository.");
+    }
+    uint64_t length = UINT64_MAX;
+    if (file.size >= sizeof length) memcpy(&length, file.data, sizeof length);
+    if (length > MAX_HEADER_BYTES || length > file.size - sizeof length) {
+        return user_error(err, "this is not a safetensors file, or it is cut short.");
+    }
+    Json *header = json_owned(arena, json_parse(file.data + sizeof length, length, NULL, err));
+    if (!header) return error_context(err, "in the header");
+    if (!json_object_is_type(header, json_type_object)) return user_error(err, "its header is not a JSON object.");
+
+    const Bytes body = {file.data + sizeof length + length, file.size - sizeof length - length};
+    json_object_object_foreach(header, name, entry) {
+        if (strcmp(name, "__metadata__") == 0) continue;
+        StoredTensor tensor = {.name = name, .file = path};
+        if (!read_entry(arena, entry, body, &tensor, err)) return error_context(err, "tensor %s", name);
+        LIST_PUSH(arena, *set, tensor);
+    }
+    return true;
+}
+
+bool safetensors_read(Arena *arena, const char *path, TensorSet *set, Error *err) {
+    Bytes file;
+    if (!file_map(arena, path, &file, err)) return false;
+    if (!read_tensors(arena, arena_strdup(arena, path), file, set, err)) return error_context(err, "%s", path);
+    tensor_set_sort(set);
+    for (int64_t i = 1; i < set->count; i++) {
+        const StoredTensor *a = &set->items[i - 1], *b = &set->items[i];
+        if (compare_tensors(a, b) == 0) return user_error(err, "%s and %s both hold %s.", a->file, b->file, a->name);
+    }
+    return true;
+}
+
+static bool read_shards(Arena *arena, const char *directory, const char *index_path, TensorSet *set, Error *err) {
+    const Json *index = json_read_object(arena, index_path, err);
+    if (!index) return false;
+    Json *files = json_get(index, "weight_map");
+    if (!json_object_is_type(files, json_type_object) || json_object_object_length(files) == 0) {
+        return user_error(err, "%s has no weight_map.", index_path);
+    }
+    Json *seen = json_owned(arena, json_object_new_object());
+    json_object_object_foreach(files, name, value) {
+        const char *file = json_object_is_type(value, json_type_string) ? json_object_get_string(value) : NULL;
+        if (!file || strchr(file, '/')) {
+            return user_error(err, "%s: the shard of %s must be a file in the same directory.", index_path, name);
+        }
+        if (!json_get(seen, file) && !safetensors_read(arena, path_join(arena, directory, file), set, err))
+            return false;
+        json_object_object_add(seen, file, json_object_new_boolean(true));
+        if (!tensor_set_find(set, name))
+            return user_error(err, "%s lists %s, but %s lacks it.", index_path, name, file);
+    }
+    return true;
+}
+
+bool safetensors_read_directory(Arena *arena, const char *directory, TensorSet *set, Error *err) {
+    const char *whole = path_join(arena, directory, "model.safetensors");
+    const char *index = path_join(arena, directory, "model.safetensors.index.json");
+    if (path_exists(whole)) return safetensors_read(arena, whole, set, err);
+    return !path_exists(index) || read_shards(arena, directory, index, set, err);
+}
+
+static Json *sizes_json(const int64_t *sizes, int count) {
+    Json *array = json_object_new_array();
+    for (int i = 0; i < count; i++) json_object_array_add(array, json_object_new_int64(sizes[i]));
+    return array;
+}
+
+static void write_header(Arena *arena, FILE *stream, const TensorSet *set, const int64_t *order) {
+    Json *header = json_owned(arena, json_object_new_object());
+    Json *metadata = json_object_new_object();
+    json_object_object_add(metadata, "format", json_object_new_string("pt")); /* transformers asks for it */
+    json_object_object_add(header, "__metadata__", metadata);
+    int64_t offset = 0;
+    for (int64_t i = 0; i < set->count; i++) {
+        const StoredTensor *tensor = &set->items[order[i]];
+        const int64_t range[2] = {offset, offset + (int64_t)stored_bytes(tensor)};
+        Json *entry = json_object_new_object();
+        json_object_object_add(entry, "dtype", json_object_new_string(tensor->type));
+        json_object_object_add(entry, "shape", sizes_json(tensor->shape, tensor->rank));
+        json_object_object_add(entry, "data_offsets", sizes_json(range, 2));
+        json_object_object_add(header, tensor->name, entry);
+        offset = range[1];
+    }
+    const char *text = json_line(header);
+    const int64_t length = round_up((int64_t)strlen(text), WIDEST_ELEMENT);
+    fwrite(&length, sizeof length, 1, stream);
+    fprintf(stream, "%-*s", (int)length, text);
+}
+
+static bool write_tensors(Arena *arena, const char *path, const TensorSet *set, TensorProducer produce, void *context,
+                          Error *err) {
+    /* The widest types go first, which leaves every tensor aligned. */
+    int64_t *order = ARENA_ARRAY(arena, int64_t, set->count), placed = 0, largest = 0;
+    for (size_t width = WIDEST_ELEMENT; width > 0; width /= 2) {
+        for (int64_t i = 0; i < set->count; i++) {
+            if (element_bytes(set->items[i].type) == width) order[placed++] = i;
+            if (!set->items[i].data) largest = max_i64(largest, (int64_t)stored_bytes(&set->items[i]));
+        }
+    }
+    REQUIRE(placed == set->count);
+
+    Output *output = output_open(arena, path, err);
+    if (!output) return false;
+    write_header(arena, output->stream, set, order);
+    void *buffer = arena_alloc(arena, (size_t)largest);
+    for (int64_t i = 0; i < set->count && !ferror(output->stream); i++) {
+        const StoredTensor *tensor = &set->items[order[i]];
+        if (!tensor->data && !produce(context, order[i], buffer, err)) return false;
+        fwrite(tensor->data ? tensor->data : buffer, 1, stored_bytes(tensor), output->stream);
+    }
+    return output_commit(output, err);
+}
+
+bool safetensors_write(const char *path, const TensorSet *set, TensorProducer produce, void *context, Error *err) {
+    Arena *arena = arena_new();
+    const bool ok = write_tensors(arena, path, set, produce, context, err);
+    arena_free(arena);
+    return ok;
+}
