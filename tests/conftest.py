@@ -1,0 +1,61 @@
+"""Fixtures for the tests that run the program. BRAID_BUILD names the build folder."""
+
+import ctypes
+import functools
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / os.environ.get("BRAID_BUILD", "build")
+
+
+class Braid:
+    """Runs the program in the repository's root."""
+
+    path = BUILD / "braid"
+
+    def __call__(self, *arguments, status=0, env=None, stdin="", cwd=ROOT, timeout=600):
+        """Fails the test unless the exit status is `status`. `env` adds to the environment."""
+        command = [str(word) for word in (self.path, *arguments)]
+        environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
+        result = subprocess.run(
+            command, input=stdin, capture_output=True, encoding="utf-8", env=environment, cwd=cwd, timeout=timeout
+        )
+        if result.returncode != status:
+            pytest.fail(f"{' '.join(command)}\nexited with {result.returncode}, not {status}:\n{result.stderr}")
+        return result
+
+    def json_lines(self, *arguments, **settings):
+        return [json.loads(line) for line in self(*arguments, **settings).stdout.split("\n") if line]
+
+    def refused(self, *arguments, **settings):
+        """The message of a command that must end as the user's error."""
+        return self(*arguments, status=2, **settings).stderr
+
+
+@functools.cache
+def has_gpu():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+@pytest.fixture(scope="session")
+def braid():
+    if not Braid.path.exists():
+        pytest.fail(f"{Braid.path} is missing: run scripts/build")
+    return Braid()
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("this machine has no GPU")
+    return request.param
