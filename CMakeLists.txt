@@ -16,10 +16,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LINKED REQUIRED IMPORTED_TARGET json-c yaml-0.1 libpcre2-8 libutf8proc zlib libzstd libxxhash sleef)
+find_path(CURL_HEADERS curl/curl.h REQUIRED) # the library itself is opened at run time
 
 # What every C file of the project is compiled and linked with.
 add_library(braid_settings INTERFACE)
 target_include_directories(braid_settings INTERFACE include src)
+target_include_directories(braid_settings SYSTEM INTERFACE ${CURL_HEADERS})
 target_compile_definitions(braid_settings INTERFACE _GNU_SOURCE BRAID_VERSION="${PROJECT_VERSION}")
 target_compile_options(braid_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wno-unused-parameter;-Wno-missing-field-initializers;-ffp-contract=off>")
@@ -37,6 +39,15 @@ file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 if(EXISTS ${PROJECT_SOURCE_DIR}/src/cli/main.c)
   add_executable(braid ${cli_sources})
   target_link_libraries(braid PRIVATE braid_core)
+endif()
+
+file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.c)
+if(api_sources)
+  add_library(braid_shared SHARED ${api_sources})
+  set_target_properties(braid_shared PROPERTIES OUTPUT_NAME braid C_VISIBILITY_PRESET default)
+  target_link_libraries(braid_shared PRIVATE braid_core)
+  target_link_options(braid_shared PRIVATE
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 endif()
 
 if(BRAID_TESTS)
