@@ -80,7 +80,7 @@ has_cmake() {
 find_python() {
     local candidate
     for candidate in python3 /usr/bin/python3; do
-        "$candidate" -c 'import ensurepip, sys, venv; assert sys.version_info >= (3, 10); print(sys.executable)' \
+        "$candidate" -c 'import sys, ensurepip.__main__; assert sys.version_info >= (3, 10); print(sys.executable)' \
             2>/dev/null && return
     done
     return 1
