@@ -1,0 +1,36 @@
+/* The CPU's kernels, for the instruction set that this file is compiled for. */
+#pragma once
+
+#include "kernels/cpu/rows.h"
+#include "kernels/cpu/tasks.h"
+#include "kernels/kernels.h"
+
+void cpu_matmul(Launch *launch, const Matmul *op) PER_ISA(cpu_matmul);
+void cpu_column_sum(Launch *launch, const ColumnSum *op) PER_ISA(cpu_column_sum);
+void cpu_combine(Launch *launch, const Combine *op) PER_ISA(cpu_combine);
+void cpu_embed(Launch *launch, const Embed *op) PER_ISA(cpu_embed);
+void cpu_embed_backward(Launch *launch, const Embed *op) PER_ISA(cpu_embed_backward);
+void cpu_activate(Launch *launch, const Activate *op) PER_ISA(cpu_activate);
+void cpu_activate_backward(Launch *launch, const Activate *op) PER_ISA(cpu_activate_backward);
+void cpu_dropout(Launch *launch, const Dropout *op) PER_ISA(cpu_dropout);
+void cpu_token_loss(Launch *launch, const TokenLoss *op) PER_ISA(cpu_token_loss);
+void cpu_norm(Launch *launch, const Norm *op) PER_ISA(cpu_norm);
+void cpu_norm_backward(Launch *launch, const Norm *op) PER_ISA(cpu_norm_backward);
+void cpu_gated_norm(Launch *launch, const GatedNorm *op) PER_ISA(cpu_gated_norm);
+void cpu_gated_norm_backward(Launch *launch, const GatedNorm *op) PER_ISA(cpu_gated_norm_backward);
+void cpu_short_conv(Launch *launch, const ShortConv *op) PER_ISA(cpu_short_conv);
+void cpu_short_conv_backward(Launch *launch, const ShortConv *op) PER_ISA(cpu_short_conv_backward);
+void cpu_scan_gates(Launch *launch, const ScanGates *op) PER_ISA(cpu_scan_gates);
+void cpu_scan_gates_backward(Launch *launch, const ScanGates *op) PER_ISA(cpu_scan_gates_backward);
+size_t cpu_scan_kept_bytes(const Scan *op) PER_ISA(cpu_scan_kept_bytes);
+void cpu_scan(Launch *launch, const Scan *op) PER_ISA(cpu_scan);
+void cpu_scan_backward(Launch *launch, const Scan *op) PER_ISA(cpu_scan_backward);
+void cpu_rope(Launch *launch, const Rope *op) PER_ISA(cpu_rope);
+void cpu_rope_backward(Launch *launch, const Rope *op) PER_ISA(cpu_rope_backward);
+void cpu_attention(Launch *launch, const Attention *op) PER_ISA(cpu_attention);
+void cpu_attention_backward(Launch *launch, const Attention *op) PER_ISA(cpu_attention_backward);
+void cpu_cache_store(Launch *launch, const Attention *op) PER_ISA(cpu_cache_store);
+void cpu_cache_attention(Launch *launch, const Attention *op) PER_ISA(cpu_cache_attention);
+void cpu_sum_squares(Launch *launch, const SumSquares *op) PER_ISA(cpu_sum_squares);
+void cpu_adamw(Launch *launch, const AdamW *op) PER_ISA(cpu_adamw);
+void cpu_cast_weights(Launch *launch, const CastWeights *op) PER_ISA(cpu_cast_weights);

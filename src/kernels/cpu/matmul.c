@@ -1,0 +1,112 @@
+/* Dense products. The shape alone cuts one into pieces, and each piece is one single-threaded call of the library. */
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/sgemm.h"
+
+enum {
+    ENOUGH_PIECES = 16,
+    LARGEST_PIECE = 512 * 384, /* outputs; the library repacks its operands for each piece, so smaller ones cost */
+    LEAST_WORK = 1 << 18,      /* multiplications */
+    ROW_MULTIPLE = 8,
+    COLUMN_MULTIPLE = 16,
+};
+
+typedef struct Cut {
+    const Matmul *op;
+    int64_t inner;
+    int64_t rows, cols, depth; /* of one piece */
+    int64_t row_pieces, col_pieces, layers;
+    float *later_layers; /* [layers - 1, c.rows, c.cols]: where the inner dimension is cut, the other partial sums */
+} Cut;
+
+static int64_t halved(int64_t size, int64_t multiple) {
+    return round_up(ceil_div(size, 2), multiple);
+}
+
+static Cut cut_product(const Matmul *op) {
+    const int64_t inner = op->transpose_a ? op->a.rows : op->a.cols;
+    Cut cut = {op, inner, max_i64(1, op->c.rows), max_i64(1, op->c.cols), max_i64(1, inner)};
+    for (;;) {
+        cut.row_pieces = ceil_div(op->c.rows, cut.rows);
+        cut.col_pieces = ceil_div(op->c.cols, cut.cols);
+        cut.layers = max_i64(1, ceil_div(inner, cut.depth));
+        /* A few rows take as long as reading the weights does. */
+        const int64_t work = max_i64(cut.rows, ROW_MULTIPLE) * cut.cols * cut.depth;
+        const int64_t side = max_i64(cut.rows, cut.cols);
+        const bool too_few = cut.row_pieces * cut.col_pieces * cut.layers < ENOUGH_PIECES && work >= 2L * LEAST_WORK;
+        if (!too_few && cut.rows * cut.cols <= LARGEST_PIECE) return cut;
+
+        /* Only a weight's gradient, a sum over tokens, is cut along its inner dimension. */
+        if (too_few && op->transpose_a && cut.depth > 4 * side) {
+            cut.depth = halved(cut.depth, ROW_MULTIPLE);
+        } else if (side <= COLUMN_MULTIPLE) {
+            return cut;
+        } else if (cut.rows >= cut.cols) {
+            cut.rows = halved(cut.rows, ROW_MULTIPLE);
+        } else {
+            cut.cols = halved(cut.cols, COLUMN_MULTIPLE);
+        }
+    }
+}
+
+/* Part of op(m), as it is stored. */
+static Matrix submatrix(Matrix m, bool transposed, int64_t row, int64_t rows, int64_t col, int64_t cols) {
+    if (transposed) return matrix_columns(matrix_rows(m, col, cols), row, rows);
+    return matrix_columns(matrix_rows(m, row, rows), col, cols);
+}
+
+static Matrix layer_output(const Cut *cut, int64_t layer) {
+    const Matrix c = cut->op->c;
+    if (layer == 0) return c;
+    return matrix_dense(cut->later_layers + (layer - 1) * c.rows * c.cols, c.rows, c.cols, DTYPE_F32);
+}
+
+static void multiply_piece(const void *arguments, const Task *task) {
+    const Cut *cut = arguments;
+    const Matmul *op = cut->op;
+    const int64_t row = task->index % cut->row_pieces * cut->rows;
+    const int64_t col = task->index / cut->row_pieces % cut->col_pieces * cut->cols;
+    const int64_t layer = task->index / cut->row_pieces / cut->col_pieces;
+    const int64_t rows = min_i64(cut->rows, op->c.rows - row), cols = min_i64(cut->cols, op->c.cols - col);
+    const int64_t depth = min_i64(cut->depth, cut->inner - layer * cut->depth);
+
+    Matmul piece = *op;
+    piece.a = submatrix(op->a, op->transpose_a, row, rows, layer * cut->depth, depth);
+    piece.b = submatrix(op->b, op->transpose_b, layer * cut->depth, depth, col, cols);
+    piece.c = submatrix(layer_output(cut, layer), false, row, rows, col, cols);
+    piece.accumulate = op->accumulate && layer == 0;
+    if (depth > 0) {
+        sgemm(&piece);
+    } else if (!piece.accumulate) {
+        for (int64_t i = 0; i < rows; i++) row_clear(float_row(piece.c, i), cols);
+    }
+    if (!op->bias || layer > 0) return;
+    for (int64_t i = 0; i < rows; i++) row_add(float_row(piece.c, i), op->bias + col, 1, cols);
+}
+
+static void add_layers(const void *arguments, const Task *task) {
+    const Cut *cut = arguments;
+    const Matrix c = cut->op->c;
+    for (int64_t layer = 1; layer < cut->layers; layer++) {
+        const Matrix part = layer_output(cut, layer);
+        for (int64_t i = task->first; i < task->end; i++) row_add(float_row(c, i), float_row(part, i), 1, c.cols);
+    }
+}
+
+void cpu_matmul(Launch *launch, const Matmul *op) {
+    REQUIRE(op->a.dtype == DTYPE_F32 && op->b.dtype == DTYPE_F32 && op->c.dtype == DTYPE_F32);
+    Cut cut = cut_product(op);
+    cut.later_layers = scratch_floats(launch, (cut.layers - 1) * op->c.rows * op->c.cols);
+    run_tasks(launch, (Work){.items = cut.row_pieces * cut.col_pieces * cut.layers}, multiply_piece, &cut);
+    if (cut.layers > 1) run_tasks(launch, work_on_rows(op->c.rows, op->c.cols * cut.layers), add_layers, &cut);
+}
+
+static void sum_rows(const void *arguments, const Task *task) {
+    const ColumnSum *op = arguments;
+    for (int64_t t = task->first; t < task->end; t++) row_add(task->sums[0], float_row(op->x, t), 1, op->x.cols);
+}
+
+void cpu_column_sum(Launch *launch, const ColumnSum *op) {
+    Work work = work_on_rows(op->x.rows, op->x.cols);
+    work.sums[0] = (WorkSum){op->sums, op->x.cols};
+    run_tasks(launch, work, sum_rows, op);
+}

@@ -1,0 +1,64 @@
+/* Small matrices that stay in a core's cache, and their products: what the scans and attention are made of. */
+#pragma once
+
+#include "kernels/cpu/rows.h"
+
+/* A matrix without a shape of its own. Unless a function says otherwise, its rows are whole vectors. */
+typedef struct Tile {
+    float *data;
+    int64_t stride;
+} Tile;
+
+static inline float *tile_row(Tile tile, int64_t row) {
+    return tile.data + row * tile.stride;
+}
+
+static inline Tile tile_at(Tile tile, int64_t row, int64_t col) {
+    return (Tile){tile_row(tile, row) + col, tile.stride};
+}
+
+static inline Tile matrix_tile(Matrix m, int64_t row, int64_t col) {
+    return (Tile){(float *)m.data + row * m.stride + col, m.stride};
+}
+
+/* Cuts a workspace into tiles. Cutting one without memory measures it. */
+typedef struct TileSupply {
+    float *memory;
+    int64_t used;
+} TileSupply;
+
+static inline Tile tile_take(TileSupply *supply, int64_t rows, int64_t cols) {
+    /* Rows a multiple of 512 bytes apart would crowd a column into a few sets of the cache. */
+    const int64_t stride = whole_vectors(cols) + (cols % 128 == 0 ? 16 : 0);
+    const Tile tile = {supply->memory ? supply->memory + supply->used : NULL, stride};
+    supply->used += round_up(rows * stride, 16);
+    return tile;
+}
+
+/* The part of a product that matters. The rest of a triangular `a` must hold zeros; the rest of a triangular `c` may
+ * or may not be written. Both triangles include the diagonal. */
+typedef enum Triangle { NO_TRIANGLE, LOWER_A, UPPER_A, LOWER_C } Triangle;
+
+/* c = op(a) b, or c += op(a) b, where c is [rows, cols]. Only `cols` must be whole vectors. Each element is summed in
+ * the order of the inner dimension, so its bits depend on nothing but its own row and column. */
+typedef struct TileProduct {
+    Tile c, a, b;
+    int64_t rows, cols, depth;
+    bool transpose_a, accumulate;
+    Triangle triangle; /* of op(a), or of c */
+} TileProduct;
+
+void tile_multiply(const TileProduct *product) PER_ISA(tile_multiply);
+
+/* `source` is [rows, cols], both multiples of 4. */
+void tile_transpose(Tile destination, Tile source, int64_t rows, int64_t cols) PER_ISA(tile_transpose);
+
+/* Copies [rows, cols] from rows of any length, and pads with zeros to `padded_rows` and to whole vectors. */
+void tile_load(Tile destination, Tile source, int64_t rows, int64_t cols, int64_t padded_rows) PER_ISA(tile_load);
+
+/* Copies [rows, cols] to rows of any length. */
+void tile_store(Tile destination, Tile source, int64_t rows, int64_t cols) PER_ISA(tile_store);
+
+static inline void tile_clear(Tile tile, int64_t rows, int64_t cols) {
+    tile_load(tile, tile, 0, cols, rows);
+}
