@@ -143,3 +143,16 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
     }
     return pair;
 }
+
+/* The two products, rounded to nearest. sm_80 has no bf16 multiplication, so this adds -0. */
+template <typename T>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    uint32_t product;
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+    } else {
+        static_assert(std::is_same_v<T, __half>);
+        asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    }
+    return product;
+}

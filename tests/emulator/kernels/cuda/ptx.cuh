@@ -82,3 +82,9 @@ uint32_t pack_pair(float low, float high) {
     const auto round = std::is_same_v<T, __half> ? float_to_f16 : float_to_bf16;
     return round(low) | (uint32_t)round(high) << 16;
 }
+
+template <typename T>
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    const auto widen = std::is_same_v<T, __half> ? f16_to_float : bf16_to_float;
+    return pack_pair<T>(widen((uint16_t)a) * widen((uint16_t)b), widen(a >> 16) * widen(b >> 16));
+}
