@@ -32,19 +32,23 @@ static const char bytes_file_head[] =
 static const char bytes_config[] = "{\"tokenizer_class\": \"PreTrainedTokenizerFast\", \"eos_token\": \"\\u0000\", "
                                    "\"clean_up_tokenization_spaces\": false}\n";
 
+Bytes bytes_tokenizer_file(Arena *arena) {
+    const size_t line_size = sizeof ",\n    \"\\u0100\": 255";
+    char *text = arena_alloc(arena, sizeof bytes_file_head + BYTE_VALUES * line_size);
+    char *end = stpcpy(text, bytes_file_head);
+    for (int id = 1; id < BYTE_VALUES; id++) {
+        end += snprintf(end, line_size, ",\n    \"\\u%04x\": %d", byte_to_character((uint8_t)id), id);
+    }
+    stpcpy(end, "\n  }}\n}\n");
+    return bytes_of(text);
+}
+
 static bool save_bytes(const Tokenizer *tokenizer, const char *directory, Error *err) {
     Arena *arena = arena_new();
-    Output *output = output_open(arena, path_join(arena, directory, "tokenizer.json"), err);
-    if (output) {
-        fputs(bytes_file_head, output->stream);
-        for (int id = 1; id < BYTE_VALUES; id++) {
-            fprintf(output->stream, ",\n    \"\\u%04x\": %d", byte_to_character((uint8_t)id), id);
-        }
-        fputs("\n  }}\n}\n", output->stream);
-    }
+    const Bytes file = bytes_tokenizer_file(arena);
     const char *config_path = path_join(arena, directory, "tokenizer_config.json");
-    const bool ok =
-        output && output_commit(output, err) && file_write(config_path, bytes_config, strlen(bytes_config), err);
+    const bool ok = file_write(path_join(arena, directory, "tokenizer.json"), file.data, file.size, err) &&
+                    file_write(config_path, bytes_config, strlen(bytes_config), err);
     arena_free(arena);
     return ok;
 }
@@ -108,7 +112,7 @@ Tokenizer *tokenizer_null(Arena *arena, int32_t size, int32_t end_token) {
     *tokenizer = (Tokenizer){.size = size,
                              .end_token = end_token,
                              .pad_token = -1,
-                             .fingerprint = random_bits(random_key((uint64_t)size, "null"), (uint64_t)end_token),
+                             .fingerprint = random_key((uint64_t)size, "null"),
                              .token_bytes = token_bytes,
                              .encode = encode_decimal};
     return tokenizer;

@@ -9,12 +9,21 @@ typedef struct Pipeline Pipeline;
 
 struct Tokenizer {
     int32_t size, end_token, pad_token;
-    uint64_t fingerprint;
+    uint64_t fingerprint;     /* of all but the end token */
     const Bytes *token_bytes; /* [size] */
     bool (*encode)(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids, Error *err);
     bool (*save)(const Tokenizer *tokenizer, const char *directory, Error *err); /* NULL: it has no files */
     const Pipeline *pipeline;                                                    /* of a tokenizer.json */
+    const Bytes *files;                                                          /* and those that it was loaded from */
 };
 
+/* The tokenizer.json that the bytes tokenizer saves. */
+Bytes bytes_tokenizer_file(Arena *arena);
+
+void tokens_grow(Arena *arena, TokenList *ids, int64_t capacity);
+
 /* Makes room for `count` more ids, and returns where they go. */
-int32_t *tokens_reserve(Arena *arena, TokenList *ids, int64_t count);
+static inline int32_t *tokens_reserve(Arena *arena, TokenList *ids, int64_t count) {
+    if (!ids->items || ids->count + count > ids->capacity) tokens_grow(arena, ids, ids->count + count);
+    return ids->items + ids->count;
+}

@@ -1,6 +1,7 @@
 /* What all kinds of tokenizer share, and the choice among them. */
 #include <string.h>
 
+#include "base/random.h"
 #include "formats/hub.h"
 #include "text/internal.h"
 #include "text/utf8.h"
@@ -88,7 +89,7 @@ int32_t tokenizer_pad_token(const Tokenizer *tokenizer) {
 }
 
 uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
-    return tokenizer->fingerprint;
+    return random_bits(tokenizer->fingerprint, (uint64_t)tokenizer->end_token);
 }
 
 bool tokenizer_encode(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids,
@@ -105,14 +106,11 @@ Bytes tokenizer_token_bytes(const Tokenizer *tokenizer, int32_t id) {
     return known ? tokenizer->token_bytes[id] : (Bytes){""};
 }
 
-int32_t *tokens_reserve(Arena *arena, TokenList *ids, int64_t count) {
-    if (!ids->items || ids->count + count > ids->capacity) {
-        ids->capacity = max_i64(ids->count + count, 2 * ids->capacity);
-        int32_t *larger = ARENA_ARRAY(arena, int32_t, ids->capacity);
-        if (ids->items) memcpy(larger, ids->items, (size_t)ids->count * sizeof *larger);
-        ids->items = larger;
-    }
-    return ids->items + ids->count;
+void tokens_grow(Arena *arena, TokenList *ids, int64_t capacity) {
+    ids->capacity = max_i64(capacity, 2 * ids->capacity);
+    int32_t *larger = ARENA_ARRAY(arena, int32_t, ids->capacity);
+    if (ids->items) memcpy(larger, ids->items, (size_t)ids->count * sizeof *larger);
+    ids->items = larger;
 }
 
 /* The bytes held back, then those of the tokens. */

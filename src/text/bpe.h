@@ -1,0 +1,54 @@
+/* Byte-pair encoding of one word, as the BPE model of the tokenizers package does it. */
+#pragma once
+
+#include "text/buffer.h"
+#include "text/tokenizer.h"
+
+typedef struct VocabularyEntry {
+    Bytes spelling; /* no data: the slot is free */
+    int32_t id;
+} VocabularyEntry;
+
+typedef struct Merge {
+    int32_t left, right;
+    int32_t rank; /* from 1, lowest first; 0: the slot is free */
+    int32_t result;
+} Merge;
+
+typedef struct Bpe {
+    VocabularyEntry *vocabulary; /* both are hash tables, of a power of two slots */
+    Merge *merges;
+    size_t vocabulary_slots, merge_slots;
+    int32_t token_count;
+    bool byte_level;                     /* words are spelled as in byte_level.h */
+    bool ignore_merges;                  /* a word that is in the vocabulary is one token */
+    bool fuse_unknown;                   /* a run of unknown characters is one token */
+    int32_t unknown;                     /* -1: unknown characters are dropped */
+    int32_t byte_ids[UINT8_MAX + 1];     /* of each byte's byte-level spelling, or -1 */
+    int32_t fallback_ids[UINT8_MAX + 1]; /* of <0x00> to <0xFF>, which spell unknown characters, or -1 */
+    uint64_t fingerprint;
+} Bpe;
+
+/* Reads the "model" of a tokenizer.json. */
+bool bpe_read(Arena *arena, const Json *model, bool byte_level, Bpe *bpe, Error *err);
+
+/* The slot that holds this key, or the free one where it would go. */
+VocabularyEntry *bpe_entry(const Bpe *bpe, Bytes spelling);
+Merge *bpe_merge(const Bpe *bpe, int32_t left, int32_t right);
+
+/* -1 if the vocabulary lacks it. */
+int32_t bpe_id(const Bpe *bpe, Bytes spelling);
+
+/* What one thread needs for encoding. Starts zeroed but for the cache. */
+typedef struct WordCache WordCache;
+typedef struct BpeScratch {
+    WordCache *cache;
+    Buffer spelling, symbols, queue;
+} BpeScratch;
+
+WordCache *word_cache_new(Arena *arena);
+
+enum { MAX_WORD_BYTES = 1 << 29 };
+
+/* Appends the ids of `word`, which is not empty. */
+void bpe_encode(const Bpe *bpe, BpeScratch *scratch, Bytes word, Arena *arena, TokenList *ids);

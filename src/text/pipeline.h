@@ -1,0 +1,41 @@
+/* A tokenizer.json as a chain of stages. Each passes pieces of text to the next, and the last one's go to BPE. */
+#pragma once
+
+#include "text/bpe.h"
+#include "text/cut.h"
+#include "text/internal.h"
+#include "text/rewrite.h"
+
+enum { MAX_STAGES = 32 };
+
+/* The character that stands for a space in SentencePiece's vocabularies. */
+#define SPACE_MARK "\u2581"
+
+typedef struct Stage {
+    bool cuts; /* else it rewrites */
+    Cutter cutter;
+    Rewrite rewrite;
+} Stage;
+
+typedef struct WorkspacePool WorkspacePool;
+
+struct Pipeline {
+    Stage stages[MAX_STAGES];
+    int stage_count;
+    Bpe bpe;
+    LIST(AddedToken) added;  /* as the file spells them */
+    TokenList before, after; /* the special tokens around a text */
+    uint64_t fingerprint;
+    WorkspacePool *workspaces;
+};
+
+/* Nothing in the result points into `file`. */
+Pipeline *pipeline_read(Arena *arena, const Json *file, Error *err);
+
+/* The id of an added token or one of the vocabulary; -1 if there is none. */
+int32_t pipeline_id(const Pipeline *pipeline, Bytes spelling);
+
+WorkspacePool *workspace_pool_new(Arena *arena);
+
+/* As tokenizer_encode. */
+bool pipeline_encode(const Pipeline *pipeline, Arena *arena, Bytes text, bool add_special, TokenList *ids, Error *err);
