@@ -8,6 +8,39 @@ static const Option data[] = {
      .placeholder = "PATH"},
     {"seq-length", OPTION_INT, NULL, "Tokens in a row; by default the shorter of 4096 and the model's limit",
      .range = RANGE_SIZE},
+    {"data-args-path", OPTION_TEXT, NULL, "A file that holds the words of --data-path", .placeholder = "FILE"},
+    {"json-keys", OPTION_LIST, NULL, "The keys of a JSON line that hold text, each a document; by default text",
+     .placeholder = "KEY", .commands = COMMANDS_WITH_ROWS | COMMAND_PREPARE},
+};
+
+static const Option training_data[] = {
+    {"train-data-path", OPTION_LIST, NULL, "As --data-path, all of it for training", .placeholder = "PATH"},
+    {"valid-data-path", OPTION_LIST, NULL, "As --data-path, all of it for validation", .placeholder = "PATH"},
+    {"split", OPTION_TEXT, "969,30,1",
+     "The shares of --data-path for training, validation and test; --sft has no default split", .placeholder = "A,B,C"},
+    {"mock-data", OPTION_SWITCH, NULL, "Train on random tokens"},
+    {"sft", OPTION_SWITCH, NULL, "Pack whole documents into rows; completions and loss masks imply it"},
+    {"long-documents", OPTION_TEXT, "error", "What --sft does with a document that is longer than a row",
+     .choices = "error cut drop"},
+    {"eod-mask-loss", OPTION_SWITCH, NULL, "Do not learn the token that follows the end of a document"},
+    {"reset-position-ids", OPTION_SWITCH, NULL, "Count positions from 0 again after each end token"},
+    {"reset-attention-mask", OPTION_SWITCH, NULL, "Let no attention or recurrent state pass an end token"},
+    {"dataloader-inter-document-masking", OPTION_SWITCH, NULL,
+     "Restart attention, state and positions at each stored document, with or without an end token"},
+    {"mid-level-dataset-surplus", OPTION_NUMBER, "0.005",
+     "The share of spare rows that each source of a blend prepares", .range = RANGE_FRACTION},
+    {"data-cache-path", OPTION_TEXT, NULL, "Where tokenised text is kept; by default braid/ in the user's cache folder",
+     .placeholder = "DIR", .traits = TRAIT_NONE},
+    {"rows", OPTION_INT, "4", "How many rows to show", .range = RANGE_SIZE, .commands = COMMAND_PEEK,
+     .traits = TRAIT_NONE},
+};
+
+static const Option prepare[] = {
+    {"input", OPTION_LIST, NULL, "Text, JSON Lines, or folders of them", .placeholder = "PATH"},
+    {"output-prefix", OPTION_TEXT, NULL, "Write PREFIX_KEY_document.bin and .idx for each of --json-keys",
+     .placeholder = "PREFIX"},
+    {"append-eod", OPTION_SWITCH, NULL, "End each document with the tokenizer's end token"},
+    {"workers", OPTION_INT, NULL, "Threads that tokenise; by default --threads", .range = "[1, 4096]"},
 };
 
 static const Option tokenizer[] = {
@@ -18,10 +51,15 @@ static const Option tokenizer[] = {
      .traits = TRAIT_MODEL | TRAIT_SHAPE},
     {"null-tokenizer-eod-id", OPTION_INT, NULL, "The id that ends a document under NullTokenizer",
      .range = RANGE_SIZE_OR_ZERO},
+    {"tokenizer-hf-no-include-special-tokens", OPTION_SWITCH, NULL,
+     "Leave out what the tokenizer puts around a text, such as a BOS",
+     .commands = COMMANDS_WITH_ROWS | COMMAND_PREPARE},
 };
 
 const OptionTopic data_topics[] = {
     {"Data", data, COUNT(data), COMMANDS_WITH_ROWS, TRAIT_DATA},
+    {"Training data", training_data, COUNT(training_data), COMMANDS_TRAINING, TRAIT_DATA},
+    {"Preparing data", prepare, COUNT(prepare), COMMAND_PREPARE},
     {"Tokenizer", tokenizer, COUNT(tokenizer), COMMANDS_ALL, TRAIT_DATA},
     {0},
 };

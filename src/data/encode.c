@@ -1,0 +1,264 @@
+#include "data/encode.h"
+
+#include <string.h>
+
+/* The work on one piece. */
+typedef struct Encoder {
+    const Encoding *encoding;
+    const Piece *piece;
+    Arena *arena;
+    FragmentList *fragments;
+} Encoder;
+
+Encoding encoding_from_options(const Options *options, Vocabulary vocabulary) {
+    static const char *default_keys[] = {"text"};
+    Encoding encoding = {.vocabulary = vocabulary, .keys = options_list(options, "json-keys")};
+    encoding.specials = !options_switch(options, "tokenizer-hf-no-include-special-tokens");
+    encoding.keys_only = encoding.keys.count > 0;
+    if (!encoding.keys_only) encoding.keys = (StringList){.items = default_keys, .count = 1};
+    return encoding;
+}
+
+const char *place_of(Arena *arena, const char *path, int64_t line) {
+    return line == 0 ? path : arena_printf(arena, "%s:%lld", path, (long long)line);
+}
+
+/* Adds a whole document, which the caller may then amend. */
+static Fragment *add_fragment(const Encoder *e, TokenList ids) {
+    const Fragment fragment = {.ids = ids.items,
+                               .length = ids.count,
+                               .file = e->piece->file,
+                               .line = e->piece->is_json ? e->piece->line : 0,
+                               .ends_sequence = true,
+                               .ends_document = true};
+    LIST_PUSH(e->arena, *e->fragments, fragment);
+    return &e->fragments->items[e->fragments->count - 1];
+}
+
+static void add_end_token(const Encoder *e, TokenList *ids) {
+    const int32_t end = tokenizer_end_token(e->encoding->vocabulary.tokenizer);
+    if (end >= 0) LIST_PUSH(e->arena, *ids, end);
+}
+
+static bool encode_bytes(const Encoder *e, Bytes text, bool specials, TokenList *ids, Error *err) {
+    const Tokenizer *tokenizer = e->encoding->vocabulary.tokenizer;
+    if (tokenizer) return tokenizer_encode(tokenizer, e->arena, text, specials, ids, err);
+    return user_error(err, "this record is text, but the model has no tokenizer.\n"
+                           "Pass --tokenizer-model, or give \"input_ids\".");
+}
+
+static bool encode_string(const Encoder *e, const char *key, Json *value, bool specials, TokenList *ids, Error *err) {
+    if (!json_object_is_type(value, json_type_string)) {
+        return user_error(err, "\"%s\" must be a string, but holds %.60s.", key, json_line(value));
+    }
+    const Bytes text = {json_object_get_string(value), (size_t)json_object_get_string_len(value)};
+    return encode_bytes(e, text, specials, ids, err);
+}
+
+typedef enum Side { BEFORE_TEXT, AFTER_TEXT } Side;
+
+/* Appends what the tokenizer puts on one side of a text, as seen around a text that every tokenizer takes. */
+static bool add_specials(const Encoder *e, Side side, TokenList *ids, Error *err) {
+    if (!e->encoding->specials) return true;
+    const Bytes probe = {"0", 1};
+    TokenList bare = {0}, whole = {0};
+    if (!encode_bytes(e, probe, false, &bare, err) || !encode_bytes(e, probe, true, &whole, err)) return false;
+    int64_t start = 0;
+    while (start + bare.count < whole.count && (bare.count == 0 || whole.items[start] != bare.items[0])) start++;
+    const int64_t from = side == BEFORE_TEXT ? 0 : start + bare.count, to = side == BEFORE_TEXT ? start : whole.count;
+    for (int64_t i = from; i < to; i++) LIST_PUSH(e->arena, *ids, whole.items[i]);
+    return true;
+}
+
+static bool encode_stretch(const Encoder *e, Error *err) {
+    const Piece *piece = e->piece;
+    TokenList ids = {0};
+    if (piece->first && !add_specials(e, BEFORE_TEXT, &ids, err)) return false;
+    if (!encode_bytes(e, piece->text, false, &ids, err)) return false;
+    if (piece->last && !add_specials(e, AFTER_TEXT, &ids, err)) return false;
+    if (piece->last && e->encoding->end_texts && ids.count > 0) add_end_token(e, &ids);
+    REQUIRE(ids.count >= piece->context_tokens);
+
+    Fragment *fragment = add_fragment(e, ids);
+    if (piece->context_tokens > 0) fragment->ids += piece->context_tokens;
+    fragment->length -= piece->context_tokens;
+    fragment->ends_sequence = fragment->ends_document = piece->last;
+    return true;
+}
+
+/* A string, or a list of them. The end token joins the last that has any tokens. */
+static bool encode_text(const Encoder *e, int64_t key, Json *value, Error *err) {
+    const bool is_list = json_object_is_type(value, json_type_array);
+    const size_t count = is_list ? json_object_array_length(value) : 1;
+    TokenList last = {0};
+    for (size_t i = 0; i < count; i++) {
+        Json *text = is_list ? json_object_array_get_idx(value, i) : value;
+        TokenList ids = {0};
+        if (!encode_string(e, e->encoding->keys.items[key], text, e->encoding->specials, &ids, err)) return false;
+        if (ids.count == 0) continue;
+        if (last.count > 0) {
+            Fragment *fragment = add_fragment(e, last);
+            fragment->key = key;
+            fragment->ends_document = false;
+        }
+        last = ids;
+    }
+    if (e->encoding->end_texts && last.count > 0) add_end_token(e, &last);
+    add_fragment(e, last)->key = key;
+    return true;
+}
+
+static bool report_missing_key(const Encoder *e, Json *record, const char *key, Error *err) {
+    const char *found = "";
+    json_object_object_foreach(record, name, value) {
+        if (strlen(found) > 200) break;
+        found = arena_printf(e->arena, "%s%s\"%s\"%s", found, *found ? ", " : "", name, value ? "" : " (null)");
+    }
+    const char *others = e->encoding->keys_only ? "" : ", \"input_ids\", or \"prompt\" and \"completion\"";
+    if (e->encoding->prompts && !e->encoding->keys_only) others = ", \"input_ids\" or \"prompt\"";
+    return user_error(err, "this record has no \"%s\"%s; its keys are: %s.\nName the key of the text with --json-keys.",
+                      key, others, *found ? found : "none");
+}
+
+static bool encode_texts(const Encoder *e, Json *record, Error *err) {
+    for (int64_t key = 0; key < e->encoding->keys.count; key++) {
+        Json *value = json_get(record, e->encoding->keys.items[key]);
+        if (!value) return report_missing_key(e, record, e->encoding->keys.items[key], err);
+        if (!encode_text(e, key, value, err)) return false;
+    }
+    return true;
+}
+
+static bool encode_prompt(const Encoder *e, Json *record, Error *err) {
+    TokenList ids = {0};
+    if (!encode_string(e, "prompt", json_get(record, "prompt"), e->encoding->specials, &ids, err)) return false;
+    add_fragment(e, ids);
+    return true;
+}
+
+/* The two texts are tokenised apart, so that the prompt has the ids that it will have when the model is prompted. */
+static bool encode_completion(const Encoder *e, Json *record, Error *err) {
+    Json *prompt = json_get(record, "prompt"), *completion = json_get(record, "completion");
+    if (!prompt) return user_error(err, "this record has a \"completion\" but no \"prompt\".");
+    TokenList ids = {0};
+    if (!add_specials(e, BEFORE_TEXT, &ids, err) || !encode_string(e, "prompt", prompt, false, &ids, err)) return false;
+    const int64_t prompt_length = ids.count;
+    if (!encode_string(e, "completion", completion, false, &ids, err)) return false;
+    add_end_token(e, &ids);
+    uint8_t *mask = ARENA_ARRAY(e->arena, uint8_t, ids.count);
+    memset(mask + prompt_length, 1, (size_t)(ids.count - prompt_length));
+    add_fragment(e, ids)->loss_mask = mask;
+    return true;
+}
+
+/* Whole numbers may be written as 5.0, as data frames write them. */
+static bool as_index(const Json *json, int64_t limit, int32_t *index) {
+    double value;
+    if (!json_as_number(json, &value) || !(value >= 0 && value < (double)limit)) return false;
+    *index = (int32_t)value;
+    return *index == value;
+}
+
+static bool read_mask(const Encoder *e, Json *list, Fragment *fragment, Error *err) {
+    if (!json_object_is_type(list, json_type_array)) return user_error(err, "\"loss_mask\" must be a list of 0 and 1.");
+    if ((int64_t)json_object_array_length(list) != fragment->length) {
+        return user_error(err, "\"loss_mask\" has %zu entries, but \"input_ids\" has %lld.\nGive one for each token.",
+                          json_object_array_length(list), (long long)fragment->length);
+    }
+    fragment->loss_mask = ARENA_ARRAY(e->arena, uint8_t, fragment->length);
+    for (int64_t i = 0; i < fragment->length; i++) {
+        Json *entry = json_object_array_get_idx(list, (size_t)i);
+        int32_t learnt = json_object_get_boolean(entry);
+        if (!json_object_is_type(entry, json_type_boolean) && !as_index(entry, 2, &learnt)) {
+            return user_error(err, "loss_mask[%lld] is %.60s, but must be 0 or 1.", (long long)i, json_line(entry));
+        }
+        fragment->loss_mask[i] = (uint8_t)learnt;
+    }
+    return true;
+}
+
+static bool encode_ids(const Encoder *e, Json *record, Error *err) {
+    Json *list = json_get(record, "input_ids"), *mask = json_get(record, "loss_mask");
+    if (!json_object_is_type(list, json_type_array)) {
+        return user_error(err, "\"input_ids\" must be a list of token ids, but holds %.60s.", json_line(list));
+    }
+    const int64_t count = (int64_t)json_object_array_length(list), size = e->encoding->vocabulary.size;
+    const TokenList ids = {.items = ARENA_ARRAY(e->arena, int32_t, count), .count = count};
+    for (int64_t i = 0; i < count; i++) {
+        Json *entry = json_object_array_get_idx(list, (size_t)i);
+        if (as_index(entry, size, &ids.items[i])) continue;
+        return user_error(err, "input_ids[%lld] is %.60s, but the vocabulary has the %lld ids from 0 to %lld.",
+                          (long long)i, json_line(entry), (long long)size, (long long)size - 1);
+    }
+    Fragment *fragment = add_fragment(e, ids);
+    return !mask || read_mask(e, mask, fragment, err);
+}
+
+static bool refuse_routes(const Encoder *e, Json *record, Error *err) {
+    return user_error(err, "\"routed_experts\" cannot be replayed yet.\nRemove the key to let the routers choose.");
+}
+
+static bool refuse_messages(const Encoder *e, Json *record, Error *err) {
+    return user_error(err, "\"messages\" records are not supported yet.\n"
+                           "Apply the chat template first, and give \"prompt\" and \"completion\".");
+}
+
+static bool refuse_lone_mask(const Encoder *e, Json *record, Error *err) {
+    return user_error(err, "this record has a \"loss_mask\" but no \"input_ids\" for it to refer to.");
+}
+
+typedef bool (*RecordEncoder)(const Encoder *e, Json *record, Error *err);
+
+/* The first kind whose key a record has decides; with none, the record is a text. */
+static const struct {
+    const char *key;
+    RecordEncoder as_document, as_prompt; /* NULL: the key decides nothing */
+} record_kinds[] = {
+    {"routed_experts", refuse_routes, refuse_routes},
+    {"input_ids", encode_ids, encode_ids},
+    {"loss_mask", refuse_lone_mask, NULL},
+    {"messages", refuse_messages, refuse_messages},
+    {"completion", encode_completion, NULL},
+    {"prompt", NULL, encode_prompt},
+};
+
+static RecordEncoder choose_encoder(const Encoding *encoding, const Json *record) {
+    for (size_t i = 0; i < COUNT(record_kinds) && !encoding->keys_only; i++) {
+        const RecordEncoder encoder = encoding->prompts ? record_kinds[i].as_prompt : record_kinds[i].as_document;
+        if (encoder && json_get(record, record_kinds[i].key)) return encoder;
+    }
+    return encode_texts;
+}
+
+static bool encode_json(const Encoder *e, Error *err) {
+    Json *record = json_parse(e->piece->text.data, e->piece->text.size, NULL, err);
+    if (!json_object_is_type(record, json_type_object)) {
+        const char *cause = record ? "this line is not a JSON object." : arena_strdup(e->arena, err->message);
+        json_object_put(record);
+        return user_error(err, "%s\nEach line must hold one whole object; jq -c '.[]' makes such lines of an array.",
+                          cause);
+    }
+    const bool ok = choose_encoder(e->encoding, record)(e, record, err);
+    json_object_put(record);
+    return ok;
+}
+
+static bool check_vocabulary(const Fragment *fragment, int64_t size, Error *err) {
+    for (int64_t i = 0; i < fragment->length; i++) {
+        if (fragment->ids[i] < size) continue;
+        return user_error(err,
+                          "the tokenizer gives the id %d, but the model's vocabulary has %lld ids.\n"
+                          "Use the tokenizer that the model was made for.",
+                          fragment->ids[i], (long long)size);
+    }
+    return true;
+}
+
+bool encode_piece(const Encoding *encoding, Arena *arena, const Piece *piece, FragmentList *fragments, Error *err) {
+    const Encoder e = {.encoding = encoding, .piece = piece, .arena = arena, .fragments = fragments};
+    if (!(piece->is_json ? encode_json(&e, err) : encode_stretch(&e, err))) return false;
+    for (int64_t i = 0; i < fragments->count; i++) {
+        if (!check_vocabulary(&fragments->items[i], encoding->vocabulary.size, err)) return false;
+    }
+    return true;
+}

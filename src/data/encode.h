@@ -1,0 +1,36 @@
+/* Turns one piece of a file into tokens. This is where the kinds of JSON record are defined. */
+#pragma once
+
+#include "data/pieces.h"
+#include "data/records.h"
+
+/* What records are read for. */
+typedef struct Encoding {
+    Vocabulary vocabulary;
+    StringList keys; /* of the texts of a JSON line; each gives a document */
+    bool keys_only;  /* other kinds of record are not looked for */
+    bool specials;   /* a text gets what the tokenizer puts around it, such as a BOS */
+    bool end_texts;  /* a text gets the end token, if there is one */
+    bool prompts;    /* as in records_open */
+} Encoding;
+
+/* Leaves `end_texts` and `prompts` off. */
+Encoding encoding_from_options(const Options *options, Vocabulary vocabulary);
+
+/* Some tokens of a document. A document is one sequence, unless its text is a JSON list of strings. */
+typedef struct Fragment {
+    int32_t *ids;
+    uint8_t *loss_mask; /* NULL: all are learnt. A fragment with a mask is a whole document. */
+    int64_t length;
+    int64_t file, line; /* line 0: the document is a text file */
+    int64_t key;        /* its index in Encoding.keys */
+    bool ends_sequence, ends_document;
+} Fragment;
+
+typedef LIST(Fragment) FragmentList;
+
+/* Fills an empty list from `arena`. Threads may call it at once. An error's message lacks the place. */
+bool encode_piece(const Encoding *encoding, Arena *arena, const Piece *piece, FragmentList *fragments, Error *err);
+
+/* "file:line", or the file alone for line 0. */
+const char *place_of(Arena *arena, const char *path, int64_t line);
