@@ -16,7 +16,3 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE braid_test_helpers)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endforeach()
-
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/cmake/cpu.cmake)
-  set_source_files_properties(tests/kernels/harness.c PROPERTIES COMPILE_DEFINITIONS WITHOUT_CPU_BACK_END)
-endif()

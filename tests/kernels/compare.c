@@ -104,7 +104,7 @@ static void compare_result(Trial *t, const Operand *o) {
 void compare_with_oracle(Trial *t) {
     int64_t results = 0;
     for (int64_t i = 0; i < t->operands.count; i++) {
-        if (!operand_is_result(t->operands.items[i])) continue;
+        if (!operand_is_result(t->operands.items[i]) || t->operands.items[i]->spec.unchecked) continue;
         compare_result(t, t->operands.items[i]);
         results++;
     }

@@ -24,15 +24,7 @@ typedef struct Target {
 } Target;
 
 static const Backend reference = {"reference", reference_device_open};
-#ifdef WITHOUT_CPU_BACK_END
-static Device *open_no_cpu(const DeviceRequest *request, Error *err) {
-    error_set(err, ERROR_SYSTEM, "this build has no CPU back end");
-    return NULL;
-}
-static const Backend cpu = {"cpu", open_no_cpu};
-#else
 static const Backend cpu = {"cpu", cpu_device_open};
-#endif
 static const Backend cuda = {"cuda", cuda_device_open};
 
 static const Target targets[] = {

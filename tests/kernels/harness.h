@@ -112,6 +112,7 @@ typedef struct Spec {
     bool partial;          /* what the reference leaves unwritten must stay unwritten */
     const float *expected; /* in place of the reference's result */
     const void *same_as;   /* in place of it too: the result at this address, in the same trial */
+    bool unchecked;        /* it serves only as that */
 
     /* For a result that is nearly 0 by cancellation: its size counts as at least a share of this operand's. */
     const void *floor_of;
