@@ -1,13 +1,16 @@
 /* Dense products. The shape alone cuts one into pieces, and each piece is one single-threaded call of the library. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/sgemm.h"
+#include "kernels/cpu/tile.h"
 
 enum {
     ENOUGH_PIECES = 16,
-    LARGEST_PIECE = 512 * 384, /* outputs; the library repacks its operands for each piece, so smaller ones cost */
-    LEAST_WORK = 1 << 18,      /* multiplications */
+    LONGEST_SIDE = 512,   /* of a piece. Operands are copied again for each piece, so small ones cost more. */
+    LEAST_WORK = 1 << 18, /* multiplications */
     ROW_MULTIPLE = 8,
     COLUMN_MULTIPLE = 16,
+    STAGE_DEPTH = 192,
+    LEAST_STAGED_ROWS = 48, /* fewer do not repay a copy of b */
 };
 
 typedef struct Cut {
@@ -33,7 +36,7 @@ static Cut cut_product(const Matmul *op) {
         const int64_t work = max_i64(cut.rows, ROW_MULTIPLE) * cut.cols * cut.depth;
         const int64_t side = max_i64(cut.rows, cut.cols);
         const bool too_few = cut.row_pieces * cut.col_pieces * cut.layers < ENOUGH_PIECES && work >= 2L * LEAST_WORK;
-        if (!too_few && cut.rows * cut.cols <= LARGEST_PIECE) return cut;
+        if (!too_few && side <= LONGEST_SIDE) return cut;
 
         /* Only a weight's gradient, a sum over tokens, is cut along its inner dimension. */
         if (too_few && op->transpose_a && cut.depth > 4 * side) {
@@ -60,6 +63,39 @@ static Matrix layer_output(const Cut *cut, int64_t layer) {
     return matrix_dense(cut->later_layers + (layer - 1) * c.rows * c.cols, c.rows, c.cols, DTYPE_F32);
 }
 
+/* Where an operand's inner dimension runs down its rows, the library walks them in place, and rows that lie far apart
+ * evict each other from the cache: a weight's gradient can lose half its speed. So such operands are staged, a stretch
+ * of the inner dimension at a time. */
+typedef struct Stage {
+    Tile a, b; /* [rows, STAGE_DEPTH], [STAGE_DEPTH, cols] */
+} Stage;
+
+static bool is_staged(const Cut *cut) {
+    return !cut->op->transpose_b && cut->rows >= LEAST_STAGED_ROWS;
+}
+
+static Stage stage_take(TileSupply *supply, const Cut *cut) {
+    Stage stage;
+    stage.a = tile_take(supply, cut->rows, STAGE_DEPTH);
+    stage.b = tile_take(supply, STAGE_DEPTH, cut->cols);
+    return stage;
+}
+
+static void multiply_staged(const Matmul *piece, Stage stage) {
+    const int64_t rows = piece->c.rows, cols = piece->c.cols, inner = piece->b.rows;
+    for (int64_t first = 0; first < inner; first += STAGE_DEPTH) {
+        const int64_t depth = min_i64(STAGE_DEPTH, inner - first);
+        Matrix a = submatrix(piece->a, piece->transpose_a, 0, rows, first, depth);
+        if (piece->transpose_a) {
+            tile_transpose(stage.a, matrix_tile(a, 0, 0), depth, rows);
+            a = (Matrix){stage.a.data, rows, depth, stage.a.stride, DTYPE_F32};
+        }
+        tile_load(stage.b, matrix_tile(piece->b, first, 0), depth, cols, depth);
+        const Matrix b = {stage.b.data, depth, cols, stage.b.stride, DTYPE_F32};
+        sgemm(&(Matmul){a, b, piece->c, .accumulate = piece->accumulate || first > 0});
+    }
+}
+
 static void multiply_piece(const void *arguments, const Task *task) {
     const Cut *cut = arguments;
     const Matmul *op = cut->op;
@@ -74,10 +110,12 @@ static void multiply_piece(const void *arguments, const Task *task) {
     piece.b = submatrix(op->b, op->transpose_b, layer * cut->depth, depth, col, cols);
     piece.c = submatrix(layer_output(cut, layer), false, row, rows, col, cols);
     piece.accumulate = op->accumulate && layer == 0;
-    if (depth > 0) {
+    if (depth == 0) {
+        for (int64_t i = 0; !piece.accumulate && i < rows; i++) row_clear(float_row(piece.c, i), cols);
+    } else if (is_staged(cut)) {
+        multiply_staged(&piece, stage_take(&(TileSupply){task->workspace}, cut));
+    } else {
         sgemm(&piece);
-    } else if (!piece.accumulate) {
-        for (int64_t i = 0; i < rows; i++) row_clear(float_row(piece.c, i), cols);
     }
     if (!op->bias || layer > 0) return;
     for (int64_t i = 0; i < rows; i++) row_add(float_row(piece.c, i), op->bias + col, 1, cols);
@@ -96,7 +134,10 @@ void cpu_matmul(Launch *launch, const Matmul *op) {
     REQUIRE(op->a.dtype == DTYPE_F32 && op->b.dtype == DTYPE_F32 && op->c.dtype == DTYPE_F32);
     Cut cut = cut_product(op);
     cut.later_layers = scratch_floats(launch, (cut.layers - 1) * op->c.rows * op->c.cols);
-    run_tasks(launch, (Work){.items = cut.row_pieces * cut.col_pieces * cut.layers}, multiply_piece, &cut);
+    TileSupply measure = {0};
+    if (is_staged(&cut)) stage_take(&measure, &cut);
+    const Work pieces = {.items = cut.row_pieces * cut.col_pieces * cut.layers, .workspace = measure.used};
+    run_tasks(launch, pieces, multiply_piece, &cut);
     if (cut.layers > 1) run_tasks(launch, work_on_rows(op->c.rows, op->c.cols * cut.layers), add_layers, &cut);
 }
 

@@ -126,10 +126,9 @@ void scan_load_gates(ScanChunk *chunk, int64_t head) {
 }
 
 Tile scan_decayed(const ScanChunk *chunk, Tile y, float sign, Tile x, Tile decay) {
-    const ScanChunk local = *chunk; /* stores cannot alias it */
-    for (int64_t t = 0; t < local.rows; t++) {
-        for (int64_t c = 0; c < local.keys; c += LANES) {
-            vec_store(tile_row(y, t) + c, sign * scan_decay_at(&local, decay, t, c) * vec_load(tile_row(x, t) + c));
+    for (int64_t t = 0; t < chunk->rows; t++) {
+        for (int64_t c = 0; c < chunk->keys; c += LANES) {
+            vec_store(tile_row(y, t) + c, sign * scan_decay_at(chunk, decay, t, c) * vec_load(tile_row(x, t) + c));
         }
     }
     return y;

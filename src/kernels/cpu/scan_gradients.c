@@ -195,29 +195,29 @@ static void through_pairs_within_blocks(const Gradients *g) {
 
 /* Adds the roles up into dq and dk, and writes d_log_decay. Token t's decay lies in `whole`, in to_end of the tokens
  * before it, in from_start of itself and those after it, and in E of the pairs that straddle it. */
-static void gather_roles(const Gradients *shared, int64_t head) {
-    const Gradients g = *shared; /* stores cannot alias it */
-    const ScanChunk *chunk = &g.chunk;
+static void gather_roles(const Gradients *g, int64_t head) {
+    const ScanChunk *chunk = &g->chunk;
     const Scan *op = chunk->op;
     const int64_t length = chunk->place.length;
     const Tile d_decay = chunk->spare[0], d_sum = chunk->spare[1];
     for (int64_t c = 0; c < chunk->keys; c += LANES) {
-        Vec before = vec_load(chunk->whole + c) * vec_load(g.d_whole + c), after = {0};
+        Vec before = vec_load(chunk->whole + c) * vec_load(g->d_whole + c), after = {0};
         for (int64_t t = 0; t < length; t++) {
-            const int64_t at = t * g.dq.stride + c; /* all these tiles have one stride */
+            const int64_t at = t * g->dq.stride + c; /* all these tiles have one stride */
             const Vec q = vec_load(chunk->q.data + at), k = vec_load(chunk->k.data + at);
             const Vec from_start = scan_decay_at(chunk, chunk->from_start, t, c);
             const Vec query =
-                vec_load(g.in_pairs.query.data + at) + from_start * vec_load(g.across_state.query.data + at);
+                vec_load(g->in_pairs.query.data + at) + from_start * vec_load(g->across_state.query.data + at);
             Vec reader = {0};
-            if (g.is_delta) {
-                reader = vec_load(g.in_pairs.reader.data + at) + from_start * vec_load(g.across_state.reader.data + at);
+            if (g->is_delta) {
+                reader =
+                    vec_load(g->in_pairs.reader.data + at) + from_start * vec_load(g->across_state.reader.data + at);
             }
-            const Vec pair_writer = vec_load(g.in_pairs.writer.data + at);
+            const Vec pair_writer = vec_load(g->in_pairs.writer.data + at);
             const Vec state_writer =
-                scan_decay_at(chunk, chunk->to_end, t, c) * vec_load(g.across_state.writer.data + at);
-            vec_add_to(g.dq.data + at, query + g.diagonal[t] * k);
-            vec_add_to(g.dk.data + at, reader + pair_writer + state_writer + g.diagonal[t] * q);
+                scan_decay_at(chunk, chunk->to_end, t, c) * vec_load(g->across_state.writer.data + at);
+            vec_add_to(g->dq.data + at, query + g->diagonal[t] * k);
+            vec_add_to(g->dk.data + at, reader + pair_writer + state_writer + g->diagonal[t] * q);
             vec_store(d_sum.data + at, q * query + k * (reader - pair_writer));
             vec_store(d_decay.data + at, before);
             before += k * state_writer;

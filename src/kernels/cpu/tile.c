@@ -8,6 +8,8 @@ enum { BLOCK_ROWS = 6, BLOCK_VECTORS = 4 }; /* 32 registers */
 enum { BLOCK_ROWS = 6, BLOCK_VECTORS = 2 }; /* 16 registers */
 #endif
 
+enum { ROWS_AHEAD = 8 }; /* the processor does not foresee short rows that lie far apart */
+
 typedef struct Band {
     float *c;
     const float *a, *b;
@@ -103,15 +105,32 @@ static inline void transpose_quads(Tile destination, Tile source) {
     for (int i = 0; i < 4; i++) memcpy(tile_row(destination, i), &out[i], sizeof(Quad));
 }
 
-void tile_transpose(Tile destination, Tile source, int64_t rows, int64_t cols) {
-    for (int64_t j = 0; j < cols; j += 4) {
-        for (int64_t i = 0; i < rows; i += 4) transpose_quads(tile_at(destination, j, i), tile_at(source, i, j));
+static void transpose_elements(Tile destination, Tile source, int64_t rows, int64_t cols) {
+    for (int64_t i = 0; i < rows; i++) {
+        for (int64_t j = 0; j < cols; j++) tile_row(destination, j)[i] = tile_row(source, i)[j];
     }
+}
+
+/* In bands that fill whole cache lines of the destination, while the source's next band is fetched. */
+void tile_transpose(Tile destination, Tile source, int64_t rows, int64_t cols) {
+    const int64_t quad_rows = rows - rows % 4, quad_cols = cols - cols % 4;
+    for (int64_t band = 0; band < quad_rows; band += LINE_FLOATS) {
+        const int64_t end = min_i64(quad_rows, band + LINE_FLOATS);
+        for (int64_t j = 0; j < quad_cols; j += 4) {
+            for (int64_t i = band; i < end; i += 4) {
+                __builtin_prefetch(tile_row(source, i + LINE_FLOATS + j / 4 % 4) + j);
+                transpose_quads(tile_at(destination, j, i), tile_at(source, i, j));
+            }
+        }
+    }
+    transpose_elements(tile_at(destination, quad_cols, 0), tile_at(source, 0, quad_cols), quad_rows, cols - quad_cols);
+    transpose_elements(tile_at(destination, 0, quad_rows), tile_at(source, quad_rows, 0), rows - quad_rows, cols);
 }
 
 void tile_load(Tile destination, Tile source, int64_t rows, int64_t cols, int64_t padded_rows) {
     for (int64_t i = 0; i < rows; i++) {
         for (int64_t j = 0; j < cols; j += LANES) {
+            __builtin_prefetch(tile_row(source, i + ROWS_AHEAD) + j);
             vec_store(tile_row(destination, i) + j, vec_load_part(tile_row(source, i) + j, cols - j));
         }
     }

@@ -3,6 +3,8 @@
 
 #include "kernels/cpu/rows.h"
 
+enum { LINE_FLOATS = 16 }; /* in a cache line */
+
 /* A matrix without a shape of its own. Unless a function says otherwise, its rows are whole vectors. */
 typedef struct Tile {
     float *data;
@@ -29,9 +31,9 @@ typedef struct TileSupply {
 
 static inline Tile tile_take(TileSupply *supply, int64_t rows, int64_t cols) {
     /* Rows a multiple of 512 bytes apart would crowd a column into a few sets of the cache. */
-    const int64_t stride = whole_vectors(cols) + (cols % 128 == 0 ? 16 : 0);
+    const int64_t stride = whole_vectors(cols) + (cols % 128 == 0 ? LINE_FLOATS : 0);
     const Tile tile = {supply->memory ? supply->memory + supply->used : NULL, stride};
-    supply->used += round_up(rows * stride, 16);
+    supply->used += round_up(rows * stride, LINE_FLOATS);
     return tile;
 }
 
@@ -50,7 +52,7 @@ typedef struct TileProduct {
 
 void tile_multiply(const TileProduct *product) PER_ISA(tile_multiply);
 
-/* `source` is [rows, cols], both multiples of 4. */
+/* `source` is [rows, cols], of any size. */
 void tile_transpose(Tile destination, Tile source, int64_t rows, int64_t cols) PER_ISA(tile_transpose);
 
 /* Copies [rows, cols] from rows of any length, and pads with zeros to `padded_rows` and to whole vectors. */

@@ -30,6 +30,7 @@ enum { LANES = 4 };
 typedef float Vec __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t VecMask __attribute__((vector_size(sizeof(Vec)))); /* of a comparison: each lane is 0 or -1 */
 typedef uint32_t VecBits __attribute__((vector_size(sizeof(Vec))));
+typedef float UnalignedVec __attribute__((vector_size(sizeof(Vec)), aligned(sizeof(float))));
 typedef float Quad __attribute__((vector_size(4 * sizeof(float))));
 
 Vec vec_log1p(Vec x) __asm__(SLEEF_LOG1P);
@@ -56,13 +57,11 @@ static inline VecMask vec_first_lanes(int64_t count) {
 }
 
 static inline Vec vec_load(const float *source) {
-    Vec v;
-    memcpy(&v, source, sizeof v);
-    return v;
+    return *(const UnalignedVec *)source;
 }
 
 static inline void vec_store(float *destination, Vec v) {
-    memcpy(destination, &v, sizeof v);
+    *(UnalignedVec *)destination = v;
 }
 
 /* These touch at most `left` elements, so that a loop's tail runs the loop's own code. Missing lanes load as 0. */
