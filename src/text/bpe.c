@@ -34,20 +34,24 @@ typedef struct Word {
     size_t queued;
 } Word;
 
-VocabularyEntry *bpe_entry(const Bpe *bpe, Bytes spelling) {
+int32_t *bpe_place(const Bpe *bpe, Bytes spelling) {
     for (size_t slot = XXH3_64bits(spelling.data, spelling.size);; slot++) {
-        VocabularyEntry *entry = &bpe->vocabulary[slot & (bpe->vocabulary_slots - 1)];
-        if (!entry->spelling.data || bytes_equal(entry->spelling, spelling)) return entry;
+        int32_t *place = &bpe->places[slot & (bpe->place_slots - 1)];
+        if (*place == 0 || bytes_equal(bpe->vocabulary[*place - 1].spelling, spelling)) return place;
     }
 }
 
 int32_t bpe_id(const Bpe *bpe, Bytes spelling) {
-    const VocabularyEntry *entry = bpe_entry(bpe, spelling);
-    return entry->spelling.data ? entry->id : -1;
+    const int32_t place = *bpe_place(bpe, spelling);
+    return place > 0 ? bpe->vocabulary[place - 1].id : -1;
+}
+
+static size_t first_merge_slot(const Bpe *bpe, int32_t left, int32_t right) {
+    return random_mix((uint64_t)left << 32 | (uint32_t)right) & (bpe->merge_slots - 1);
 }
 
 Merge *bpe_merge(const Bpe *bpe, int32_t left, int32_t right) {
-    for (size_t slot = random_mix((uint64_t)left << 32 | (uint32_t)right);; slot++) {
+    for (size_t slot = first_merge_slot(bpe, left, right);; slot++) {
         Merge *merge = &bpe->merges[slot & (bpe->merge_slots - 1)];
         if (merge->rank == 0 || (merge->left == left && merge->right == right)) return merge;
     }
@@ -115,6 +119,13 @@ static uint64_t queue_pop(Word *word) {
     return lowest;
 }
 
+/* Inlined by force, or gcc finds that a call has no effect and drops it. */
+__attribute__((always_inline)) static inline void prefetch_merge(const Bpe *bpe, const Word *word, int32_t position) {
+    const Symbol *symbol = &word->symbols[position];
+    if (symbol->next == word->count) return;
+    __builtin_prefetch(&bpe->merges[first_merge_slot(bpe, symbol->id, word->symbols[symbol->next].id)]);
+}
+
 static void offer_merge(const Bpe *bpe, Word *word, int32_t position) {
     Symbol *symbol = &word->symbols[position];
     symbol->rank = 0;
@@ -127,6 +138,7 @@ static void offer_merge(const Bpe *bpe, Word *word, int32_t position) {
 
 /* Lowest rank first, and of equal ranks the leftmost. */
 static void merge_all(const Bpe *bpe, Word *word) {
+    for (int32_t i = 0; i < word->count; i++) prefetch_merge(bpe, word, i);
     for (int32_t i = 0; i < word->count; i++) offer_merge(bpe, word, i);
     while (word->queued > 0) {
         const uint64_t key = queue_pop(word);
@@ -138,6 +150,7 @@ static void merge_all(const Bpe *bpe, Word *word) {
         symbol->next = right->next;
         *right = (Symbol){.id = -1};
         if (symbol->next < word->count) word->symbols[symbol->next].previous = position;
+        prefetch_merge(bpe, word, position);
         if (symbol->previous >= 0) offer_merge(bpe, word, symbol->previous);
         offer_merge(bpe, word, position);
     }
@@ -157,12 +170,20 @@ static void encode_afresh(const Bpe *bpe, BpeScratch *scratch, Bytes text, Arena
     for (int32_t i = 0; i < word.count; i = word.symbols[i].next) LIST_PUSH(arena, *ids, word.symbols[i].id);
 }
 
+static inline CachedWord *cache_line(const BpeScratch *scratch, Bytes word) {
+    return &scratch->cache->words[XXH3_64bits(word.data, word.size) % CACHED_WORDS];
+}
+
+void bpe_prefetch(const BpeScratch *scratch, Bytes word) {
+    if (word.size <= CACHED_BYTES) __builtin_prefetch(cache_line(scratch, word));
+}
+
 void bpe_encode(const Bpe *bpe, BpeScratch *scratch, Bytes word, Arena *arena, TokenList *ids) {
     if (word.size > CACHED_BYTES) {
         encode_afresh(bpe, scratch, word, arena, ids);
         return;
     }
-    CachedWord *cached = &scratch->cache->words[XXH3_64bits(word.data, word.size) % CACHED_WORDS];
+    CachedWord *cached = cache_line(scratch, word);
     if (bytes_equal((Bytes){cached->text, cached->size}, word)) {
         memcpy(tokens_reserve(arena, ids, CACHED_IDS), cached->ids, sizeof cached->ids);
         ids->count += cached->count;

@@ -5,7 +5,7 @@
 #include "text/tokenizer.h"
 
 typedef struct VocabularyEntry {
-    Bytes spelling; /* no data: the slot is free */
+    Bytes spelling;
     int32_t id;
 } VocabularyEntry;
 
@@ -16,10 +16,11 @@ typedef struct Merge {
 } Merge;
 
 typedef struct Bpe {
-    VocabularyEntry *vocabulary; /* both are hash tables, of a power of two slots */
-    Merge *merges;
-    size_t vocabulary_slots, merge_slots;
+    VocabularyEntry *vocabulary; /* [token_count], in the file's order */
     int32_t token_count;
+    int32_t *places; /* in `vocabulary`, from 1. This and `merges` are hash tables of a power of two slots. */
+    Merge *merges;
+    size_t place_slots, merge_slots;
     bool byte_level;                     /* words are spelled as in byte_level.h */
     bool ignore_merges;                  /* a word that is in the vocabulary is one token */
     bool fuse_unknown;                   /* a run of unknown characters is one token */
@@ -33,7 +34,7 @@ typedef struct Bpe {
 bool bpe_read(Arena *arena, const Json *model, bool byte_level, Bpe *bpe, Error *err);
 
 /* The slot that holds this key, or the free one where it would go. */
-VocabularyEntry *bpe_entry(const Bpe *bpe, Bytes spelling);
+int32_t *bpe_place(const Bpe *bpe, Bytes spelling);
 Merge *bpe_merge(const Bpe *bpe, int32_t left, int32_t right);
 
 /* -1 if the vocabulary lacks it. */
@@ -49,6 +50,9 @@ typedef struct BpeScratch {
 WordCache *word_cache_new(Arena *arena);
 
 enum { MAX_WORD_BYTES = 1 << 29 };
+
+/* Fetches the cache's line for a word that will soon be encoded. */
+void bpe_prefetch(const BpeScratch *scratch, Bytes word);
 
 /* Appends the ids of `word`, which is not empty. */
 void bpe_encode(const Bpe *bpe, BpeScratch *scratch, Bytes word, Arena *arena, TokenList *ids);

@@ -14,9 +14,10 @@ static size_t slots_for(size_t count) {
 
 static bool read_vocabulary(Arena *arena, Json *vocabulary, Bpe *bpe, Error *err) {
     if (!json_object_is_type(vocabulary, json_type_object)) return user_error(err, "\"vocab\" must be an object.");
-    bpe->token_count = json_object_object_length(vocabulary);
-    bpe->vocabulary_slots = slots_for((size_t)bpe->token_count);
-    bpe->vocabulary = ARENA_ARRAY(arena, VocabularyEntry, bpe->vocabulary_slots);
+    const int count = json_object_object_length(vocabulary);
+    bpe->vocabulary = ARENA_ARRAY(arena, VocabularyEntry, count);
+    bpe->place_slots = slots_for((size_t)count);
+    bpe->places = ARENA_ARRAY(arena, int32_t, bpe->place_slots);
     json_object_iter token;
     json_object_object_foreachC(vocabulary, token) {
         int64_t id;
@@ -28,7 +29,8 @@ static bool read_vocabulary(Arena *arena, Json *vocabulary, Bpe *bpe, Error *err
         if (utf8_valid_length(spelling) < spelling.size) {
             return user_error(err, "the token with id %lld is not valid UTF-8.", (long long)id);
         }
-        *bpe_entry(bpe, spelling) = (VocabularyEntry){spelling, (int32_t)id};
+        bpe->vocabulary[bpe->token_count++] = (VocabularyEntry){spelling, (int32_t)id};
+        *bpe_place(bpe, spelling) = bpe->token_count;
         bpe->fingerprint += hash_bytes((uint64_t)id, spelling); /* a sum, since their order means nothing */
     }
     return true;

@@ -86,10 +86,7 @@ static Bytes unspell_spaces(Arena *arena, Bytes spelling) {
 
 static int32_t count_ids(const Pipeline *pipeline) {
     int64_t size = 0;
-    for (size_t slot = 0; slot < pipeline->bpe.vocabulary_slots; slot++) {
-        const VocabularyEntry *entry = &pipeline->bpe.vocabulary[slot];
-        if (entry->spelling.data) size = max_i64(size, entry->id + 1);
-    }
+    for (int32_t i = 0; i < pipeline->bpe.token_count; i++) size = max_i64(size, pipeline->bpe.vocabulary[i].id + 1);
     for (int64_t i = 0; i < pipeline->added.count; i++) size = max_i64(size, pipeline->added.items[i].id + 1);
     for (int64_t i = 0; i < pipeline->before.count; i++) size = max_i64(size, pipeline->before.items[i] + 1);
     for (int64_t i = 0; i < pipeline->after.count; i++) size = max_i64(size, pipeline->after.items[i] + 1);
@@ -99,9 +96,8 @@ static int32_t count_ids(const Pipeline *pipeline) {
 static const Bytes *list_token_bytes(Arena *arena, const Pipeline *pipeline, int32_t size) {
     const Bpe *bpe = &pipeline->bpe;
     Bytes *tokens = ARENA_ARRAY(arena, Bytes, size);
-    for (size_t slot = 0; slot < bpe->vocabulary_slots; slot++) {
-        const VocabularyEntry *entry = &bpe->vocabulary[slot];
-        if (!entry->spelling.data) continue;
+    for (int32_t i = 0; i < bpe->token_count; i++) {
+        const VocabularyEntry *entry = &bpe->vocabulary[i];
         tokens[entry->id] = (bpe->byte_level ? unspell_bytes : unspell_spaces)(arena, entry->spelling);
     }
     for (int byte = 0; byte <= UINT8_MAX; byte++) {

@@ -8,6 +8,7 @@
 
 enum {
     CHUNK_SIZE = 64 * 1024,     /* what a thread takes of a long text at a time */
+    BATCH_PIECES = 16,          /* so many are cut at once, so that their lines of the word cache load together */
     SETTLING_PIECES = 4,        /* after so many, cuts that began at a wrong place have mostly met the right ones */
     KEPT_BUFFER_BYTES = 1 << 22 /* larger scratch is not held between texts */
 };
@@ -107,15 +108,23 @@ static void encode_from_stage(Encoder *encoder, int stage, Bytes text, bool star
 
 /* Encodes pieces until the search has reached `until`, and returns where it then stands. */
 static Cursor encode_pieces(Encoder *encoder, const Job *job, Cursor cursor, size_t until) {
+    Workspace *workspace = encoder->workspace;
+    const bool cuts_words = job->stage + 1 == encoder->pipeline->stage_count;
     while (cursor.search < until && !encoder->failure) {
         const bool starts_input = job->starts_input && cursor.done == 0;
-        Piece piece;
-        if (!cutting_next(&job->cutting, encoder->workspace->matcher, &cursor, &piece)) {
-            encoder->failure = "the tokenizer's pattern takes too many steps on this text";
-            break;
+        Piece pieces[BATCH_PIECES];
+        int count = 0;
+        for (; count < BATCH_PIECES && cursor.search < until; count++) {
+            if (!cutting_next(&job->cutting, workspace->matcher, &cursor, &pieces[count])) {
+                encoder->failure = "the tokenizer's pattern takes too many steps on this text";
+                return cursor;
+            }
+            if (cuts_words) bpe_prefetch(&workspace->bpe, pieces[count].text);
         }
-        encode_from_stage(encoder, job->stage + 1, piece.text, starts_input);
-        if (piece.token >= 0) LIST_PUSH(encoder->arena, encoder->ids, piece.token);
+        for (int i = 0; i < count; i++) {
+            encode_from_stage(encoder, job->stage + 1, pieces[i].text, starts_input && i == 0);
+            if (pieces[i].token >= 0) LIST_PUSH(encoder->arena, encoder->ids, pieces[i].token);
+        }
     }
     return cursor;
 }

@@ -289,8 +289,8 @@ static bool cut_before_space_marks(Reader *r) {
     const Bpe *bpe = &r->pipeline->bpe;
     const Bytes mark = bytes_of(SPACE_MARK);
     if (bpe->byte_level || bpe->ignore_merges || bpe_id(bpe, mark) < 0) return true;
-    for (size_t slot = 0; slot < bpe->vocabulary_slots; slot++) {
-        Bytes rest = bpe->vocabulary[slot].spelling;
+    for (int32_t i = 0; i < bpe->token_count; i++) {
+        Bytes rest = bpe->vocabulary[i].spelling;
         while (bytes_start_with(rest, mark)) rest = bytes_between(rest, mark.size, rest.size);
         if (rest.size > 0 && memmem(rest.data, rest.size, mark.data, mark.size)) return true;
     }
