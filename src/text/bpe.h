@@ -30,8 +30,13 @@ typedef struct Bpe {
     uint64_t fingerprint;
 } Bpe;
 
-/* Reads the "model" of a tokenizer.json. */
-bool bpe_read(Arena *arena, const Json *model, bool byte_level, Bpe *bpe, Error *err);
+/* A tokenizer.json, with the two large members of its "model" left as text. */
+typedef struct TokenizerFile {
+    const Json *json;
+    Bytes vocabulary, merges;
+} TokenizerFile;
+
+bool bpe_read(Arena *arena, const TokenizerFile *file, bool byte_level, Bpe *bpe, Error *err);
 
 /* The slot that holds this key, or the free one where it would go. */
 int32_t *bpe_place(const Bpe *bpe, Bytes spelling);

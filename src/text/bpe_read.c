@@ -3,6 +3,7 @@
 #include "text/byte_level.h"
 #include "text/fields.h"
 #include "text/internal.h"
+#include "text/scan.h"
 #include "text/utf8.h"
 
 /* At most half of the slots are used. */
@@ -12,49 +13,46 @@ static size_t slots_for(size_t count) {
     return slots;
 }
 
-static bool read_vocabulary(Arena *arena, Json *vocabulary, Bpe *bpe, Error *err) {
-    if (!json_object_is_type(vocabulary, json_type_object)) return user_error(err, "\"vocab\" must be an object.");
-    const int count = json_object_object_length(vocabulary);
+static bool read_vocabulary(Arena *arena, Bytes text, Bpe *bpe, Error *err) {
+    const size_t count = scan_count(text);
+    if (!scan_mark(&text, '{')) return user_error(err, "\"vocab\" must be an object.");
     bpe->vocabulary = ARENA_ARRAY(arena, VocabularyEntry, count);
-    bpe->place_slots = slots_for((size_t)count);
+    bpe->place_slots = slots_for(count);
     bpe->places = ARENA_ARRAY(arena, int32_t, bpe->place_slots);
-    json_object_iter token;
-    json_object_object_foreachC(vocabulary, token) {
-        int64_t id;
-        if (!json_as_int(token.val, &id) || id < 0 || id >= MAX_VOCABULARY) {
-            return user_error(err, "the id of \"%s\" must be from 0 to %d.", token.key, MAX_VOCABULARY - 1);
+    while (!scan_mark(&text, '}')) {
+        VocabularyEntry entry;
+        const bool separated = bpe->token_count == 0 || scan_mark(&text, ',');
+        if (!separated || !scan_string(arena, &text, &entry.spelling) || !scan_mark(&text, ':')) {
+            return user_error(err, "\"vocab\" is not valid JSON in UTF-8 after %d tokens.", bpe->token_count);
         }
-        /* json-c ends a key at a NUL, so the token that is one NUL arrives empty. */
-        const Bytes spelling = bytes_copy(arena, token.key[0] ? bytes_of(token.key) : (Bytes){"\0", 1});
-        if (utf8_valid_length(spelling) < spelling.size) {
-            return user_error(err, "the token with id %lld is not valid UTF-8.", (long long)id);
+        entry.spelling = bytes_copy(arena, entry.spelling);
+        if (!scan_number(&text, MAX_VOCABULARY, &entry.id)) {
+            return user_error(err, "the id of \"%s\" must be from 0 to %d.", entry.spelling.data, MAX_VOCABULARY - 1);
         }
-        bpe->vocabulary[bpe->token_count++] = (VocabularyEntry){spelling, (int32_t)id};
-        *bpe_place(bpe, spelling) = bpe->token_count;
-        bpe->fingerprint += hash_bytes((uint64_t)id, spelling); /* a sum, since their order means nothing */
+        int32_t *place = bpe_place(bpe, entry.spelling);
+        if (*place > 0) return user_error(err, "\"vocab\" has \"%s\" twice.", entry.spelling.data);
+        bpe->vocabulary[bpe->token_count++] = entry;
+        *place = bpe->token_count;
+        bpe->fingerprint += hash_bytes((uint64_t)entry.id, entry.spelling); /* a sum, since their order means nothing */
     }
     return true;
 }
 
 /* "left right", or ["left", "right"]. */
-static bool read_pair(const Json *merge, Bytes *left, Bytes *right) {
-    if (json_object_is_type(merge, json_type_array)) {
-        *left = string_bytes(json_object_array_get_idx(merge, 0));
-        *right = string_bytes(json_object_array_get_idx(merge, 1));
-        return json_object_array_length(merge) == 2 && left->data && right->data;
+static bool scan_pair(Arena *arena, Bytes *text, Bytes *left, Bytes *right) {
+    if (scan_mark(text, '[')) {
+        return scan_string(arena, text, left) && scan_mark(text, ',') && scan_string(arena, text, right) &&
+               scan_mark(text, ']');
     }
-    const Bytes both = string_bytes(merge);
-    const char *space = both.data ? memchr(both.data, ' ', both.size) : NULL;
+    Bytes both;
+    const char *space = scan_string(arena, text, &both) ? memchr(both.data, ' ', both.size) : NULL;
     if (!space) return false;
     *left = bytes_between(both, 0, (size_t)(space - both.data));
     *right = bytes_between(both, left->size + 1, both.size);
     return true;
 }
 
-static bool add_merge(Bpe *bpe, const Json *json, int32_t rank, Buffer *scratch) {
-    Bytes left;
-    Bytes right;
-    if (!read_pair(json, &left, &right)) return false;
+static bool add_merge(Bpe *bpe, Bytes left, Bytes right, int32_t rank, Buffer *scratch) {
     char *joined = buffer_reserve(scratch, left.size + right.size);
     memcpy(mempcpy(joined, left.data, left.size), right.data, right.size);
     const int32_t result = bpe_id(bpe, (Bytes){joined, left.size + right.size});
@@ -65,18 +63,22 @@ static bool add_merge(Bpe *bpe, const Json *json, int32_t rank, Buffer *scratch)
     return true;
 }
 
-static bool read_merges(Arena *arena, const Json *model, Bpe *bpe, Error *err) {
-    const Json *merges;
-    if (!field_list(model, "merges", &merges, err)) return false;
-    const size_t count = json_object_array_length(merges);
-    bpe->merge_slots = slots_for(count);
+static bool read_merges(Arena *arena, Bytes text, Bpe *bpe, Error *err) {
+    bpe->merge_slots = slots_for(scan_count(text));
+    if (!scan_mark(&text, '[')) return user_error(err, "\"merges\" must be a list.");
     bpe->merges = ARENA_ARRAY(arena, Merge, bpe->merge_slots);
     Buffer scratch = {0};
-    size_t i = 0;
-    while (i < count && add_merge(bpe, json_object_array_get_idx(merges, i), (int32_t)i + 1, &scratch)) i++;
+    int32_t rank = 0;
+    bool ok = true;
+    while (ok && !scan_mark(&text, ']')) {
+        Bytes left;
+        Bytes right;
+        rank++;
+        ok = (rank == 1 || scan_mark(&text, ',')) && scan_pair(arena, &text, &left, &right) &&
+             add_merge(bpe, left, right, rank, &scratch);
+    }
     buffer_release(&scratch);
-    return i == count || user_error(err, "merge %zu, %s, is not two tokens of the vocabulary that make a third.", i + 1,
-                                    json_line(json_object_array_get_idx(merges, i)));
+    return ok || user_error(err, "merge %d is not two tokens of the vocabulary that make a third.", rank);
 }
 
 static bool is_plain_bpe(const Json *model, Error *err) {
@@ -93,13 +95,14 @@ static bool is_plain_bpe(const Json *model, Error *err) {
     return dropout == 0 || user_error(err, "\"dropout\" is %g, but only null and 0 are supported.", dropout);
 }
 
-bool bpe_read(Arena *arena, const Json *model, bool byte_level, Bpe *bpe, Error *err) {
+bool bpe_read(Arena *arena, const TokenizerFile *file, bool byte_level, Bpe *bpe, Error *err) {
+    const Json *model = json_get(file->json, "model");
     *bpe = (Bpe){.byte_level = byte_level, .unknown = -1};
     bool byte_fallback = false;
     const bool ok = is_plain_bpe(model, err) && field_switch(model, "ignore_merges", &bpe->ignore_merges, err) &&
                     field_switch(model, "fuse_unk", &bpe->fuse_unknown, err) &&
                     field_switch(model, "byte_fallback", &byte_fallback, err) &&
-                    read_vocabulary(arena, json_get(model, "vocab"), bpe, err) && read_merges(arena, model, bpe, err);
+                    read_vocabulary(arena, file->vocabulary, bpe, err) && read_merges(arena, file->merges, bpe, err);
     if (!ok) return false;
 
     const Bytes unknown = string_bytes(json_get(model, "unk_token"));

@@ -3,6 +3,7 @@
 #include "text/fields.h"
 #include "text/internal.h"
 #include "text/pipeline.h"
+#include "text/scan.h"
 #include "text/utf8.h"
 
 enum { TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE };
@@ -53,15 +54,30 @@ static bool read_beside(Loader *l, const char *name, Json **json) {
     return *json != NULL;
 }
 
-/* json-c ends a key at a NUL, which would turn one token into another. */
-static bool has_no_nul_inside_string(Bytes file, Error *err) {
-    const Bytes escape = bytes_of("\\u0000");
-    for (const char *found; (found = memmem(file.data, file.size, escape.data, escape.size));) {
-        file = bytes_between(file, (size_t)(found - file.data) + escape.size, file.size);
-        if (found[-1] == '\\' || (found[-1] == '"' && file.data[0] == '"')) continue;
-        return user_error(err, "a NUL inside a longer string is not supported.");
+/* Parses the file with a 0 in the place of the vocabulary and of the merges. */
+static const Json *parse_outline(Arena *arena, Bytes text, const TokenizerFile *file) {
+    const bool in_order = file->vocabulary.data < file->merges.data;
+    const Bytes holes[] = {in_order ? file->vocabulary : file->merges, in_order ? file->merges : file->vocabulary};
+    char *outline = arena_alloc(arena, text.size - holes[0].size - holes[1].size + COUNT(holes));
+    char *end = outline;
+    for (size_t i = 0; i < COUNT(holes); i++) {
+        const size_t start = (size_t)(holes[i].data - text.data);
+        end = mempcpy(end, text.data, start);
+        *end++ = '0';
+        text = bytes_between(text, start + holes[i].size, text.size);
     }
-    return true;
+    end = mempcpy(end, text.data, text.size);
+    Error ignored;
+    return json_owned(arena, json_parse(outline, (size_t)(end - outline), NULL, &ignored));
+}
+
+static bool parse_file(Loader *l, TokenizerFile *file) {
+    const Bytes text = l->files[TOKENIZER_FILE];
+    const Bytes model = scan_member(text, "model");
+    *file = (TokenizerFile){.vocabulary = scan_member(model, "vocab"), .merges = scan_member(model, "merges")};
+    if (file->vocabulary.data && file->merges.data) file->json = parse_outline(l->scratch, text, file);
+    if (!file->json) file->json = json_read_object(l->scratch, l->path, l->err); /* finds the line of a mistake */
+    return file->json != NULL;
 }
 
 /* A byte-level token with a character that spells no byte stands for itself. */
@@ -170,14 +186,14 @@ static int32_t find_pad_token(const Loader *l) {
 }
 
 static bool load(Loader *l) {
-    const Json *file = map_files(l) ? json_read_object(l->scratch, l->path, l->err) : NULL;
-    if (!file) return false;
-    const Bytes text = l->files[TOKENIZER_FILE];
-    const Pipeline *pipeline = has_no_nul_inside_string(text, l->err) ? pipeline_read(l->arena, file, l->err) : NULL;
+    TokenizerFile file;
+    if (!map_files(l) || !parse_file(l, &file)) return false;
+    const Pipeline *pipeline = pipeline_read(l->arena, &file, l->err);
     if (!pipeline) return error_context(l->err, "%s", l->path);
 
     Tokenizer *tokenizer = l->tokenizer;
-    if (bytes_equal(text, bytes_tokenizer_file(l->scratch))) { /* it still takes any bytes, and a run can resume */
+    if (bytes_equal(l->files[TOKENIZER_FILE], bytes_tokenizer_file(l->scratch))) {
+        /* It still takes any bytes and keeps its fingerprint, so that a run can resume. */
         *tokenizer = *tokenizer_bytes(l->arena);
     } else {
         *tokenizer = (Tokenizer){.size = count_ids(pipeline), .fingerprint = pipeline->fingerprint, .encode = encode};

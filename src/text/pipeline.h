@@ -30,7 +30,7 @@ struct Pipeline {
 };
 
 /* Nothing in the result points into `file`. */
-Pipeline *pipeline_read(Arena *arena, const Json *file, Error *err);
+Pipeline *pipeline_read(Arena *arena, const TokenizerFile *file, Error *err);
 
 /* The id of an added token or one of the vocabulary; -1 if there is none. */
 int32_t pipeline_id(const Pipeline *pipeline, Bytes spelling);

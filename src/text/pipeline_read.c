@@ -297,22 +297,22 @@ static bool cut_before_space_marks(Reader *r) {
     return add_split(r, SPACE_MARK "*[^" SPACE_MARK "]+|" SPACE_MARK "+", SPLIT_ISOLATED, false);
 }
 
-static bool read_file(Reader *r, const Json *file) {
+static bool read_file(Reader *r, const TokenizerFile *file) {
     Pipeline *pipeline = r->pipeline;
     const Stage added_tokens = {.cuts = true};
-    if (!add_stage(r, added_tokens) || !read_part(r, &normalizer, file)) return false;
+    if (!add_stage(r, added_tokens) || !read_part(r, &normalizer, file->json)) return false;
     const int normalized_stage = pipeline->stage_count;
-    if (!add_stage(r, added_tokens) || !read_part(r, &pre_tokenizer, file)) return false;
-    if (!bpe_read(r->arena, json_get(file, "model"), r->byte_level, &pipeline->bpe, r->err)) {
+    if (!add_stage(r, added_tokens) || !read_part(r, &pre_tokenizer, file->json)) return false;
+    if (!bpe_read(r->arena, file, r->byte_level, &pipeline->bpe, r->err)) {
         return error_context(r->err, "model");
     }
-    if (!read_added_tokens(r, file, normalized_stage)) return false;
+    if (!read_added_tokens(r, file->json, normalized_stage)) return false;
     drop_idle_stages(pipeline);
     pipeline->fingerprint = random_bits(pipeline->fingerprint, pipeline->bpe.fingerprint);
-    return cut_before_space_marks(r) && read_part(r, &post_processor, file) && read_part(r, &decoder, file);
+    return cut_before_space_marks(r) && read_part(r, &post_processor, file->json) && read_part(r, &decoder, file->json);
 }
 
-Pipeline *pipeline_read(Arena *arena, const Json *file, Error *err) {
+Pipeline *pipeline_read(Arena *arena, const TokenizerFile *file, Error *err) {
     Reader reader = {.arena = arena, .pipeline = ARENA_NEW(arena, Pipeline), .err = err};
     reader.pipeline->workspaces = workspace_pool_new(arena);
     return read_file(&reader, file) ? reader.pipeline : NULL;

@@ -197,13 +197,33 @@ static void what_is_not_supported_is_named(void **state) {
         {"model", "{\"vocab\": {\"a\": 0}, \"merges\": [\"a a\"]}", "merge 1"},
         {"model", "{\"vocab\": {}, \"merges\": [], \"unk_token\": \"?\"}", "unk_token"},
         {"added_tokens", "[{\"id\": 3}]", "added token 1"},
-        {"added_tokens", "[{\"content\": \"a\\u0000\"}]", "NUL"},
+        {"model", "{\"vocab\": [], \"merges\": []}", "must be an object"},
     };
     Arena *arena = *state;
     for (size_t i = 0; i < COUNT(cases); i++) {
         Error err;
         const char *directory = altered_fixture(arena, cases[i].key, cases[i].value);
         assert_refused(tokenizer_load(arena, directory, &err), &err, cases[i].words);
+    }
+}
+
+/* Whatever one byte becomes, the file loads or is the user's error; a byte that UTF-8 lacks is always the latter. */
+static void damaged_files_are_refused(void **state) {
+    static const char whole[] = "{\"model\": {\"merges\": [[\"a\", \"\\\"\"]], "
+                                "\"vocab\": {\"a\": 0, \"\\\"\": 1, \"a\\\"\": 2}}}";
+    Arena *arena = *state;
+    const char *path = path_join(arena, temporary_directory(arena), "tokenizer.json");
+    for (size_t i = 0; whole[i]; i++) {
+        for (const char *byte = "\"\\,]{\xff"; *byte; byte++) {
+            FILE *stream = fopen(path, "w");
+            assert_non_null(stream);
+            fprintf(stream, "%.*s%c%s", (int)i, whole, *byte, whole + i + 1);
+            fclose(stream);
+            Error err;
+            const Tokenizer *tokenizer = tokenizer_load(arena, path, &err);
+            if (*byte == whole[i]) assert_ok(tokenizer, &err);
+            if (*byte == '\xff' || !tokenizer) assert_refused(tokenizer, &err, "tokenizer.json");
+        }
     }
 }
 
@@ -262,6 +282,7 @@ int main(void) {
         cmocka_unit_test_prestate(a_repeated_group_outgrows_the_machine_stack, arena),
         cmocka_unit_test_prestate(invalid_text_is_refused, arena),
         cmocka_unit_test_prestate(what_is_not_supported_is_named, arena),
+        cmocka_unit_test_prestate(damaged_files_are_refused, arena),
         cmocka_unit_test_prestate(special_tokens_are_found_and_saved, arena),
         cmocka_unit_test_prestate(fingerprints_tell_the_styles_apart, arena),
     };

@@ -113,7 +113,7 @@ def byte_level_styles(corpus: list[str], size: int) -> dict[str, Tokenizer]:
 
 
 def sentencepiece_styles(corpus: list[str], size: int) -> dict[str, Tokenizer]:
-    latin = [text.encode("ascii", "ignore").decode().replace("\0", "") for text in corpus]
+    latin = [text.encode("ascii", "ignore").decode() for text in corpus]
     unknown = {"unk_token": "<unk>", "fuse_unk": True}
     words = with_tokens(train(latin, size // 2, pre.Metaspace(), []), [f"<0x{byte:02X}>" for byte in range(256)])
     words |= unknown | {"byte_fallback": True}
