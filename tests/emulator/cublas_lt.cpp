@@ -23,13 +23,14 @@ static void multiply(const void *closure) {
             for (int64_t j = 0; j < columns; j++) row[j] += a[i * inner + k] * b[k * columns + j];
         }
         if (op.accumulate) floats_from(before.data(), matrix_row(op.c, i), op.c.dtype, columns);
-        for (int64_t j = 0; j < columns; j++) row[j] += op.bias ? op.bias[j] : before[j];
+        for (int64_t j = 0; j < columns; j++) row[j] += before[j];
         floats_to(matrix_row(op.c, i), op.c.dtype, row.data(), columns);
     }
 }
 
-void library_matmul(Launch *launch, const Matmul &op) {
+bool library_matmul(Launch *launch, const Matmul &op) {
     if (!launch->measuring) emulator::queue_call(cuda_device(launch)->stream, multiply, &op, sizeof op);
+    return false;
 }
 
 void matmul_library_close(MatmulLibrary *) {}

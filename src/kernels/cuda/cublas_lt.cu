@@ -6,7 +6,6 @@
 #include <map>
 
 #include "base/library.h"
-#include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/cublas_lt.cuh"
 
 #define TEXT(number) #number
@@ -15,6 +14,7 @@
 namespace {
 
 constexpr size_t WORKSPACE_BYTES = 32 << 20; /* what NVIDIA advises for Hopper */
+constexpr uintptr_t BEST_ALIGNMENT = 16;     /* no algorithm gains from more */
 
 struct Plan {
     cublasLtMatmulDesc_t product;
@@ -23,7 +23,7 @@ struct Plan {
     bool found;
 };
 
-using PlanKey = std::array<int64_t, 16>;
+using PlanKey = std::array<int64_t, 15>;
 
 } // namespace
 
@@ -80,9 +80,9 @@ cudaDataType_t data_type(DType dtype) {
     return dtype == DTYPE_BF16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
-/* The largest power of two, up to 16, that divides the address of every row. No algorithm gains from more. */
+/* The largest power of two, up to the best, that divides the address of every row. */
 uint32_t alignment_of(const Matrix &m) {
-    const uintptr_t bits = (uintptr_t)m.data | (uintptr_t)m.stride * dtype_size(m.dtype) | 16;
+    const uintptr_t bits = (uintptr_t)m.data | (uintptr_t)m.stride * dtype_size(m.dtype) | BEST_ALIGNMENT;
     return (uint32_t)(bits & -bits);
 }
 
@@ -120,18 +120,17 @@ bool choose_algorithm(MatmulLibrary *lt, const Matmul &op, Plan *plan) {
     return status == CUBLAS_STATUS_SUCCESS && count > 0;
 }
 
-const Plan &plan_for(MatmulLibrary *lt, const Matmul &op) {
-    const PlanKey key = {op.a.rows,          op.a.cols,          op.a.stride,        op.b.rows,
-                         op.b.cols,          op.b.stride,        op.c.stride,        op.a.dtype,
-                         op.c.dtype,         op.transpose_a,     op.transpose_b,     op.bias != nullptr,
-                         alignment_of(op.a), alignment_of(op.b), alignment_of(op.c), op.accumulate};
-    const auto [entry, is_new] = lt->plans.try_emplace(key);
-    Plan &plan = entry->second;
-    if (!is_new || lt->create_product(&plan.product, CUBLAS_COMPUTE_32F, CUDA_R_32F) != CUBLAS_STATUS_SUCCESS) {
-        return plan;
-    }
+Plan make_plan(MatmulLibrary *lt, const Matmul &op, const float *bias) {
+    Plan plan = {};
+    if (lt->create_product(&plan.product, CUBLAS_COMPUTE_32F, CUDA_R_32F) != CUBLAS_STATUS_SUCCESS) return plan;
     set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_TRANSA, op.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
     set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_TRANSB, op.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (bias) {
+        set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+        set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, CUDA_R_32F);
+        /* The heuristic reads only its alignment, and the plan must serve every bias that has 16. */
+        set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, (uintptr_t)bias | BEST_ALIGNMENT);
+    }
     plan.a = transposed_layout(lt, op.a);
     plan.b = transposed_layout(lt, op.b);
     plan.c = transposed_layout(lt, op.c);
@@ -139,32 +138,39 @@ const Plan &plan_for(MatmulLibrary *lt, const Matmul &op) {
     return plan;
 }
 
-/* The product without its bias. */
-void multiply(Launch *launch, const Matmul &op) {
+const Plan &plan_for(MatmulLibrary *lt, const Matmul &op, const float *bias) {
+    const PlanKey key = {op.a.rows,      op.a.cols,   op.a.stride,        alignment_of(op.a), op.a.dtype,
+                         op.transpose_a, op.b.rows,   op.b.cols,          op.b.stride,        alignment_of(op.b),
+                         op.transpose_b, op.c.stride, alignment_of(op.c), op.c.dtype,         bias != nullptr};
+    const auto [entry, is_new] = lt->plans.try_emplace(key);
+    if (is_new) entry->second = make_plan(lt, op, bias);
+    return entry->second;
+}
+
+} // namespace
+
+bool library_matmul(Launch *launch, const Matmul &op) {
     void *workspace = scratch_take(launch, WORKSPACE_BYTES);
     CudaDevice *device = cuda_device(launch);
-    if (launch->measuring || device->failure.kind != ERROR_NONE) return;
+    if (launch->measuring || device->failure.kind != ERROR_NONE) return false;
     if (!device->matmul_library) {
         device->matmul_library = new MatmulLibrary();
-        if (!open_library(device->matmul_library, &device->failure)) return;
+        if (!open_library(device->matmul_library, &device->failure)) return false;
     }
     MatmulLibrary *lt = device->matmul_library;
-    const Plan &plan = plan_for(lt, op);
+    const bool adds_bias = op.bias && (uintptr_t)op.bias % BEST_ALIGNMENT == 0 && plan_for(lt, op, op.bias).found;
+    const Plan &plan = plan_for(lt, op, adds_bias ? op.bias : nullptr);
+    if (adds_bias) set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias);
+
     const float alpha = 1.0F, beta = op.accumulate ? 1.0F : 0.0F;
     cublasStatus_t status = CUBLAS_STATUS_NOT_SUPPORTED;
     if (plan.found) {
         status = lt->multiply(lt->handle, plan.product, &alpha, op.b.data, plan.b, op.a.data, plan.a, &beta, op.c.data,
                               plan.c, op.c.data, plan.c, &plan.algorithm, workspace, WORKSPACE_BYTES, device->stream);
     }
-    if (status == CUBLAS_STATUS_SUCCESS) return;
-    error_set(&device->failure, ERROR_SYSTEM, "cuBLASLt could not multiply %s matrices of %ld x %ld and %ld x %ld: %s.",
-              dtype_name(op.a.dtype), op.a.rows, op.a.cols, op.b.rows, op.b.cols, lt->status_text(status));
-}
-
-} // namespace
-
-void library_matmul(Launch *launch, const Matmul &op) {
-    multiply(launch, op);
+    if (status == CUBLAS_STATUS_SUCCESS) return adds_bias;
+    return system_error(&device->failure, "cuBLASLt could not multiply %s matrices of %ld x %ld and %ld x %ld: %s.",
+                        dtype_name(op.a.dtype), op.a.rows, op.a.cols, op.b.rows, op.b.cols, lt->status_text(status));
 }
 
 void matmul_library_close(MatmulLibrary *lt) {

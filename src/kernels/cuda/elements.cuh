@@ -96,28 +96,32 @@ __device__ __forceinline__ Pack<T> to_pack(const Floats &x) {
     return pack;
 }
 
+template <typename T>
+__device__ __forceinline__ uint4 vector_of(const Pack<T> &pack, int i) {
+    return make_uint4(pack.words[4 * i], pack.words[4 * i + 1], pack.words[4 * i + 2], pack.words[4 * i + 3]);
+}
+
+template <typename T>
+__device__ __forceinline__ void set_vector(Pack<T> &pack, int i, uint4 vector) {
+    pack.words[4 * i] = vector.x;
+    pack.words[4 * i + 1] = vector.y;
+    pack.words[4 * i + 2] = vector.z;
+    pack.words[4 * i + 3] = vector.w;
+}
+
 /* A whole pack at an address that is a multiple of 16. */
 template <typename T>
 __device__ __forceinline__ Pack<T> load_aligned_pack(const T *source) {
     Pack<T> pack;
 #pragma unroll
-    for (int i = 0; i < Pack<T>::VECTORS; i++) {
-        const uint4 vector = reinterpret_cast<const uint4 *>(source)[i];
-        pack.words[4 * i] = vector.x;
-        pack.words[4 * i + 1] = vector.y;
-        pack.words[4 * i + 2] = vector.z;
-        pack.words[4 * i + 3] = vector.w;
-    }
+    for (int i = 0; i < Pack<T>::VECTORS; i++) set_vector(pack, i, reinterpret_cast<const uint4 *>(source)[i]);
     return pack;
 }
 
 template <typename T>
 __device__ __forceinline__ void store_aligned_pack(T *destination, const Pack<T> &pack) {
 #pragma unroll
-    for (int i = 0; i < Pack<T>::VECTORS; i++) {
-        const uint32_t *words = pack.words + 4 * i;
-        reinterpret_cast<uint4 *>(destination)[i] = make_uint4(words[0], words[1], words[2], words[3]);
-    }
+    for (int i = 0; i < Pack<T>::VECTORS; i++) reinterpret_cast<uint4 *>(destination)[i] = vector_of(pack, i);
 }
 
 /* The first `count` elements at any address, then zeros. `count` may be above PACK, or 0 and below. */

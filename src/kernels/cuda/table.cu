@@ -3,12 +3,34 @@
 static Kernels filled_table() {
     Kernels table = {};
     /* Tokens alone */
+    table.matmul = cuda_matmul;
+    table.column_sum = cuda_column_sum;
+    table.combine = cuda_combine;
+    table.embed = cuda_embed;
+    table.embed_backward = cuda_embed_backward;
+    table.activate = cuda_activate;
+    table.activate_backward = cuda_activate_backward;
+    table.dropout = cuda_dropout;
+    table.token_loss = cuda_token_loss;
+    table.norm = cuda_norm;
+    table.norm_backward = cuda_norm_backward;
+    table.gated_norm = cuda_gated_norm;
+    table.gated_norm_backward = cuda_gated_norm_backward;
 
     /* Recurrent mixers */
+    table.short_conv = cuda_short_conv;
+    table.short_conv_backward = cuda_short_conv_backward;
+    table.scan_gates = cuda_scan_gates;
+    table.scan_gates_backward = cuda_scan_gates_backward;
 
     /* Attention */
+    table.rope = cuda_rope;
+    table.rope_backward = cuda_rope_backward;
 
     /* Updates */
+    table.sum_squares = cuda_sum_squares;
+    table.adamw = cuda_adamw;
+    table.cast_weights = cuda_cast_weights;
     return table;
 }
 
