@@ -13,18 +13,14 @@ static int64_t line_of(const char *text, size_t offset) {
     return line;
 }
 
-Json *json_parse(const char *text, size_t size, int64_t *line, Error *err) {
-    if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
-        text += 3;
-        size -= 3;
-    }
+static Json *parse_with(int flags, const char *text, size_t size, int64_t *line, Error *err) {
     if (line) *line = 1;
     if (size > INT_MAX) {
         error_set(err, ERROR_USER, "a JSON value of %zu bytes is above the limit of 2 GB.", size);
         return NULL;
     }
     json_tokener *tokener = json_tokener_new_ex(MAX_NESTING);
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
+    json_tokener_set_flags(tokener, flags | JSON_TOKENER_VALIDATE_UTF8);
     Json *json = json_tokener_parse_ex(tokener, text, (int)size);
     size_t end = json_tokener_get_parse_end(tokener);
     if (json_tokener_get_error(tokener) == json_tokener_continue) { /* a bare number needs to see its end */
@@ -41,6 +37,33 @@ Json *json_parse(const char *text, size_t size, int64_t *line, Error *err) {
     error_set(err, ERROR_USER, "this is not valid JSON: %s.",
               status == json_tokener_success ? cause : json_tokener_error_desc(status));
     return NULL;
+}
+
+static bool is_ascii(const char *text, size_t size) {
+    uint8_t bits = 0;
+    for (size_t i = 0; i < size; i++) bits |= (uint8_t)text[i];
+    return bits < 0x80;
+}
+
+Json *json_parse(const char *text, size_t size, int64_t *line, Error *err) {
+    if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
+        text += 3;
+        size -= 3;
+    }
+    const bool faulty = json_c_version_num() >> 8 == 18;
+    if (!faulty || size > INT_MAX || is_ascii(text, size))
+        return parse_with(JSON_TOKENER_STRICT, text, size, line, err);
+
+    /* In strict mode json-c 0.18 takes every byte above 127 for a control character. So it checks the syntax on a copy
+     * without them, and then reads the text itself leniently. */
+    char *masked = malloc(size);
+    REQUIRE(masked);
+    for (size_t i = 0; i < size; i++) masked[i] = (uint8_t)text[i] < 0x80 ? text[i] : '?';
+    Json *checked = parse_with(JSON_TOKENER_STRICT, masked, size, line, err);
+    free(masked);
+    if (!checked) return NULL;
+    json_object_put(checked);
+    return parse_with(0, text, size, line, err);
 }
 
 static void release(void *json) {
