@@ -1,5 +1,4 @@
 /* braid prepare: text to Megatron's .bin and .idx. */
-#include <omp.h>
 #include <string.h>
 
 #include "base/log.h"
@@ -54,6 +53,7 @@ static bool choose_encoding(Arena *arena, const Options *options, Encoding *enco
     if (!choose_tokenizer(arena, options, &tokenizer, err)) return false;
     *encoding = encoding_from_options(options, (Vocabulary){tokenizer, tokenizer_size(tokenizer)});
     encoding->keys_only = true; /* the format has no place for a loss mask */
+    if (options_has(options, "workers")) encoding->threads = (int)options_int(options, "workers");
     encoding->end_texts = options_switch(options, "append-eod");
     if (!encoding->end_texts || tokenizer_end_token(tokenizer) >= 0) return true;
     return user_error(err, "--append-eod needs a token that ends a document, but the tokenizer has none.\n"
@@ -111,7 +111,6 @@ bool command_prepare(Arena *arena, Options *options, Error *err) {
     if (!list_inputs(arena, options, &paths, err)) return false;
     const char *prefix = options_text(options, "output-prefix");
     if (!prefix) return user_error(err, "the output has no name.\nPass --output-prefix, such as data/corpus.");
-    if (options_has(options, "workers")) omp_set_num_threads((int)options_int(options, "workers"));
 
     Encoding encoding;
     if (!choose_encoding(arena, options, &encoding, err)) return false;

@@ -1,5 +1,6 @@
 #include "data/encode.h"
 
+#include <omp.h>
 #include <string.h>
 
 /* The work on one piece. */
@@ -14,6 +15,7 @@ Encoding encoding_from_options(const Options *options, Vocabulary vocabulary) {
     static const char *default_keys[] = {"text"};
     Encoding encoding = {.vocabulary = vocabulary, .keys = options_list(options, "json-keys")};
     encoding.specials = !options_switch(options, "tokenizer-hf-no-include-special-tokens");
+    encoding.threads = options_has(options, "threads") ? (int)options_int(options, "threads") : omp_get_max_threads();
     encoding.keys_only = encoding.keys.count > 0;
     if (!encoding.keys_only) encoding.keys = (StringList){.items = default_keys, .count = 1};
     return encoding;

@@ -12,6 +12,7 @@ typedef struct Encoding {
     bool specials;   /* a text gets what the tokenizer puts around it, such as a BOS */
     bool end_texts;  /* a text gets the end token, if there is one */
     bool prompts;    /* as in records_open */
+    int threads;
 } Encoding;
 
 /* Leaves `end_texts` and `prompts` off. */

@@ -47,7 +47,7 @@ static void read_batch(FragmentReader *reader) {
     arena_free(reader->batch);
     reader->batch = arena_new();
     reader->jobs.count = reader->jobs.capacity = reader->job = 0;
-    for (size_t bytes = 0; bytes < (size_t)omp_get_max_threads() * BATCH_BYTES_PER_THREAD;) {
+    for (size_t bytes = 0; bytes < (size_t)reader->encoding.threads * BATCH_BYTES_PER_THREAD;) {
         Piece piece;
         reader->finished = !pieces_next(reader->pieces, reader->batch, &piece, &reader->failure) || !piece.text.data;
         if (reader->finished) return;
@@ -70,8 +70,9 @@ static void note_failure(FragmentReader *reader, Arena *arena, int64_t job, cons
 
 static void encode_batch(FragmentReader *reader) {
     const int64_t count = reader->jobs.count;
-#pragma omp parallel if (count > 1)
+#pragma omp parallel num_threads(reader->encoding.threads) if (count > 1)
     {
+        omp_set_num_threads(reader->encoding.threads); /* for the tokenizer, which spreads a lone piece itself */
         Arena *arena = arena_new();
 #pragma omp critical(fragment_reader)
         arena_defer(reader->batch, free_arena, arena);
