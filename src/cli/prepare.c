@@ -84,7 +84,7 @@ static bool write_fragments(Arena *arena, StringList paths, const Encoding *enco
         Target *target = &targets[fragment->key];
         indexed_add_tokens(target->writer, fragment->ids, fragment->length);
         if (fragment->ends_sequence && !indexed_end_sequence(target->writer, err)) {
-            return error_context(err, "%s", place_of(arena, paths.items[fragment->file], fragment->line));
+            return error_context(err, "%s", fragments_place(reader, arena, fragment));
         }
         if (fragment->ends_document) indexed_end_document(target->writer);
         target->tokens += fragment->length;

@@ -113,3 +113,7 @@ bool fragments_next(FragmentReader *reader, const Fragment **fragment, Error *er
     }
     return true;
 }
+
+const char *fragments_place(const FragmentReader *reader, Arena *arena, const Fragment *fragment) {
+    return place_of(arena, reader->paths.items[fragment->file], fragment->line);
+}

@@ -10,3 +10,6 @@ FragmentReader *fragments_open(Arena *arena, StringList paths, const Encoding *e
 
 /* Sets `*fragment`, which is valid until the next call, or NULL at the end. All that precedes an error comes first. */
 bool fragments_next(FragmentReader *reader, const Fragment **fragment, Error *err);
+
+/* "file:line", for messages. */
+const char *fragments_place(const FragmentReader *reader, Arena *arena, const Fragment *fragment);

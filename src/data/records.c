@@ -14,7 +14,6 @@ struct RecordReader {
     const Corpus *corpus;
     int64_t next_document;
     FragmentReader *fragments;
-    StringList paths;
 
     Arena *record_arena;
     Record record;
@@ -61,11 +60,11 @@ static bool open_source(RecordReader *reader, Error *err) {
         reader->corpus = corpus_indexed(arena, files[reader->next_file++].path, reader->encoding.vocabulary.size, err);
         return reader->corpus != NULL;
     }
-    reader->paths = (StringList){0};
+    StringList paths = {0};
     for (; reader->next_file < reader->files.count && !files[reader->next_file].indexed; reader->next_file++) {
-        LIST_PUSH(arena, reader->paths, files[reader->next_file].path);
+        LIST_PUSH(arena, paths, files[reader->next_file].path);
     }
-    reader->fragments = fragments_open(arena, reader->paths, &reader->encoding);
+    reader->fragments = fragments_open(arena, paths, &reader->encoding);
     return true;
 }
 
@@ -93,7 +92,7 @@ static bool next_document(RecordReader *reader, Error *err) {
     reader->record = (Record){.length = ids.count,
                               .ids = ids.items,
                               .loss_mask = fragment->loss_mask,
-                              .place = place_of(arena, reader->paths.items[fragment->file], fragment->line)};
+                              .place = fragments_place(reader->fragments, arena, fragment)};
     return true;
 }
 

@@ -152,7 +152,8 @@ IndexedWriter *indexed_create(Arena *arena, const char *prefix, int64_t vocabula
     const char *directory = path_parent(arena, prefix);
     writer->bin = output_open(arena, arena_printf(arena, "%s.bin", prefix), err);
     if (writer->bin) writer->idx = output_open(arena, arena_printf(arena, "%s.idx", prefix), err);
-    if (writer->idx) writer->offsets = scratch_open(arena, directory, err);
+    if (!writer->idx) return NULL;
+    writer->offsets = scratch_open(arena, directory, err);
     if (writer->offsets) writer->borders = scratch_open(arena, directory, err);
     if (!writer->borders) return NULL;
 
