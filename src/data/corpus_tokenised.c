@@ -1,5 +1,4 @@
 /* Decides where the store of some files lives: in the cache, in a temporary file, or in memory. */
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,6 +8,7 @@
 #include "base/random.h"
 #include "base/scratch.h"
 #include "data/store.h"
+#include "formats/http.h"
 
 /* Files below the first size take about a second to tokenise. Those above the second take too long to read at each
  * start, so they are known by their sizes, times and inodes instead of by their bytes. */
@@ -70,13 +70,8 @@ static bool cache_key(const Inputs *inputs, uint64_t *key, Error *err) {
     return true;
 }
 
-static const char *environment(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
 static const char *default_cache(Arena *arena) {
-    const char *cache = environment("XDG_CACHE_HOME"), *home = environment("HOME");
+    const char *cache = environment_text("XDG_CACHE_HOME"), *home = environment_text("HOME");
     if (cache) return path_join(arena, cache, "braid");
     return home ? path_join(arena, home, ".cache/braid") : NULL;
 }
@@ -91,7 +86,7 @@ static const Corpus *open_file(Arena *arena, const Inputs *inputs, const char *p
 
 /* Tokenises into a file that vanishes with the process. */
 static const Corpus *build_temporary(Arena *arena, const Inputs *inputs, Error *err) {
-    const char *directory = environment("TMPDIR");
+    const char *directory = environment_text("TMPDIR");
     if (!directory) directory = access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp"; /* /tmp is often in memory */
     if (inputs->regular && inputs->bytes < SMALL_BYTES) directory = NULL;
     FILE *file = scratch_open(arena, directory, err);
