@@ -60,7 +60,7 @@ typedef struct NormalScratch {
 
 static void write_normalized(Writer *writer, Bytes text, RewriteKind kind, NormalScratch *scratch) {
     const utf8proc_option_t options = UTF8PROC_STABLE | UTF8PROC_COMPOSE | (kind == REWRITE_NFKC ? UTF8PROC_COMPAT : 0);
-    int32_t *points = NULL;
+    int32_t *points = buffer_reserve(&scratch->points, 0);
     size_t count = 0;
     for (size_t at = 0; at < text.size; at += (size_t)utf8_length(text.data[at])) {
         points = buffer_reserve(&scratch->points, (count + LONGEST_DECOMPOSITION) * sizeof *points);
