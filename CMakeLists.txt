@@ -52,4 +52,5 @@ endif()
 
 if(BRAID_TESTS)
   include(cmake/tests.cmake)
+  include(cmake/bench.cmake)
 endif()
