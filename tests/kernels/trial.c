@@ -81,6 +81,11 @@ static const float *starting_values(const Trial *t, const Operand *o) {
     return values;
 }
 
+static void add_operand(Trial *t, Operand *o, const void *bytes) {
+    operand_place(t, o, bytes);
+    LIST_PUSH(t->arena, t->operands, o); /* NOLINT(bugprone-sizeof-expression): the items are pointers */
+}
+
 Matrix trial_operand(Trial *t, const Spec *spec) {
     if (spec->absent || (spec->is_gradient && !spec->primal)) return (Matrix){0};
     Operand *o = ARENA_NEW(t->arena, Operand);
@@ -96,8 +101,7 @@ Matrix trial_operand(Trial *t, const Spec *spec) {
     o->matrix = matrix_dense(NULL, o->spec.rows, o->spec.cols, dtype);
     o->element_bytes = o->spec.storage == STORED_FP64 ? sizeof(double) : dtype_size(dtype);
     o->before = starting_values(t, o);
-    operand_place(t, o, NULL);
-    LIST_PUSH(t->arena, t->operands, o);
+    add_operand(t, o, NULL);
     return o->matrix;
 }
 
@@ -106,8 +110,7 @@ static void *add_bytes(Trial *t, const char *name, Role role, const void *host, 
     o->spec = (Spec){.name = name, .role = role, .array = true};
     o->matrix = matrix_dense(NULL, 1, (int64_t)bytes, DTYPE_U8);
     o->element_bytes = 1;
-    operand_place(t, o, host);
-    LIST_PUSH(t->arena, t->operands, o);
+    add_operand(t, o, host);
     return o->matrix.data;
 }
 
