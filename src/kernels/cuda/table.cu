@@ -22,6 +22,9 @@ static Kernels filled_table() {
     table.short_conv_backward = cuda_short_conv_backward;
     table.scan_gates = cuda_scan_gates;
     table.scan_gates_backward = cuda_scan_gates_backward;
+    table.scan_kept_bytes = cuda_scan_kept_bytes;
+    table.scan = cuda_scan;
+    table.scan_backward = cuda_scan_backward;
 
     /* Attention */
     table.rope = cuda_rope;

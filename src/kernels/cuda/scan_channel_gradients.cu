@@ -1,0 +1,295 @@
+/* The last kernel of the chunked scan under a channel gate: dq, dk, d_beta and d_log_decay (scan_gradients.cuh).
+ *
+ * Channels do not mix, so once dP and dA are in shared memory a warp works alone, in its registers. It writes
+ * y = n + f with a whole n, and rounds q 2^f, k 2^f and w 2^-f once. What is left of E is a power of two, 2^(n_t -
+ * n_s), which is split at a token between s and t as in scan_prepare.cu and multiplies those operands exactly. So every
+ * product sees the same roundings, and the terms of dy cancel as they should. A token's reading of its own write has no
+ * decay, and is added last. Value heads that share a key head add to dq and dk in memory, in order.
+ * Memory traffic and the element-wise arithmetic limit the speed about equally. */
+#include "kernels/cuda/scan_gradients.cuh"
+
+namespace {
+
+template <int KEYS>
+struct alignas(16) Parts {
+    float own[CHUNK];                 /* the diagonal of dP */
+    float d_beta[KEYS / SIDE][CHUNK]; /* by warp */
+};
+
+/* A warp's channels of one head's chunk. Between scale_state_terms and finish_block, the gradients are those of the
+ * rounded operands. */
+struct Channels {
+    Sums y[BLOCKS];
+    Sums dq[BLOCKS], d_read[BLOCKS], d_write[BLOCKS];
+    Fragment written[BLOCKS]; /* w 2^-f */
+    float d_log_decay[2];     /* of this lane's two channels: the sum of dy after the blocks that remain */
+};
+
+/* Adding this rounds to a whole number, and differences of such sums are exact. */
+constexpr float ROUNDER = 12582912.0F;
+
+__device__ __forceinline__ Sums shifted_whole(const Sums &y) {
+    return make_sums([&](int i) { return y[i] + ROUNDER; });
+}
+
+__device__ __forceinline__ Sums fraction(const Sums &y) {
+    return make_sums([&](int i) { return y[i] - (y[i] + ROUNDER - ROUNDER); });
+}
+
+__device__ __forceinline__ Sums power_of_two(const Sums &x) {
+    return make_sums([&](int i) { return exp2_approx(x[i]); });
+}
+
+/* Value `value` of the lane at place `place` among the four that share this one's rows. */
+__device__ __forceinline__ float from_place(float value, int place) {
+    return __shfl_sync(ALL_LANES, value, place, 4);
+}
+
+/* Sums whose every column is the last of `x`. */
+__device__ __forceinline__ Sums last_column(const Sums &x) {
+    const float low = from_place(x[5], 3), high = from_place(x[7], 3);
+    return {{{low, low, high, high}, {low, low, high, high}}};
+}
+
+/* Calls visit(value's index in a block, its element of `m`) for the warp's part of a block that is not padding. */
+template <typename Visit>
+__device__ __forceinline__ void each_gate(const Scan &op, const Matrix &m, const Chunk &chunk, int head, int block,
+                                          Visit visit) {
+    const Region<float> own =
+        head_region<float>(m, chunk, head, op.key_dim).from(sum_column(0), SIDE * warp_index() + sum_row(0));
+#pragma unroll
+    for (int i = 0; i < Sums::VALUES; i++) {
+        const Region<float> element = own.from(SIDE * block + i / 4 * 8 + i % 2, i / 2 % 2 * 8);
+        if (element.rows > 0 && element.columns > 0) visit(i, *element.data);
+    }
+}
+
+/* Replaces each row of `x` by its running sums, forward or backward, starting from and updating `carry`. */
+template <bool BACKWARD>
+__device__ __forceinline__ void run_sums(Sums &x, float (&carry)[2]) {
+    const int place = BACKWARD ? 3 - lane_index() % 4 : lane_index() % 4;
+#pragma unroll
+    for (int step = 0; step < Sums::VALUES; step += 2) {
+        const int first = BACKWARD ? Sums::VALUES - 1 - step : step, second = first ^ 1, row = first / 2 % 2;
+        float sum = x[first] + x[second];
+#pragma unroll
+        for (int distance = 1; distance < 4; distance *= 2) {
+            const float other =
+                BACKWARD ? __shfl_down_sync(ALL_LANES, sum, distance) : __shfl_up_sync(ALL_LANES, sum, distance);
+            if (place >= distance) sum += other;
+        }
+        sum += carry[row];
+        x[first] = sum - x[second];
+        x[second] = sum;
+        carry[row] = from_place(sum, BACKWARD ? 0 : 3);
+    }
+}
+
+/* Turns log_decay into y, and S dO, S dV and dS R into gradients. The diagonal of `across` has the row sums of S dS. */
+template <typename T, int KEYS>
+__device__ __forceinline__ void scale_state_terms(Channels &own, const Sums &across, const Factors &factors,
+                                                  KeyStage<T, KEYS> &key) {
+    float last[2] = {};
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) {
+        own.y[i] = make_sums([&](int j) { return base_two(own.y[i][j]); });
+        run_sums<false>(own.y[i], last);
+    }
+    Sums dy_last =
+        make_sums([&](int j) { return sum_row(j) == sum_column(j) ? across[j] * exp2_approx(last[j / 2 % 2]) : 0.0F; });
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) {
+        const Sums f = fraction(own.y[i]), n = own.y[i] - f, from_start = power_of_two(n);
+        const Sums to_end = make_sums([&](int j) { return exp2_approx(last[j / 2 % 2] - n[j]); });
+        const Sums weights = by_column(factors.k_norm, i) * by_column(factors.beta, i);
+        own.written[i] = to_fragment<T>(to_sums<T>(own_channels(key.k, i)) * weights * power_of_two(-1.0F * f));
+        own.dq[i] = own.dq[i] * from_start;
+        own.d_read[i] = -1.0F * own.d_read[i] * from_start;
+        own.d_write[i] = own.d_write[i] * to_end;
+        dy_last = dy_last + to_sums<T>(own.written[i]) * own.d_write[i];
+    }
+    own.d_log_decay[0] = warp_sum(dy_last[0] + dy_last[1] + dy_last[4] + dy_last[5], 4);
+    own.d_log_decay[1] = warp_sum(dy_last[2] + dy_last[3] + dy_last[6] + dy_last[7], 4);
+}
+
+/* A block of dP and of dA, as operands for sums over s and over t. */
+struct PairOperands {
+    Fragment dp_over_s, da_over_s, dp_over_t, da_over_t;
+};
+
+template <typename T, int KEYS>
+__device__ __forceinline__ PairOperands load_pairs(SliceStage<T, KEYS> &stage, int t, int s) {
+    const Tile<T, CHUNK> dp = stage.pairs.dp.tile(), da = stage.pairs.da.tile();
+    return {load_b(dp, SIDE * t, SIDE * s), load_b(da, SIDE * t, SIDE * s), load_b_transposed(dp, SIDE * s, SIDE * t),
+            load_b_transposed(da, SIDE * s, SIDE * t)};
+}
+
+/* q 2^f and k 2^f of one block. */
+struct Readers {
+    Fragment q, k;
+};
+
+/* Adds the terms of the pairs in blocks t and s, whose power of two is after * before. */
+template <typename T>
+__device__ __forceinline__ void exchange(Channels &own, const Readers &readers, const PairOperands &pairs, int t,
+                                         const Sums &after, int s, const Sums &before) {
+    const Fragment written = times<T>(own.written[s], to_fragment<T>(before)), rounded = to_fragment<T>(after);
+    Sums dq = {}, d_read = {}, d_write = {};
+    multiply_add<T>(d_write, times<T>(readers.q, rounded), pairs.dp_over_t);
+    multiply_add<T>(dq, written, pairs.dp_over_s);
+    multiply_add<T>(d_read, written, pairs.da_over_s);
+    multiply_add<T>(d_write, times<T>(readers.k, rounded), pairs.da_over_t);
+    own.dq[t] = own.dq[t] + dq * after;
+    own.d_read[t] = own.d_read[t] + d_read * after;
+    own.d_write[s] = own.d_write[s] + d_write * before;
+}
+
+/* Adds the terms of a block's pairs that lie in opposite halves of an aligned run of 2 * HALF tokens. */
+template <typename T, int HALF>
+__device__ __forceinline__ void exchange_halves(Channels &own, const Readers &readers, const PairOperands &pairs,
+                                                int block) {
+    const Sums n = shifted_whole(own.y[block]);
+    float splits[4]; /* for each pair of values, n at the end of the first half */
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const int place = HALF == 2 ? lane_index() & 2 : HALF / 2 - 1;
+        splits[i] = HALF == 1 ? n[2 * i] : HALF == 8 && i >= 2 ? splits[i - 2] : from_place(n[2 * i + 1], place);
+    }
+    const Sums powers = make_sums([&](int i) {
+        if (HALF == 1 && i % 2 == 0) return 1.0F;
+        return exp2_approx((sum_column(i) & HALF ? 1.0F : -1.0F) * (n[i] - splits[i / 2]));
+    });
+    const auto over_s = [](unsigned t, unsigned s) { return (t ^ s) / HALF == 1 && (t & HALF); };
+    const auto over_t = [&](unsigned s, unsigned t) { return over_s(t, s); };
+    const PairOperands kept = {masked(pairs.dp_over_s, over_s), masked(pairs.da_over_s, over_s),
+                               masked(pairs.dp_over_t, over_t), masked(pairs.da_over_t, over_t)};
+    exchange<T>(own, readers, kept, block, powers, block, powers);
+}
+
+/* Adds the pairs whose t is in `block`, which completes it if the later blocks are done. Writes its d_log_decay and
+ * the warp's d_beta, and leaves the gradients of the raw q and k in dq and d_read. */
+template <typename T, int KEYS>
+__device__ __forceinline__ void finish_block(const Scan &op, Stages<T, KEYS, Parts<KEYS>> &taken,
+                                             KeyStage<T, KEYS> &key, int head, int block, Channels &own) {
+    const Factors &factors = taken.slice.factors;
+    const auto q_factor = [&] { return op.scale * by_column(factors.q_norm, block); };
+    const auto q = [&] { return to_sums<T>(own_channels(key.q, block)) * q_factor(); };
+    const auto k = [&] { return to_sums<T>(own_channels(key.k, block)) * by_column(factors.k_norm, block); };
+    const Sums up = power_of_two(fraction(own.y[block]));
+    const Readers readers = {to_fragment<T>(q() * up), to_fragment<T>(k() * up)};
+
+    const PairOperands within = load_pairs(taken.slice, block, block);
+    exchange_halves<T, 1>(own, readers, within, block);
+    exchange_halves<T, 2>(own, readers, within, block);
+    exchange_halves<T, 4>(own, readers, within, block);
+    exchange_halves<T, 8>(own, readers, within, block);
+    if (block > 0) {
+        const Sums split = last_column(shifted_whole(own.y[max(block - 1, 0)]));
+        const Sums after = power_of_two(shifted_whole(own.y[block]) - split);
+#pragma unroll
+        for (int s = 0; s < BLOCKS - 1; s++) {
+            if (s >= block) continue;
+            const Sums before = power_of_two(split - shifted_whole(own.y[s]));
+            exchange<T>(own, readers, load_pairs(taken.slice, block, s), block, after, s, before);
+        }
+    }
+
+    Sums dy = to_sums<T>(readers.q) * own.dq[block] + to_sums<T>(readers.k) * own.d_read[block] -
+              to_sums<T>(own.written[block]) * own.d_write[block];
+    run_sums<true>(dy, own.d_log_decay);
+    each_gate(op, op.d_log_decay, taken.slice.chunk, head, block, [&](int i, float &element) { element = dy[i]; });
+
+    const Sums diagonal = by_column(taken.extra.own, block), beta = by_column(factors.beta, block), keys = k();
+    const Sums d_write = own.d_write[block] * power_of_two(-1.0F * fraction(own.y[block])) + diagonal * q();
+    store_column_sums(taken.extra.d_beta[warp_index()] + SIDE * block, keys * d_write);
+    own.dq[block] = (own.dq[block] * up + diagonal * beta * keys) * q_factor();
+    own.d_read[block] = (own.d_read[block] * up + beta * d_write) * by_column(factors.k_norm, block);
+}
+
+/* Adds a slice's S dO, S dV, dS R and S dS^T. */
+template <typename T, int KEYS>
+__device__ __forceinline__ void add_state_products(Channels &own, Sums &across, SliceStage<T, KEYS> &stage) {
+#pragma unroll
+    for (int j = 0; j < SLICE / SIDE; j++) {
+        const Fragment s = load_state_block<KEYS>(stage.states[0], j), ds = load_state_block<KEYS>(stage.states[1], j);
+        multiply_add<T>(across, s, as_b(ds));
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) {
+            multiply_add<T>(own.dq[i], s, load_b(stage.values.d_o.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(own.d_read[i], s, load_b(stage.values.dv.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(own.d_write[i], ds, load_b(stage.values.r.tile(), SIDE * i, SIDE * j));
+        }
+    }
+}
+
+template <typename T, int KEYS>
+__device__ __forceinline__ void share_pairs(Stages<T, KEYS, Parts<KEYS>> &taken, const PairBlock &block,
+                                            const Sums &pairs) {
+    store_pairs(taken.slice, block, (block.of_a ? -1.0F : 1.0F) * pairs);
+    if (block.of_a || block.t != block.s) return;
+#pragma unroll
+    for (int i : {0, 1, 6, 7}) {
+        if (sum_row(i) == sum_column(i)) taken.extra.own[SIDE * block.t + sum_row(i)] = pairs[i];
+    }
+}
+
+template <typename T, int KEYS>
+__device__ __forceinline__ void head_gradients(const Scan &op, Feed<T, KEYS, CHANNEL_DELTA, Parts<KEYS>> &feed,
+                                               const ItemWalk &item, int member) {
+    constexpr int TURNS = PAIR_BLOCKS<KEYS, CHANNEL_DELTA>;
+    const int head = item.key_head * feed.scan.members + member;
+    Channels own = {};
+    Sums pairs[TURNS] = {}, across = {};
+    for (int slice = 0; slice < slice_count(op); slice++) {
+        SliceStage<T, KEYS> &stage = feed.take().slice;
+        if (slice + 1 == slice_count(op)) {
+#pragma unroll
+            for (int i = 0; i < BLOCKS; i++) {
+                each_gate(op, op.log_decay, stage.chunk, head, i, [&](int j, float element) { own.y[i][j] = element; });
+            }
+        }
+        add_state_products(own, across, stage);
+#pragma unroll
+        for (int turn = 0; turn < TURNS; turn++) {
+            const PairBlock block = pair_block<KEYS, CHANNEL_DELTA>(turn);
+            if (block.exists) add_value_pairs(pairs[turn], block, stage);
+        }
+    }
+    auto &taken = feed.stages(feed.slices_taken - 1);
+    KeyStage<T, KEYS> &key = feed.stages(item.count).key;
+    __syncthreads();
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+        const PairBlock block = pair_block<KEYS, CHANNEL_DELTA>(turn);
+        if (block.exists) share_pairs(taken, block, pairs[turn]);
+    }
+    __syncthreads();
+    scale_state_terms(own, across, taken.slice.factors, key);
+#pragma unroll
+    for (int block = BLOCKS - 1; block >= 0; block--) finish_block(op, taken, key, head, block, own);
+    store_key_gradients(op, taken.slice, key, item.key_head, own.dq, own.d_read, member > 0);
+
+    if ((int)threadIdx.x >= taken.slice.chunk.length) return;
+    float d_beta = 0;
+#pragma unroll
+    for (int w = 0; w < KEYS / SIDE; w++) d_beta += taken.extra.d_beta[w][threadIdx.x];
+    *element_at<float>(op.d_beta, taken.slice.chunk.start + threadIdx.x, head) = d_beta;
+}
+
+template <typename T, int KEYS>
+__global__ void __launch_bounds__(2 * KEYS, 1) gradients(const Chunked scan, int ahead) {
+    Feed<T, KEYS, CHANNEL_DELTA, Parts<KEYS>> feed(scan, ahead);
+    for (ItemWalk item(scan.op); item.exists(); item.advance(scan.op)) {
+        for (int member = 0; member < scan.members; member++) head_gradients(scan.op, feed, item, member);
+    }
+}
+
+} // namespace
+
+void channel_gradients(Launch *launch, const Chunked &scan) {
+    dispatch_keys(scan.op, [&](auto element, auto keys) {
+        using T = decltype(element);
+        constexpr int KEYS = decltype(keys)::value;
+        launch_gradients<T, KEYS, Parts<KEYS>>(launch, gradients<T, KEYS>, scan);
+    });
+}

@@ -1,0 +1,282 @@
+/* The chunked scan on tensor cores: what its kernels hand to each other, and their common tools.
+ *
+ * In one chunk of one head, with q and k normalised, q scaled, the write key w = beta k, y_t the sum of log_decay from
+ * the chunk's start to t, and E_ts = exp(y_t - y_s):
+ *     A_ts = sum(k_t w_s E_ts), s < t       P_ts = sum(q_t w_s E_ts), s <= t       T = (I + A)^-1
+ *     Q+ = q exp(y)        K+ = k exp(y)        W- = w exp(y_last - y)             D = exp(y_last)
+ *     R = T (V - K+ S)     O = Q+ S + P R       S <- D S + W-^T R
+ * The additive rule has R = V. scan_prepare.cu makes T and P for all chunks at once, scan_walk.cu carries S or its
+ * gradient through each document, and the kernels of scan_gradients.cuh find the other gradients for all chunks at
+ * once. */
+#pragma once
+
+#include <initializer_list>
+
+#include "kernels/cuda/scan.cuh"
+#include "kernels/cuda/tile.cuh"
+
+enum Form { SCALAR_DELTA, CHANNEL_DELTA, ADDITIVE };
+
+constexpr int CHUNK = CHUNK_TOKENS;
+constexpr int SIDE = 16, BLOCKS = CHUNK / SIDE; /* a chunk's tokens go in blocks of a fragment's side */
+constexpr int SLICE = 64;                       /* value columns go in slices, which are independent */
+constexpr int FRAGMENT_WORDS = 4 * WARP;
+constexpr int MOST_KEYS = 128;
+
+/* Heads are padded with zeros to this many key channels: the KEYS of the kernels. */
+inline int padded_keys(const Scan &op) {
+    return op.key_dim <= 64 ? 64 : MOST_KEYS;
+}
+
+__host__ __device__ inline int slice_count(const Scan &op) {
+    return (op.value_dim + SLICE - 1) / SLICE;
+}
+
+inline Form form_of(const Scan &op) {
+    if (op.rule == SCAN_ADDITIVE) return ADDITIVE;
+    return has_channel_gate(op) ? CHANNEL_DELTA : SCALAR_DELTA;
+}
+
+/* Of one token and value head. Sums of log_decay are in base 2 throughout. */
+struct alignas(16) Gate {
+    float y; /* of a scalar gate */
+    float beta;
+    float q_norm, k_norm; /* inverse_norm */
+};
+
+/* What is laid out by token takes the same room however short the chunks are. */
+struct Chunked {
+    Scan op;
+    int members;      /* heads_per_key */
+    Gate *gates;      /* [value_heads, tokens] */
+    Matrix mixing;    /* [tokens, value_heads * CHUNK]: of each chunk, T below the diagonal and P^T on and above it */
+    Matrix residuals; /* R, like v. Optional in the forward pass. */
+    /* S^T and its gradient between chunks, as fragments of a: [border places, value_heads, slices, SLICE / SIDE,
+     * KEYS / SIDE, FRAGMENT_WORDS]. Optional in the forward pass. */
+    uint32_t *states, *d_states;
+    Matrix queries, read_keys, write_keys; /* of a channel gate: Q+, K+ and W-, [tokens, value_heads * key_dim] */
+    float *decays;                         /* of a channel gate: D, [border places, value_heads, key_dim] */
+    float *skip_products;                  /* optional, of the additive rule: v . d_o, [tokens, value_heads] */
+};
+
+/* With `mix` false, only a channel gate's operands are made again. */
+void prepare_chunks(Launch *launch, const Chunked &scan, bool mix);
+void walk_chunks(Launch *launch, const Chunked &scan, bool backward);
+void scalar_gradients(Launch *launch, const Chunked &scan);
+void channel_gradients(Launch *launch, const Chunked &scan);
+
+template <int VALUE>
+using Constant = std::integral_constant<int, VALUE>;
+
+/* Calls body(element, keys), whose types give T and KEYS. */
+template <typename Body>
+void dispatch_keys(const Scan &op, Body body) {
+    dispatch_half_dtype(op.v.dtype, [&](auto element) {
+        if (padded_keys(op) == 64) {
+            body(element, Constant<64>());
+        } else {
+            body(element, Constant<MOST_KEYS>());
+        }
+    });
+}
+
+/* Calls body(element, keys, form). */
+template <typename Body>
+void dispatch_form(const Scan &op, Body body) {
+    dispatch_keys(op, [&](auto element, auto keys) {
+        switch (form_of(op)) {
+        case SCALAR_DELTA: return body(element, keys, Constant<SCALAR_DELTA>());
+        case CHANNEL_DELTA: return body(element, keys, Constant<CHANNEL_DELTA>());
+        case ADDITIVE: return body(element, keys, Constant<ADDITIVE>());
+        }
+    });
+}
+
+__device__ __forceinline__ int lane_index() {
+    return (int)(threadIdx.x % WARP);
+}
+
+__device__ __forceinline__ int warp_index() {
+    return (int)(threadIdx.x / WARP);
+}
+
+/* A decay below 2^-64 leaves nothing that fp32 could add to, and its logarithm would swamp the sums of the others. */
+__device__ __forceinline__ float base_two(float log_decay) {
+    const float scaled = log_decay * LOG2_E;
+    return scaled < -64.0F ? -64.0F : scaled;
+}
+
+/* The decay between two tokens, in either order. It cannot overflow where it will be masked. */
+__device__ __forceinline__ float decay_between(float y, float other_y) {
+    return exp2_approx(-fabsf(y - other_y));
+}
+
+/* A chunk's rows of one head of `width` columns. */
+template <typename T>
+__device__ __forceinline__ Region<T> head_region(const Matrix &m, const Chunk &chunk, int head, int width) {
+    return region_of<T>(m, chunk.start, chunk.length, head * width, width);
+}
+
+template <typename T>
+__device__ __forceinline__ Region<T> slice_region(const Scan &op, const Matrix &m, const Chunk &chunk, int head,
+                                                  int slice) {
+    return head_region<T>(m, chunk, head, op.value_dim).from(0, slice * SLICE);
+}
+
+template <int KEYS>
+__device__ __forceinline__ uint32_t *slice_state(const Scan &op, uint32_t *states, int token, int head, int slice) {
+    const int64_t index = ((int64_t)border_place(token) * op.value_heads + head) * slice_count(op) + slice;
+    return states + index * (KEYS * SLICE / 2);
+}
+
+/* Room for a Tile of a chunk's rows. */
+template <typename T, int COLUMNS>
+struct alignas(128) ChunkTile {
+    char bytes[CHUNK * COLUMNS * sizeof(T)];
+    __device__ __forceinline__ Tile<T, COLUMNS> tile() {
+        return {bytes};
+    }
+};
+
+/* The gates of a chunk, by token, and what turns raw q and k into Q+, K+ and W- / beta under a scalar gate. */
+struct alignas(16) Factors {
+    float y[CHUNK], beta[CHUNK], q_norm[CHUNK], k_norm[CHUNK];
+    float query[CHUNK], read[CHUNK], write[CHUNK];
+    float decay[MOST_KEYS]; /* D: one, or one a channel */
+};
+
+/* One token's gate on its way to Factors. The first CHUNK threads of a block carry one each, so that nobody waits
+ * for the load. Tokens beyond the chunk get factors of 0. */
+struct PendingGate {
+    Gate gate;
+    float last_y;
+
+    __device__ __forceinline__ void fetch(const Chunked &scan, const Chunk &chunk, int head) {
+        if (threadIdx.x >= CHUNK) return;
+        const Gate *gates = scan.gates + head * scan.op.borders.tokens + chunk.start;
+        gate = (int)threadIdx.x < chunk.length ? gates[threadIdx.x] : Gate{};
+        last_y = gates[chunk.length - 1].y;
+    }
+
+    __device__ __forceinline__ void publish(Factors &factors, float scale) const {
+        const unsigned t = threadIdx.x;
+        if (t >= CHUNK) return;
+        const float from_start = exp2_approx(gate.y);
+        factors.y[t] = gate.y;
+        factors.beta[t] = gate.beta;
+        factors.q_norm[t] = gate.q_norm;
+        factors.k_norm[t] = gate.k_norm;
+        factors.query[t] = scale * gate.q_norm * from_start;
+        factors.read[t] = gate.k_norm * from_start;
+        factors.write[t] = gate.k_norm * decay_between(last_y, gate.y);
+        if (t == 0) factors.decay[0] = exp2_approx(last_y);
+    }
+};
+
+/* Sums whose every row is values[SIDE * block], ..., and sums whose every column is. */
+__device__ __forceinline__ Sums by_column(const float *values, int block) {
+    const float2 low = *reinterpret_cast<const float2 *>(values + SIDE * block + sum_column(0));
+    const float2 high = *reinterpret_cast<const float2 *>(values + SIDE * block + sum_column(4));
+    return {{{low.x, low.y, low.x, low.y}, {high.x, high.y, high.x, high.y}}};
+}
+
+__device__ __forceinline__ Sums by_row(const float *values, int block) {
+    const float low = values[SIDE * block + sum_row(0)], high = values[SIDE * block + sum_row(2)];
+    return {{{low, low, high, high}, {low, low, high, high}}};
+}
+
+/* Sums whose value i is value(i). */
+template <typename Value>
+__device__ __forceinline__ Sums make_sums(Value value) {
+    Sums c;
+#pragma unroll
+    for (int i = 0; i < Sums::VALUES; i++) c[i] = value(i);
+    return c;
+}
+
+/* Element by element. */
+__device__ __forceinline__ Sums operator*(const Sums &a, const Sums &b) {
+    return make_sums([&](int i) { return a[i] * b[i]; });
+}
+__device__ __forceinline__ Sums operator*(float a, const Sums &b) {
+    return make_sums([&](int i) { return a * b[i]; });
+}
+__device__ __forceinline__ Sums operator+(const Sums &a, const Sums &b) {
+    return make_sums([&](int i) { return a[i] + b[i]; });
+}
+__device__ __forceinline__ Sums operator-(const Sums &a, const Sums &b) {
+    return make_sums([&](int i) { return a[i] - b[i]; });
+}
+
+__device__ __forceinline__ Sums decay_between(const Sums &y, const Sums &other_y) {
+    return make_sums([&](int i) { return decay_between(y[i], other_y[i]); });
+}
+
+/* The inverse of to_fragment. */
+template <typename T>
+__device__ __forceinline__ Sums to_sums(const Fragment &a) {
+    return make_sums([&](int i) {
+        const float2 pair = unpack_pair<T>(a.words[i / 2]);
+        return i % 2 ? pair.y : pair.x;
+    });
+}
+
+template <typename T>
+__device__ __forceinline__ Fragment times(const Fragment &a, const Fragment &b) {
+    Fragment product;
+#pragma unroll
+    for (int i = 0; i < 4; i++) product.words[i] = multiply_pairs<T>(a.words[i], b.words[i]);
+    return product;
+}
+
+/* A fragment of a[m, k], as the fragment of b that has n for m. */
+__device__ __forceinline__ Fragment as_b(const Fragment &a) {
+    return {{a.words[0], a.words[2], a.words[1], a.words[3]}};
+}
+
+/* A fragment of b with zeros where keep(n, k) is false. */
+template <typename Keep>
+__device__ __forceinline__ Fragment masked(Fragment b, Keep keep) {
+    const unsigned n = threadIdx.x % WARP / 4, k = threadIdx.x % 4 * 2;
+#pragma unroll
+    for (unsigned i = 0; i < 4; i++) {
+        const unsigned own_n = n + i / 2 * 8, own_k = k + i % 2 * 8;
+        b.words[i] &= (keep(own_n, own_k) ? 0xffffU : 0U) | (keep(own_n, own_k + 1) ? 0xffff0000U : 0U);
+    }
+    return b;
+}
+
+/* Writes, or adds, the warp's SIDE columns of `destination` from their transpose: fragments of a[column, token].
+ * They pass through the same columns of `staging`. */
+template <typename T, int COLUMNS>
+__device__ __forceinline__ void store_columns(const Region<T> &destination, Tile<T, COLUMNS> staging,
+                                              const Fragment (&blocks)[BLOCKS], bool add = false) {
+    const int first = SIDE * warp_index(), row = lane_index() / 2, column = lane_index() % 2 * PACK;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) {
+        Fragment flipped = as_b(blocks[i]);
+#pragma unroll
+        for (uint32_t &word : flipped.words) word = movmatrix_trans(word);
+        store_a(staging, SIDE * i, first, flipped);
+    }
+    __syncwarp();
+    const Region<T> own = destination.from(row, first + column);
+    if (!add && destination.has_whole_packs()) {
+#pragma unroll
+        for (int t = 0; t < CHUNK; t += SIDE) {
+            const Pack<T> pack = load_aligned_pack(staging.in_block(t, first, row, column));
+            if (t < own.rows && own.columns > 0) store_aligned_pack(own.from(t).data, pack);
+        }
+        return;
+    }
+#pragma unroll 1
+    for (int t = 0; t < own.rows; t += SIDE) {
+        const T *source = staging.in_block(t, first, row, column);
+        T *target = own.from(t).data;
+#pragma unroll 1
+        for (int j = 0; j < min(PACK, own.columns); j++) {
+            target[j] = add ? from_float<T>(to_float(target[j]) + to_float(source[j])) : source[j];
+        }
+    }
+}

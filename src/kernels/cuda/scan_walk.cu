@@ -1,0 +1,313 @@
+/* The serial kernel of the chunked scan (scan_chunks.cuh). Forward, and backward from a document's last chunk:
+ *     R = T (V - K+ S)                  O = Q+ S + P R       S <- D S + W-^T R
+ *     dV = T^T (P^T dO + W- dS)                              dS <- D dS + Q+^T dO - K+^T dV
+ * A block takes one document, one head and one slice, and each of its warps 16 value columns. A warp computes the
+ * transposes of these formulas, so that the state stays in its fp32 registers and every result is at once the left
+ * operand of the next product. Warps share only the tiles, which are fetched a chunk ahead. A scalar gate's factors
+ * multiply sums, so its tiles are the raw q and k. Memory traffic limits the speed, or with fewer blocks than
+ * multiprocessors, the rate at which one warp issues products. */
+#include "kernels/cuda/scan_chunks.cuh"
+
+namespace {
+
+constexpr int THREADS = SLICE / SIDE * WARP;
+
+/* What a block reads of one chunk. */
+template <typename T, int KEYS, int FORM>
+struct Stage {
+    ChunkTile<T, KEYS> q, keys[FORM == CHANNEL_DELTA ? 2 : 1];
+    ChunkTile<T, SLICE> values; /* v or d_o, and then the way out for results */
+    ChunkTile<T, CHUNK> mixing;
+    Factors factors;
+
+    __device__ __forceinline__ Tile<T, KEYS> read_keys() {
+        return keys[0].tile();
+    }
+    __device__ __forceinline__ Tile<T, KEYS> write_keys() {
+        return keys[FORM == CHANNEL_DELTA ? 1 : 0].tile();
+    }
+    /* Multiplies the tokens of a block by a scalar gate's factors. A channel gate's are in the tiles. */
+    __device__ __forceinline__ Sums as_query(const Sums &x, int block) const {
+        return FORM == CHANNEL_DELTA ? x : x * by_column(factors.query, block);
+    }
+    __device__ __forceinline__ Sums as_read(const Sums &x, int block) const {
+        return FORM == CHANNEL_DELTA ? x : x * by_column(factors.read, block);
+    }
+    __device__ __forceinline__ Sums as_written(const Sums &x, int block) const {
+        return FORM == CHANNEL_DELTA ? x : x * (by_column(factors.write, block) * by_column(factors.beta, block));
+    }
+    __device__ __forceinline__ Sums decayed(const Sums &state, int block) const {
+        return FORM == CHANNEL_DELTA ? state * by_column(factors.decay, block) : factors.decay[0] * state;
+    }
+};
+
+/* A block's part of the work. */
+struct Place {
+    int head, key_head, slice;
+    float skip;
+};
+
+/* A warp's rows of S^T or dS^T. */
+template <int KEYS>
+struct State {
+    Sums blocks[KEYS / SIDE];
+
+    /* Calls visit(value, its index in a head's [key_dim, value_dim]) for all but the padding. */
+    template <typename Visit>
+    __device__ __forceinline__ void each(const Scan &op, int slice, Visit visit) {
+#pragma unroll
+        for (int j = 0; j < KEYS / SIDE; j++) {
+#pragma unroll
+            for (int i = 0; i < Sums::VALUES; i++) {
+                const int channel = SIDE * j + sum_column(i), column = SLICE * slice + SIDE * warp_index() + sum_row(i);
+                if (channel < op.key_dim && column < op.value_dim) visit(blocks[j][i], channel * op.value_dim + column);
+            }
+        }
+    }
+};
+
+/* Rounds one block of the state, and saves it unless `saved` is NULL. */
+template <typename T, int KEYS>
+__device__ __forceinline__ Fragment state_operand(const State<KEYS> &state, int block, uint32_t *saved) {
+    const Fragment operand = to_fragment<T>(state.blocks[block]);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if (saved) saved[FRAGMENT_WORDS * block + WARP * i] = operand.words[i];
+    }
+    return operand;
+}
+
+/* sums += x times a triangle of the mixing matrix: that of T or P, as the formulas of the direction have it. */
+template <typename T, bool BACKWARD, bool OF_T>
+__device__ __forceinline__ void mix(Sums (&sums)[BLOCKS], const Fragment (&x)[BLOCKS], Tile<T, CHUNK> mixing) {
+#pragma unroll
+    for (int k = 0; k < BLOCKS; k++) {
+#pragma unroll
+        for (int n = 0; n < BLOCKS; n++) {
+            if (BACKWARD ? k < n : k > n) continue;
+            Fragment b =
+                BACKWARD == OF_T ? load_b_transposed(mixing, SIDE * n, SIDE * k) : load_b(mixing, SIDE * n, SIDE * k);
+            if (n == k) {
+                b = masked(b, [](unsigned to, unsigned from) { return to == from ? !OF_T : (from > to) == BACKWARD; });
+            }
+            multiply_add<T>(sums[n], x[k], b);
+        }
+    }
+}
+
+/* Multiplies x by T, whose diagonal of ones is taken in fp32. */
+template <typename T, bool BACKWARD>
+__device__ __forceinline__ void solve(Sums (&x)[BLOCKS], Tile<T, CHUNK> mixing) {
+    Fragment rounded[BLOCKS];
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(x[i]);
+    mix<T, BACKWARD, true>(x, rounded, mixing);
+}
+
+/* state += x rows, for one block of tokens. */
+template <typename T, int KEYS>
+__device__ __forceinline__ void write_tokens(State<KEYS> &state, const Sums &x, Tile<T, KEYS> rows, int block) {
+    const Fragment rounded = to_fragment<T>(x);
+#pragma unroll
+    for (int j = 0; j < KEYS / SIDE; j++) {
+        multiply_add<T>(state.blocks[j], rounded, load_b_transposed(rows, SIDE * j, SIDE * block));
+    }
+}
+
+template <typename T, int KEYS, int FORM>
+__device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
+                                              const Chunk &chunk, State<KEYS> &state, uint32_t *saved) {
+    const Scan &op = scan.op;
+    Sums r[BLOCKS] = {}, o[BLOCKS] = {};
+#pragma unroll
+    for (int j = 0; j < KEYS / SIDE; j++) {
+        const Fragment s = state_operand<T>(state, j, saved);
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) {
+            if (FORM != ADDITIVE) multiply_add<T>(r[i], s, load_b(stage.read_keys(), SIDE * i, SIDE * j));
+            multiply_add<T>(o[i], s, load_b(stage.q.tile(), SIDE * i, SIDE * j));
+        }
+        state.blocks[j] = stage.decayed(state.blocks[j], j);
+    }
+    Fragment rounded[BLOCKS];
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) {
+        rounded[i] = load_a_transposed(stage.values.tile(), SIDE * warp_index(), SIDE * i);
+        const Sums v = to_sums<T>(rounded[i]);
+        r[i] = FORM == ADDITIVE ? v : v - stage.as_read(r[i], i);
+        o[i] = stage.as_query(o[i], i) + place.skip * v;
+    }
+    if (FORM != ADDITIVE) {
+        solve<T, false>(r, stage.mixing.tile());
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(r[i]);
+    }
+    mix<T, false, false>(o, rounded, stage.mixing.tile());
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.as_written(r[i], i), stage.write_keys(), i);
+
+    if (FORM != ADDITIVE && scan.residuals.data) {
+        store_columns(slice_region<T>(op, scan.residuals, chunk, place.head, place.slice), stage.values.tile(),
+                      rounded);
+    }
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(o[i]);
+    store_columns(slice_region<T>(op, op.o, chunk, place.head, place.slice), stage.values.tile(), rounded);
+}
+
+template <typename T, int KEYS, int FORM>
+__device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
+                                               const Chunk &chunk, State<KEYS> &state, uint32_t *saved) {
+    Sums dv[BLOCKS] = {};
+#pragma unroll
+    for (int j = 0; j < KEYS / SIDE; j++) {
+        const Fragment s = state_operand<T>(state, j, saved);
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) multiply_add<T>(dv[i], s, load_b(stage.write_keys(), SIDE * i, SIDE * j));
+        state.blocks[j] = stage.decayed(state.blocks[j], j);
+    }
+    Fragment d_o[BLOCKS], rounded[BLOCKS];
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) {
+        d_o[i] = load_a_transposed(stage.values.tile(), SIDE * warp_index(), SIDE * i);
+        dv[i] = stage.as_written(dv[i], i);
+    }
+    mix<T, true, false>(dv, d_o, stage.mixing.tile());
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.as_query(to_sums<T>(d_o[i]), i), stage.q.tile(), i);
+    if (FORM != ADDITIVE) solve<T, true>(dv, stage.mixing.tile());
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) {
+        if (FORM != ADDITIVE) write_tokens(state, -1.0F * stage.as_read(dv[i], i), stage.read_keys(), i);
+        /* The delta rule's gradients read dv back, so its skip is added after them. */
+        rounded[i] = to_fragment<T>(FORM == ADDITIVE ? dv[i] + place.skip * to_sums<T>(d_o[i]) : dv[i]);
+    }
+    store_columns(slice_region<T>(scan.op, scan.op.dv, chunk, place.head, place.slice), stage.values.tile(), rounded);
+}
+
+/* D of this thread's channel. That of a document's first chunk is not stored, and matters only if it has a past. */
+__device__ __forceinline__ float channel_decay(const Chunked &scan, const Chunk &chunk, int head, bool has_past) {
+    const Scan &op = scan.op;
+    const int column = head * op.key_dim + (int)threadIdx.x;
+    if ((int)threadIdx.x >= op.key_dim) return 0.0F;
+    if (chunk.offset > 0) return scan.decays[(int64_t)border_place(chunk.start) * op.value_heads * op.key_dim + column];
+    float y = 0;
+#pragma unroll 1
+    for (int t = 0; has_past && t < chunk.length; t++) {
+        y += base_two(*element_at<float>(op.log_decay, chunk.start + t, column));
+    }
+    return exp2_approx(y);
+}
+
+/* Brings a chunk into a Stage. */
+template <typename T, int KEYS, int FORM>
+struct Loader {
+    PendingGate gate;
+    float decay;
+
+    __device__ __forceinline__ void fetch(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
+                                          const Chunk &chunk, const Matrix &values, bool has_past) {
+        const Scan &op = scan.op;
+        const Team team = {(int)threadIdx.x, THREADS};
+        if (FORM == CHANNEL_DELTA) {
+            decay = channel_decay(scan, chunk, place.head, has_past);
+            load_tile(stage.q.tile(), CHUNK, head_region<T>(scan.queries, chunk, place.head, op.key_dim), team);
+            load_tile(stage.read_keys(), CHUNK, head_region<T>(scan.read_keys, chunk, place.head, op.key_dim), team);
+            load_tile(stage.write_keys(), CHUNK, head_region<T>(scan.write_keys, chunk, place.head, op.key_dim), team);
+        } else {
+            gate.fetch(scan, chunk, place.head);
+            load_tile(stage.q.tile(), CHUNK, head_region<T>(op.q, chunk, place.key_head, op.key_dim), team);
+            load_tile(stage.read_keys(), CHUNK, head_region<T>(op.k, chunk, place.key_head, op.key_dim), team);
+        }
+        load_tile(stage.values.tile(), CHUNK, slice_region<T>(op, values, chunk, place.head, place.slice), team);
+        load_tile(stage.mixing.tile(), CHUNK, head_region<T>(scan.mixing, chunk, place.head, CHUNK), team);
+        cp_async_commit();
+    }
+
+    /* The stage is whole after this and a barrier. */
+    __device__ __forceinline__ void arrive(const Scan &op, Stage<T, KEYS, FORM> &stage) const {
+        if (FORM == CHANNEL_DELTA) {
+            stage.factors.decay[threadIdx.x] = decay;
+        } else {
+            gate.publish(stage.factors, op.scale);
+        }
+        cp_async_wait<0>();
+    }
+};
+
+/* `ahead` is 1 if there are two stages, and 0 if there is room for only one. */
+template <typename T, int KEYS, int FORM, bool BACKWARD>
+__device__ __forceinline__ void walk_document(const Chunked &scan, const Place &place, const Document &document,
+                                              State<KEYS> &state, int ahead) {
+    auto *stages = dynamic_shared<Stage<T, KEYS, FORM>>();
+    const Scan &op = scan.op;
+    const int count = (document.length + CHUNK - 1) / CHUNK;
+    const auto chunk_at = [&](int step) {
+        const int offset = CHUNK * (BACKWARD ? count - 1 - step : step);
+        return Chunk{document.start + offset, min(CHUNK, document.length - offset), offset, 0};
+    };
+    Loader<T, KEYS, FORM> loader = {};
+    for (int step = -ahead; step < count; step++) {
+        Stage<T, KEYS, FORM> &stage = stages[step & ahead];
+        if (ahead && step >= 0) loader.arrive(op, stage);
+        __syncthreads();
+        if (step + ahead < count) {
+            loader.fetch(scan, stages[(step + ahead) & ahead], place, chunk_at(step + ahead), BACKWARD ? op.d_o : op.v,
+                         document.past > 0);
+        }
+        if (!ahead) {
+            loader.arrive(op, stage);
+            __syncthreads();
+        }
+        if (step < 0) continue;
+
+        const Chunk chunk = chunk_at(step);
+        uint32_t *saved = step == 0 ? nullptr : BACKWARD ? scan.d_states : scan.states;
+        if (saved) {
+            saved = slice_state<KEYS>(op, saved, chunk.start + (BACKWARD ? CHUNK : 0), place.head, place.slice);
+            saved += warp_index() * (KEYS / SIDE) * FRAGMENT_WORDS + lane_index();
+        }
+        if constexpr (BACKWARD) {
+            backward_chunk(scan, stage, place, chunk, state, saved);
+        } else {
+            forward_chunk(scan, stage, place, chunk, state, saved);
+        }
+    }
+}
+
+/* Grid: (value heads * slices, documents). */
+template <typename T, int KEYS, int FORM, bool BACKWARD>
+__global__ void __launch_bounds__(THREADS, 2) walk(const Chunked scan, int ahead) {
+    const Scan &op = scan.op;
+    const int head = blockIdx.x / slice_count(op), slice = blockIdx.x % slice_count(op);
+    const Place place = {head, head / heads_per_key(op), slice, op.skip ? op.skip[head] : 0.0F};
+    for (int d = blockIdx.y; d < op.borders.counts->documents; d += gridDim.y) {
+        const Document document = op.borders.documents[d];
+        State<KEYS> state = {};
+        if (const float *first = first_state(op, document, head, BACKWARD)) {
+            state.each(op, slice, [&](float &value, int index) { value = first[index]; });
+        }
+        walk_document<T, KEYS, FORM, BACKWARD>(scan, place, document, state, ahead);
+        if (float *last = last_state(op, document, head, BACKWARD)) {
+            state.each(op, slice, [&](float value, int index) { last[index] = value; });
+        }
+    }
+}
+
+} // namespace
+
+void walk_chunks(Launch *launch, const Chunked &scan, bool backward) {
+    const Scan &op = scan.op;
+    /* The GPU hands out blocks as others end, which evens out the documents. A spare block costs little. */
+    const int64_t across = (int64_t)op.value_heads * slice_count(op);
+    const int64_t rows = ceil_div((int64_t)cuda_device(launch)->multiprocessors * 24, across);
+    const dim3 grid((unsigned)across, (unsigned)min_i64(rows, op.borders.tokens));
+    dispatch_form(op, [&](auto element, auto keys, auto form) {
+        using T = decltype(element);
+        constexpr int KEYS = decltype(keys)::value, FORM = decltype(form)::value;
+        constexpr size_t BYTES = sizeof(Stage<T, KEYS, FORM>);
+        const int ahead = 2 * BYTES <= cuda_device(launch)->shared_limit ? 1 : 0;
+        launch_kernel(launch, backward ? walk<T, KEYS, FORM, true> : walk<T, KEYS, FORM, false>, grid, THREADS,
+                      (1 + ahead) * BYTES, scan, ahead);
+    });
+}
