@@ -37,7 +37,7 @@ void warp_collective(uint32_t mask, WarpOperation operation, void *operands);
 int barrier(int id, int threads, bool waits, bool vote = false);
 
 /* The destination is NaN from now until the wait. A NULL source gives zeros. */
-void start_copy(void *shared, const void *global);
+void start_copy(void *shared, const void *global, size_t size);
 void commit_copies();
 void wait_for_copies(int pending_groups);
 

@@ -27,6 +27,7 @@ using Context = void *[5]; /* of __builtin_setjmp */
 struct Copy {
     void *destination;
     char bytes[COPY_BYTES];
+    size_t size;
     int group;
 };
 
@@ -256,13 +257,13 @@ int barrier(int id, int threads, bool waits, bool vote) {
     return fibers[current].votes;
 }
 
-void start_copy(void *shared, const void *global) {
-    if (((uintptr_t)shared | (uintptr_t)global) % COPY_BYTES != 0) fail("cp.async of a misaligned address");
-    if (!is_shared(shared, COPY_BYTES)) fail("cp.async to an address outside shared memory");
-    Copy copy = {shared, {}, fibers[current].committed_groups};
-    if (global) memcpy(copy.bytes, global, COPY_BYTES);
+void start_copy(void *shared, const void *global, size_t size) {
+    if (((uintptr_t)shared | (uintptr_t)global) % size != 0) fail("cp.async of a misaligned address");
+    if (!is_shared(shared, size)) fail("cp.async to an address outside shared memory");
+    Copy copy = {shared, {}, size, fibers[current].committed_groups};
+    if (global) memcpy(copy.bytes, global, size);
     fibers[current].copies.push_back(copy);
-    memset(shared, POISON, COPY_BYTES);
+    memset(shared, POISON, size);
 }
 
 void commit_copies() {
@@ -272,7 +273,7 @@ void commit_copies() {
 void wait_for_copies(int pending_groups) {
     Fiber &fiber = fibers[current];
     while (!fiber.copies.empty() && fiber.copies.front().group < fiber.committed_groups - pending_groups) {
-        memcpy(fiber.copies.front().destination, fiber.copies.front().bytes, COPY_BYTES);
+        memcpy(fiber.copies.front().destination, fiber.copies.front().bytes, fiber.copies.front().size);
         fiber.copies.pop_front();
     }
 }

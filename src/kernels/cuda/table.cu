@@ -29,6 +29,10 @@ static Kernels filled_table() {
     /* Attention */
     table.rope = cuda_rope;
     table.rope_backward = cuda_rope_backward;
+    table.attention = cuda_attention;
+    table.attention_backward = cuda_attention_backward;
+    table.cache_store = cuda_cache_store;
+    table.cache_attention = cuda_cache_attention;
 
     /* Updates */
     table.sum_squares = cuda_sum_squares;

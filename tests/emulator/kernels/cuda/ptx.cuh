@@ -52,7 +52,10 @@ inline uint32_t movmatrix_trans(uint32_t pair) {
 }
 
 inline void cp_async_16(void *shared, const void *global, bool valid = true) {
-    emulator::start_copy(shared, valid ? global : nullptr);
+    emulator::start_copy(shared, valid ? global : nullptr, 16);
+}
+inline void cp_async_4(void *shared, const void *global, bool valid = true) {
+    emulator::start_copy(shared, valid ? global : nullptr, 4);
 }
 inline void cp_async_commit() {
     emulator::commit_copies();

@@ -1,0 +1,195 @@
+/* What the three passes of flash attention share. In each, a warp owns M x 16 rows, takes their products with N x 16
+ * rows of the other side, turns those into weights in its registers, and multiplies them with the other side again. */
+#pragma once
+
+#include "kernels/cuda/attention_forms.cuh"
+#include "kernels/cuda/functions.cuh"
+
+/* The compiled widths of a head. Narrower heads are padded with zeros in shared memory. */
+template <typename Element, int KEY_WIDTH, int VALUE_WIDTH>
+struct FlashHead {
+    using T = Element;
+    static constexpr int KEY = KEY_WIDTH, VALUE = VALUE_WIDTH;
+    static constexpr int ROW_BYTES = (KEY + VALUE) * sizeof(T); /* of a key and its value */
+    using KeyTile = Tile<T, KEY>;
+    using ValueTile = Tile<T, VALUE>;
+};
+
+/* Calls `body` with a value of the narrowest FlashHead that holds the operands. */
+template <typename Body>
+void dispatch_head(const Attention &op, Body body) {
+    dispatch_half_dtype(op.q.dtype, [&](auto element) {
+        using T = decltype(element);
+        if (op.key_dim <= 64 && op.value_dim <= 64) return body(FlashHead<T, 64, 64>());
+        if (op.key_dim <= 128 && op.value_dim <= 128) return body(FlashHead<T, 128, 128>());
+        if (op.key_dim <= 192 && op.value_dim <= 128) return body(FlashHead<T, 192, 128>());
+        body(FlashHead<T, WIDEST_FLASH_HEAD, WIDEST_FLASH_HEAD>());
+    });
+}
+
+/* Whether a block may have `bytes` of tiles beside its Job. Where not, a pass makes do with fewer warps. */
+inline bool tiles_fit(const Launch *launch, size_t bytes) {
+    return bytes + (size_t)round_up(sizeof(Job), 128) <= cuda_device(launch)->shared_limit;
+}
+
+/* load_tile, unrolled for a team of the USUAL size. */
+template <int ROWS, int USUAL, typename T, int COLUMNS>
+__device__ __forceinline__ void load_step(Tile<T, COLUMNS> tile, const Region<T> &source, Team team = whole_block()) {
+    if (team.size == USUAL && source.has_whole_packs()) {
+        load_tile(tile, ROWS, source, {team.rank, USUAL});
+    } else {
+        load_tile(tile, ROWS, source, team);
+    }
+}
+
+__device__ __forceinline__ void await_loads() {
+    cp_async_commit();
+    cp_async_wait<0>();
+}
+
+/* Calls visit(m, n, i) for value i of each of M x N Sums. */
+template <int M, int N, typename Visit>
+__device__ __forceinline__ void for_sums(Visit visit) {
+#pragma unroll
+    for (int index = 0; index < M * N * Sums::VALUES; index++) {
+        visit(index / (N * Sums::VALUES), index / Sums::VALUES % N, index % Sums::VALUES);
+    }
+}
+
+/* A lane has values of 2M rows. This numbers them, and `lane_row` gives their place among the warp's rows. */
+__device__ __forceinline__ int row_index(int m, int i) {
+    return 2 * m + i / 2 % 2;
+}
+
+__device__ __forceinline__ int lane_row(int index) {
+    return sum_row(0) + 8 * index;
+}
+
+/* c = a walked^T, where fragment_of(m, k) is block (m, k) of a. */
+template <typename T, int DEPTH, int M, int N, typename FragmentOf>
+__device__ __forceinline__ void dot_fragments(Sums (&c)[M][N], FragmentOf fragment_of, Tile<T, DEPTH> walked) {
+    for_sums<M, N>([&](int m, int n, int i) { c[m][n][i] = 0; });
+#pragma unroll
+    for (int k = 0; k < DEPTH / 16; k++) {
+        Fragment a[M];
+#pragma unroll
+        for (int m = 0; m < M; m++) a[m] = fragment_of(m, k);
+#pragma unroll
+        for (int n = 0; n < N; n++) {
+            const Fragment b = load_b(walked, 16 * n, 16 * k);
+#pragma unroll
+            for (int m = 0; m < M; m++) multiply_add<T>(c[m][n], a[m], b);
+        }
+    }
+}
+
+/* A warp's own rows. They are read from their tile for each product, but for the first HELD of each row's blocks of
+ * 16 columns, which stay in registers. */
+template <typename T, int DEPTH, int M, int MOST_HELD>
+struct OwnRows {
+    static constexpr int HELD = MOST_HELD < DEPTH / 16 ? MOST_HELD : DEPTH / 16;
+    Tile<T, DEPTH> tile;
+    Fragment held[M][HELD > 0 ? HELD : 1];
+
+    __device__ __forceinline__ explicit OwnRows(Tile<T, DEPTH> loaded) : tile(loaded) {
+#pragma unroll
+        for (int index = 0; index < M * HELD; index++) {
+            held[index % M][index / M] = load_a(tile, index % M * 16, index / M * 16);
+        }
+    }
+    template <int N>
+    __device__ __forceinline__ void dot(Sums (&c)[M][N], Tile<T, DEPTH> walked) const {
+        dot_fragments(
+            c, [&](int m, int k) { return k < HELD ? held[m][k] : load_a(tile, 16 * m, 16 * k); }, walked);
+    }
+};
+
+/* output += weights walked */
+template <typename T, int WIDTH, int M, int N>
+__device__ __forceinline__ void weigh_rows(Sums (&output)[M][WIDTH / 16], const Sums (&weights)[M][N],
+                                           Tile<T, WIDTH> walked) {
+#pragma unroll
+    for (int k = 0; k < N; k++) {
+        Fragment a[M];
+#pragma unroll
+        for (int m = 0; m < M; m++) a[m] = to_fragment<T>(weights[m][k]);
+#pragma unroll
+        for (int n = 0; n < WIDTH / 16; n++) {
+            const Fragment b = load_b_transposed(walked, 16 * n, 16 * k);
+#pragma unroll
+            for (int m = 0; m < M; m++) multiply_add<T>(output[m][n], a[m], b);
+        }
+    }
+}
+
+/* Sets the scores that may not be seen to minus infinity. */
+template <int M, int N>
+__device__ __forceinline__ void hide_unseen(Sums (&s)[M][N], const Job &job, const Patch &patch) {
+    if (sees_all(job, patch)) return;
+    const int row = patch.row + sum_row(0), place = patch.place + sum_column(0);
+    const int low = job.low + row - place, high = job.high + row - place, last = job.end - 1 - place;
+    for_sums<M, N>([&](int m, int n, int i) {
+        const int down = 8 * row_index(m, i), across = 16 * n + i / 4 * 8 + i % 2;
+        if (across < low + down || across > min(high + down, last)) s[m][n][i] = -INFINITY;
+    });
+}
+
+/* Dropout's choice among a lane's values, a bit each. The loops stay rolled, so that they take few registers. */
+template <bool OWNS_KEYS, int M, int N>
+__device__ __forceinline__ uint64_t draw_kept(const DropoutSite &site, const Job &job, const Patch &patch, int head) {
+    static_assert(M * N * Sums::VALUES <= 64);
+    constexpr int ROWS = 2 * M, COLUMNS = 4 * N; /* of this lane */
+    const auto row_of = [&](int r) { return patch.row + lane_row(r); };
+    const auto place_of = [&](int c) { return patch.place + sum_column(0) + c / 2 * 8 + c % 2; };
+    uint64_t kept = 0;
+#pragma unroll 1
+    for (int query = 0; query < (OWNS_KEYS ? COLUMNS : ROWS); query++) {
+        const int64_t token = OWNS_KEYS ? job.origin + place_of(query) : job.token + row_of(query);
+        const uint64_t row_key = dropout_row_key(&site, token, head);
+#pragma unroll 1
+        for (int key = 0; key < (OWNS_KEYS ? ROWS : COLUMNS); key++) {
+            const bool keep = random_keep(row_key, OWNS_KEYS ? job.place + row_of(key) : place_of(key), site.rate);
+            kept |= (uint64_t)keep << (OWNS_KEYS ? key * COLUMNS + query : query * COLUMNS + key);
+        }
+    }
+    return kept;
+}
+
+template <int M, int N>
+__device__ __forceinline__ void keep_only(Sums (&x)[M][N], uint64_t kept, float rate) {
+    const float factor = reciprocal_approx(1.0F - rate);
+    for_sums<M, N>([&](int m, int n, int i) {
+        const int bit = 4 * (row_index(m, i) * N + n) + i / 4 * 2 + i % 2;
+        x[m][n][i] = kept >> bit & 1 ? x[m][n][i] * factor : 0.0F;
+    });
+}
+
+template <bool OWNS_KEYS, int M, int N>
+__device__ __forceinline__ void drop_out(Sums (&x)[M][N], const DropoutSite &site, const Job &job, const Patch &patch,
+                                         int head) {
+    if (site.rate > 0) keep_only(x, draw_kept<OWNS_KEYS, M, N>(site, job, patch, head), site.rate);
+}
+
+/* Writes a warp's rows, through rows of a tile that no other warp uses any longer. */
+template <typename T, int COLUMNS, int M, int N>
+__device__ __forceinline__ void store_rows(const Region<T> &destination, const Sums (&x)[M][N],
+                                           Tile<T, COLUMNS> staging) {
+    static_assert(16 * N <= COLUMNS);
+    __syncwarp();
+#pragma unroll
+    for (int index = 0; index < M * N; index++) {
+        store_a(staging, index / N * 16, index % N * 16, to_fragment<T>(x[index / N][index % N]));
+    }
+    __syncwarp();
+    store_tile(destination, staging, 16 * M, this_warp());
+}
+
+/* The same for partial results, which stay fp32. */
+template <int M, int N>
+__device__ __forceinline__ void store_rows(const Region<float> &destination, const Sums (&x)[M][N]) {
+    const Region<float> own = destination.from(sum_row(0), sum_column(0));
+    for_sums<M, N>([&](int m, int n, int i) {
+        const int down = 8 * row_index(m, i), across = 16 * n + i / 4 * 8 + i % 2;
+        if (down < own.rows && across < own.columns) own.data[down * own.stride + across] = x[m][n][i];
+    });
+}

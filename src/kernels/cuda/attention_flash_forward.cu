@@ -1,0 +1,158 @@
+/* Flash attention's forward pass on mma.sync (Dao, 2023): o = softmax(scale * q k^T) v, with no matrix of scores.
+ *
+ * A block owns a strip of queries, and each warp 16 or 32 of them, whose output stays in its registers. The block
+ * walks over the keys, loading values while it multiplies with keys, and the next keys while it multiplies with values.
+ * Weights are exp(s - reference), and a row moves its reference, and rescales its sums, only when a score exceeds it
+ * by a wide margin; so most steps need no exchange between lanes.
+ * The output fills half of the registers, which leaves a fragment of keys one or two uses. Shared memory's bandwidth
+ * therefore limits the speed, with the exponentials, during which a warp multiplies nothing. */
+#include "kernels/cuda/attention_flash.cuh"
+
+namespace {
+
+template <typename Head>
+struct Forward : Head {
+    static constexpr int M = Head::VALUE <= 128 ? 2 : 1, N = 4, STEP = 16 * N;
+    static constexpr int HELD = 0;
+    static constexpr int WARPS = Head::VALUE <= 128 ? 4 : 8, BLOCKS = 8 / WARPS;
+
+    static size_t shared_bytes(int warps) {
+        return STEP * Head::ROW_BYTES + warps * 16 * M * Head::KeyTile::ROW_BYTES;
+    }
+};
+
+constexpr float MARGIN = 6.0F; /* weights stay below 2^6, well inside fp16 */
+
+/* A lane's share of its rows' softmax. `reference` is in powers of 2, and `largest` is of q . k before scaling. */
+template <int M>
+struct Softmax {
+    RowSoftmax rows[2 * M];
+
+    __device__ __forceinline__ Softmax() {
+        for (RowSoftmax &row : rows) row = {LOWEST_REFERENCE, 0, -INFINITY};
+    }
+
+    /* Each row decides for itself; the others' factor is exactly 1. */
+    template <int WIDTH>
+    __device__ __forceinline__ void move_references(Sums (&o)[M][WIDTH], float scale) {
+        float shrink[2 * M];
+#pragma unroll
+        for (int r = 0; r < 2 * M; r++) {
+            const float top = warp_max(rows[r].largest, 4) * scale;
+            const bool moves = top > rows[r].reference + MARGIN;
+            shrink[r] = moves ? exp2_approx(rows[r].reference - top) : 1.0F;
+            if (moves) rows[r].reference = top;
+            rows[r].sum *= shrink[r];
+        }
+        for_sums<M, WIDTH>([&](int m, int n, int i) { o[m][n][i] *= shrink[row_index(m, i)]; });
+    }
+
+    template <int N, int WIDTH>
+    __device__ __forceinline__ void make_room(const Sums (&s)[M][N], Sums (&o)[M][WIDTH], float scale) {
+        for_sums<M, N>([&](int m, int n, int i) {
+            RowSoftmax &row = rows[row_index(m, i)];
+            row.largest = fmaxf(row.largest, s[m][n][i]);
+        });
+        bool exceeded = false;
+        for (const RowSoftmax &row : rows) exceeded |= row.largest * scale > row.reference + MARGIN;
+        if (__any_sync(ALL_LANES, exceeded)) move_references(o, scale);
+    }
+
+    /* Turns products into weights. */
+    template <int N>
+    __device__ __forceinline__ void exponentiate(Sums (&s)[M][N], float scale) {
+        for_sums<M, N>([&](int m, int n, int i) {
+            RowSoftmax &row = rows[row_index(m, i)];
+            s[m][n][i] = exp2_approx(fmaf(s[m][n][i], scale, -row.reference));
+            row.sum += s[m][n][i];
+        });
+    }
+
+    template <int WIDTH>
+    __device__ __forceinline__ void finish(Sums (&o)[M][WIDTH], const Attention &op, const DecodedParts &parts,
+                                           const Job &job, int first_row) const {
+        float factors[2 * M];
+#pragma unroll
+        for (int r = 0; r < 2 * M; r++) {
+            const RowSoftmax whole = {rows[r].reference * LN_2, warp_sum(rows[r].sum, 4),
+                                      warp_max(rows[r].largest, 4) * op.scale};
+            factors[r] = finish_row(op, parts, job, first_row + lane_row(r), whole, threadIdx.x % 4 == 0);
+        }
+        for_sums<M, WIDTH>([&](int m, int n, int i) { o[m][n][i] *= factors[row_index(m, i)]; });
+    }
+};
+
+template <typename F>
+__global__ void __launch_bounds__(F::WARPS *WARP, F::BLOCKS)
+    forward_kernel(Attention op, Schedule schedule, DecodedParts parts) {
+    using T = typename F::T;
+    constexpr int M = F::M, STEP = F::STEP, THREADS = F::WARPS * WARP;
+    __shared__ Job job;
+    const typename F::KeyTile keys = {dynamic_shared()};
+    const typename F::ValueTile values = {keys.from(STEP).data};
+    const typename F::KeyTile queries = {values.from(STEP).data};
+    const int first_row = (int)(threadIdx.x / WARP) * 16 * M;
+    const float scale = op.scale * LOG2_E;
+    const auto load_keys = [&](int place) {
+        load_step<STEP, THREADS>(keys, walked_rows<T>(job, op.k, job.kv_head, op.key_dim, place));
+    };
+
+    while (next_job(job, op, schedule, STEP)) {
+        load_tile(queries, schedule.height, forward_queries<T>(op, job));
+        load_keys(job.begin);
+        await_loads();
+        __syncthreads();
+        const OwnRows<T, F::KEY, M, F::HELD> own(queries.from(first_row));
+        Sums o[M][F::VALUE / 16] = {};
+        Softmax<M> softmax;
+
+        for (int place = job.begin; place < job.end; place += STEP) {
+            const Patch patch = {first_row, 16 * M, place, STEP};
+            const bool seen = sees_any(job, patch);
+            Sums s[M][F::N];
+            load_step<STEP, THREADS>(values, walked_rows<T>(job, op.v, job.kv_head, op.value_dim, place));
+            if (seen) own.dot(s, keys);
+            await_loads();
+            __syncthreads();
+
+            if (place + STEP < job.end) load_keys(place + STEP);
+            if (seen) {
+                hide_unseen(s, job, patch);
+                softmax.make_room(s, o, scale);
+                /* With no branch between them, the exponentials overlap the product. */
+                if (op.dropout.rate == 0) {
+                    softmax.exponentiate(s, scale);
+                    weigh_rows(o, s, values);
+                } else {
+                    const uint64_t kept = draw_kept<false, M, F::N>(op.dropout, job, patch, job.head);
+                    softmax.exponentiate(s, scale);
+                    keep_only(s, kept, op.dropout.rate);
+                    weigh_rows(o, s, values);
+                }
+            }
+            await_loads();
+            __syncthreads();
+        }
+
+        softmax.finish(o, op, parts, job, first_row);
+        if (job.part >= 0) {
+            store_rows(part_outputs(op, parts, job).from(first_row), o);
+        } else {
+            store_rows(owned_rows<T>(job, op.o, job.head, op.value_dim).from(first_row), o, own.tile);
+        }
+    }
+}
+
+} // namespace
+
+void flash_forward(Launch *launch, const Attention &op, Owner owner, const DecodedParts &parts) {
+    constexpr int DECODING_WARPS = 4; /* most of which only load: small blocks let more of them wait for memory */
+    dispatch_head(op, [&](auto head) {
+        using F = Forward<decltype(head)>;
+        int warps = owner == Owner::DECODED_HEADS ? DECODING_WARPS : F::WARPS;
+        while (warps > 1 && !tiles_fit(launch, F::shared_bytes(warps))) warps /= 2;
+        const Schedule schedule = schedule_jobs(launch, op, owner, warps * 16 * F::M);
+        const int blocks = cuda_device(launch)->multiprocessors * F::BLOCKS * F::WARPS / warps;
+        launch_kernel(launch, forward_kernel<F>, blocks, warps * WARP, F::shared_bytes(warps), op, schedule, parts);
+    });
+}
