@@ -67,8 +67,9 @@ def mixed_documents(seed, size):
     return documents
 
 
-def braid_ids(braid, path, documents, folder):
-    (folder / "in.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+def braid_ids(braid, path, documents, folder, escaped=False):
+    lines = [json.dumps({"text": text}, ensure_ascii=escaped) + "\n" for text in documents]
+    (folder / "in.jsonl").write_text("".join(lines), encoding="utf-8")
     braid("prepare", "--input", folder / "in.jsonl", "--output-prefix", folder / "out", "--tokenizer-model", path)
     index = (folder / "out_text_document.idx").read_bytes()
     type_code, sequences = struct.unpack_from("<BQ", index, 17)
@@ -115,3 +116,9 @@ def test_long_runs(braid, trained, tmp_path):
     trained["qwen3"].save(str(tmp_path / "tokenizer.json"))
     runs = [unit * 100_000 + "x" for unit in ["e", " ", " \n", "7", "\u4e2d", "\u0301\u0323"]]
     assert_same_ids(braid, tmp_path / "tokenizer.json", runs, tmp_path)
+
+
+@pytest.mark.xfail(reason="json-c 0.16 reads the escapes of U+nD800 to U+nDFFF as U+FFFD")
+def test_escaped_characters_whose_low_half_looks_like_a_surrogate(braid, tmp_path):
+    path, text = FIXTURES / "gpt2.json", "\U0001d800 \U0002dc00"
+    assert braid_ids(braid, path, [text], tmp_path, escaped=True) == [Tokenizer.from_file(str(path)).encode(text).ids]
