@@ -73,7 +73,7 @@ has_host_compiler_for_nvcc() {
 }
 
 has_cmake() {
-    cmake -P <(echo 'cmake_minimum_required(VERSION 3.20)')
+    [[ $(cmake --version) =~ ([0-9]+)\.([0-9]+) ]] && ((BASH_REMATCH[1] * 100 + BASH_REMATCH[2] >= 320))
 }
 
 # Prints an interpreter that can make a virtual environment for the tests.
