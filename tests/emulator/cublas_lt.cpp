@@ -28,7 +28,7 @@ static void multiply(const void *closure) {
     }
 }
 
-bool library_matmul(Launch *launch, const Matmul &op) {
+bool library_matmul(Launch *launch, const Matmul &op, const void *) {
     if (!launch->measuring) emulator::queue_call(cuda_device(launch)->stream, multiply, &op, sizeof op);
     return false;
 }

@@ -120,16 +120,14 @@ bool choose_algorithm(MatmulLibrary *lt, const Matmul &op, Plan *plan) {
     return status == CUBLAS_STATUS_SUCCESS && count > 0;
 }
 
-Plan make_plan(MatmulLibrary *lt, const Matmul &op, const float *bias) {
+Plan make_plan(MatmulLibrary *lt, const Matmul &op, const void *bias) {
     Plan plan = {};
     if (lt->create_product(&plan.product, CUBLAS_COMPUTE_32F, CUDA_R_32F) != CUBLAS_STATUS_SUCCESS) return plan;
     set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_TRANSA, op.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
     set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_TRANSB, op.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (bias) {
         set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-        set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, CUDA_R_32F);
-        /* The heuristic reads only its alignment, and the plan must serve every bias that has 16. */
-        set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, (uintptr_t)bias | BEST_ALIGNMENT);
+        set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias); /* the heuristic reads its alignment */
     }
     plan.a = transposed_layout(lt, op.a);
     plan.b = transposed_layout(lt, op.b);
@@ -138,7 +136,7 @@ Plan make_plan(MatmulLibrary *lt, const Matmul &op, const float *bias) {
     return plan;
 }
 
-const Plan &plan_for(MatmulLibrary *lt, const Matmul &op, const float *bias) {
+const Plan &plan_for(MatmulLibrary *lt, const Matmul &op, const void *bias) {
     const PlanKey key = {op.a.rows,      op.a.cols,   op.a.stride,        alignment_of(op.a), op.a.dtype,
                          op.transpose_a, op.b.rows,   op.b.cols,          op.b.stride,        alignment_of(op.b),
                          op.transpose_b, op.c.stride, alignment_of(op.c), op.c.dtype,         bias != nullptr};
@@ -149,7 +147,7 @@ const Plan &plan_for(MatmulLibrary *lt, const Matmul &op, const float *bias) {
 
 } // namespace
 
-bool library_matmul(Launch *launch, const Matmul &op) {
+bool library_matmul(Launch *launch, const Matmul &op, const void *bias) {
     void *workspace = scratch_take(launch, WORKSPACE_BYTES);
     CudaDevice *device = cuda_device(launch);
     if (launch->measuring || device->failure.kind != ERROR_NONE) return false;
@@ -158,9 +156,9 @@ bool library_matmul(Launch *launch, const Matmul &op) {
         if (!open_library(device->matmul_library, &device->failure)) return false;
     }
     MatmulLibrary *lt = device->matmul_library;
-    const bool adds_bias = op.bias && (uintptr_t)op.bias % BEST_ALIGNMENT == 0 && plan_for(lt, op, op.bias).found;
-    const Plan &plan = plan_for(lt, op, adds_bias ? op.bias : nullptr);
-    if (adds_bias) set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias);
+    const bool adds_bias = bias && plan_for(lt, op, bias).found;
+    const Plan &plan = plan_for(lt, op, adds_bias ? bias : nullptr);
+    if (adds_bias) set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
 
     const float alpha = 1.0F, beta = op.accumulate ? 1.0F : 0.0F;
     cublasStatus_t status = CUBLAS_STATUS_NOT_SUPPORTED;

@@ -7,7 +7,7 @@ namespace {
 
 template <typename T, bool IS_BACKWARD>
 struct Steps {
-    static constexpr bool BACKWARD = IS_BACKWARD;
+    static constexpr bool BACKWARD = IS_BACKWARD, TUNED = true;
     GatedNorm op;
 
     struct Loaded {

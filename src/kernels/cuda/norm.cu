@@ -6,7 +6,7 @@ namespace {
 
 template <typename T, typename S>
 struct Forward {
-    static constexpr bool BACKWARD = false;
+    static constexpr bool BACKWARD = false, TUNED = true;
     Norm op;
 
     struct Loaded {
@@ -30,7 +30,7 @@ struct Forward {
 
 template <typename T, typename S>
 struct Backward {
-    static constexpr bool BACKWARD = true;
+    static constexpr bool BACKWARD = true, TUNED = true;
     Norm op;
 
     struct Loaded {

@@ -4,12 +4,14 @@
  * gradients in registers, and loads the next row before it works on this one. Runs too wide for that are read again
  * from the cache for each step. A kernel's own file supplies what comes before and after the norm, as `Steps`:
  *
- *     static constexpr bool BACKWARD;
+ *     static constexpr bool BACKWARD, TUNED             without TUNED only the rereading kernel is compiled
  *     Loaded load(RunPlace)                             its operands, still packed
  *     Floats input(Loaded)                              of the norm
  *     Floats output_gradient(Loaded, RunPlace)          backward only
  *     void store(Loaded, RunPlace, Normalised) */
 #pragma once
+
+#include <utility>
 
 #include "kernels/cuda/walk.cuh"
 
@@ -39,11 +41,9 @@ __device__ __forceinline__ Floats load_gains(const Gain &gain, int64_t first, in
 
 namespace normalising {
 
-constexpr int MOST_THREADS = 512, SMALL_TEAMS_BLOCK = 128;
-
-/* Threads on a multiprocessor, in blocks of MOST_THREADS. The backward pass needs twice the registers. */
-template <typename Steps>
-constexpr int RESIDENT_BLOCKS = Steps::BACKWARD ? 1 : 2;
+/* A kernel is compiled for a number of threads on a multiprocessor, which leaves each 64 or 128 registers. The
+ * backward pass spills with 64, so it takes those only for runs that need as many threads. */
+constexpr int MOST_THREADS = 1024, ROOMY_THREADS = 512, SMALL_TEAMS_BLOCK = 128;
 
 /* With x the centred input and g = gain * output_gradient: the sums of x^2, g x and g. */
 struct Sums {
@@ -102,6 +102,9 @@ struct Team {
 struct Operands {
     Floats x, gain, output_gradient;
 
+    __device__ __forceinline__ Operands(const Floats &input, const Floats &gains, const Floats &gradient)
+        : x(input), gain(gains), output_gradient(gradient) {}
+
     template <typename Steps>
     __device__ __forceinline__ Operands(const Steps &steps, const typename Steps::Loaded &loaded, const RunPlace &at,
                                         const Floats &gains)
@@ -133,9 +136,8 @@ struct Operands {
 };
 
 /* `partials` is [teams down the rows, columns]; it has no data unless the gains' gradient is wanted. */
-template <typename Steps>
-__global__ void __launch_bounds__(MOST_THREADS, RESIDENT_BLOCKS<Steps>)
-    held_kernel(Steps steps, Runs runs, Matrix partials) {
+template <typename Steps, int THREADS>
+__global__ void __launch_bounds__(THREADS) held_kernel(Steps steps, Runs runs, Matrix partials) {
     const int row_step = partials.rows, offset = threadIdx.x * PACK;
     const float per_column = 1.0F / runs.width;
     Team team(runs, row_step);
@@ -156,11 +158,11 @@ __global__ void __launch_bounds__(MOST_THREADS, RESIDENT_BLOCKS<Steps>)
 }
 
 template <typename Steps>
-__global__ void __launch_bounds__(MOST_THREADS) wide_kernel(Steps steps, Runs runs, Matrix partials) {
+__global__ void __launch_bounds__(ROOMY_THREADS) rereading_kernel(Steps steps, Runs runs, Matrix partials) {
     const int row_step = partials.rows, first = threadIdx.x * PACK, step = blockDim.x * PACK;
     const float per_column = 1.0F / runs.width;
     Team team(runs, row_step);
-    for (int64_t down = 0; team.first_row + down < runs.rows; down += row_step) {
+    for (int64_t down = 0; down < runs.rows; down += row_step) {
         float mean = 0.0F;
         if (runs.subtracts_mean) {
             for (int64_t offset = first; offset < runs.width; offset += step) {
@@ -183,6 +185,7 @@ __global__ void __launch_bounds__(MOST_THREADS) wide_kernel(Steps steps, Runs ru
                     sums = {sums.squares + more.squares, sums.along + more.along, sums.gradient + more.gradient};
                     continue;
                 }
+                if (at.count == 0) continue;
                 const Place partial = team.place(runs, 0, offset);
                 Floats d_gain = {};
                 if (Steps::BACKWARD && down > 0) d_gain = unpack(load_pack<float>(partials, partial));
@@ -193,6 +196,18 @@ __global__ void __launch_bounds__(MOST_THREADS) wide_kernel(Steps steps, Runs ru
     }
 }
 
+/* The kernel for runs of `packs`, and the threads that it was compiled for. */
+template <typename Steps>
+auto choose_kernel(int64_t packs) {
+    if constexpr (Steps::TUNED) {
+        if constexpr (Steps::BACKWARD) {
+            if (packs <= ROOMY_THREADS) return std::pair(&held_kernel<Steps, ROOMY_THREADS>, ROOMY_THREADS);
+        }
+        if (packs <= MOST_THREADS) return std::pair(&held_kernel<Steps, MOST_THREADS>, MOST_THREADS);
+    }
+    return std::pair(&rereading_kernel<Steps>, ROOMY_THREADS);
+}
+
 } // namespace normalising
 
 template <typename Steps>
@@ -200,16 +215,15 @@ void launch_normalise(Launch *launch, const Steps &steps, const Runs &runs) {
     using namespace normalising;
     if (runs.rows == 0 || runs.columns == 0) return;
     const int64_t packs = ceil_div(runs.width, PACK), per_row = runs.columns / runs.width;
-    const bool is_wide = packs > MOST_THREADS;
-    const int team = packs <= WARP ? lanes_for(runs.width) : min_i64(round_up(packs, WARP), MOST_THREADS);
+    const auto [kernel, resident_threads] = choose_kernel<Steps>(packs);
+    const int team = packs <= WARP ? lanes_for(runs.width) : min_i64(round_up(packs, WARP), resident_threads);
     const dim3 block(team, team <= WARP ? SMALL_TEAMS_BLOCK / team : 1);
-    const int blocks =
-        cuda_device(launch)->multiprocessors * (RESIDENT_BLOCKS<Steps> * MOST_THREADS / (block.x * block.y));
+    const int blocks = cuda_device(launch)->multiprocessors * (resident_threads / (block.x * block.y));
     const int64_t teams_down = min_i64(runs.rows, max_i64(1, blocks * block.y / per_row));
 
     float *d_gain = Steps::BACKWARD && runs.normalises ? runs.gain.d_weight : nullptr;
     float *partials = d_gain ? scratch_array<float>(launch, teams_down * runs.columns) : nullptr;
-    launch_kernel(launch, is_wide ? wide_kernel<Steps> : held_kernel<Steps>, ceil_div(teams_down * per_row, block.y),
-                  block, 0, steps, runs, matrix_dense(partials, teams_down, runs.columns, DTYPE_F32));
+    launch_kernel(launch, kernel, ceil_div(teams_down * per_row, block.y), block, 0, steps, runs,
+                  matrix_dense(partials, teams_down, runs.columns, DTYPE_F32));
     add_partials(launch, partials, teams_down * runs.columns / runs.gain_count, runs.gain_count, d_gain);
 }

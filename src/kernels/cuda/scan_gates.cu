@@ -5,7 +5,12 @@
 
 namespace {
 
-constexpr int RESIDENT_BLOCKS = 2;
+constexpr int FORWARD_BLOCKS = 4, BACKWARD_BLOCKS = 3; /* on a multiprocessor */
+
+/* Within 2 units in the last place of sigmoid<float>, without its division. */
+__device__ __forceinline__ float logistic(float x) {
+    return reciprocal_approx(1.0F + expf(-x));
+}
 
 /* One element's gates, and their slopes with respect to x = raw_decay + dt_bias and to a_log. */
 struct Gate {
@@ -16,13 +21,13 @@ struct Gate {
 __device__ __forceinline__ Gate gate_of(const ScanGates &op, float x, float a) {
     Gate gate = {};
     if (op.lower_bound >= 0.0F || !op.raw_beta.data) {
-        gate = {softplus(x), sigmoid<float>(x)};
+        gate = {softplus(x), logistic(x)};
         if (gate.step < op.step_min) gate = {op.step_min};
         if (gate.step > op.step_max) gate = {op.step_max};
     }
     if (op.lower_bound < 0.0F) {
-        gate.log_decay = op.lower_bound * sigmoid<float>(a * x);
-        gate.decay_by_x = gate.log_decay * sigmoid<float>(-a * x) * a;
+        gate.log_decay = op.lower_bound * logistic(a * x);
+        gate.decay_by_x = gate.log_decay * logistic(-a * x) * a;
         gate.decay_by_a_log = gate.decay_by_x * x;
     } else {
         gate.log_decay = -a * gate.step;
@@ -44,7 +49,7 @@ struct Columns {
     }
 };
 
-__global__ void __launch_bounds__(WALK_THREADS, 2 * RESIDENT_BLOCKS) forward_kernel(ScanGates op) {
+__global__ void __launch_bounds__(WALK_THREADS, FORWARD_BLOCKS) forward_kernel(ScanGates op) {
     Place at = first_place(op.raw_decay.cols);
     const Columns own(op, at);
     for (; at.row < op.raw_decay.rows; at.row += row_step()) {
@@ -65,7 +70,7 @@ __global__ void __launch_bounds__(WALK_THREADS, 2 * RESIDENT_BLOCKS) forward_ker
 }
 
 /* The partial sums of dt_bias are [grid.y, columns], and those of a_log are [grid.y * channels, heads]. */
-__global__ void __launch_bounds__(WALK_THREADS, RESIDENT_BLOCKS)
+__global__ void __launch_bounds__(WALK_THREADS, BACKWARD_BLOCKS)
     backward_kernel(ScanGates op, float *bias_partials, float *a_partials) {
     Place at = first_place(op.raw_decay.cols);
     const Columns own(op, at);
@@ -104,13 +109,13 @@ __global__ void __launch_bounds__(WALK_THREADS, RESIDENT_BLOCKS)
 } // namespace
 
 void cuda_scan_gates(Launch *launch, const ScanGates *op) {
-    const Walk walk = walk_resident(launch, op->raw_decay.rows, op->raw_decay.cols, 2 * RESIDENT_BLOCKS);
+    const Walk walk = walk_resident(launch, op->raw_decay.rows, op->raw_decay.cols, FORWARD_BLOCKS);
     launch_kernel(launch, forward_kernel, walk.grid, walk.block, 0, *op);
 }
 
 void cuda_scan_gates_backward(Launch *launch, const ScanGates *op) {
     const int64_t columns = op->raw_decay.cols;
-    const Walk walk = walk_resident(launch, op->raw_decay.rows, columns, RESIDENT_BLOCKS);
+    const Walk walk = walk_resident(launch, op->raw_decay.rows, columns, BACKWARD_BLOCKS);
     float *bias_partials = scratch_array<float>(launch, walk.grid.y * columns);
     float *a_partials = scratch_array<float>(launch, walk.grid.y * columns);
     launch_kernel(launch, backward_kernel, walk.grid, walk.block, 0, *op, bias_partials, a_partials);

@@ -15,70 +15,76 @@ constexpr float VANISHING = -1e4F; /* its exponential is 0, and unlike -infinity
 template <typename T>
 constexpr int BATCH = 64 / sizeof(Pack<T>);
 
-/* With d = (logit - largest) * scale: the sums of exp(d) and of d exp(d). */
+/* All logarithms have base 2, for the hardware's exponential. With d = (logit - largest) * scale: the sums of 2^d and,
+ * for the entropy, of d 2^d. */
 struct Statistics {
+    float scale;
+    bool has_entropy;
     float largest, sum, weighted;
 
-    template <typename T>
-    __device__ __forceinline__ void raise_to(float larger, float scale) {
-        const float shift = fmaxf((largest - larger) * scale, VANISHING), factor = exponential<T>(shift);
+    __device__ __forceinline__ void raise_to(float larger) {
+        const float shift = fmaxf((largest - larger) * scale, VANISHING), factor = exp2_approx(shift);
         weighted = factor * (weighted + shift * sum);
         sum *= factor;
         largest = larger;
     }
 
-    template <typename T>
-    __device__ __forceinline__ void add(Floats x, int count, float scale) {
+    __device__ __forceinline__ void add(Floats x, int count) {
         if (count < PACK) x = make_floats([&](int i) { return i < count ? x[i] : -INFINITY; });
         float larger = largest;
 #pragma unroll
         for (int i = 0; i < PACK; i++) larger = fmaxf(larger, x[i]);
-        if (larger > largest) raise_to<T>(larger, scale);
+        if (larger > largest) raise_to(larger);
         const Floats d = make_floats([&](int i) { return (x[i] - largest) * scale; });
-        const Floats e = make_floats([&](int i) { return exponential<T>(d[i]); });
+        const Floats e = make_floats([&](int i) { return exp2_approx(d[i]); });
         sum += total(e);
-        weighted += total(e * make_floats([&](int i) { return fmaxf(d[i], VANISHING); }));
+        if (has_entropy) weighted += total(e * make_floats([&](int i) { return fmaxf(d[i], VANISHING); }));
     }
 };
 
-/* A row as packs that are aligned whatever the vocabulary's size. The columns before the first 16-byte border come
- * last, as a pack of their own. */
+/* A row as packs that are aligned whatever the vocabulary's size. The few columns before the first pack and after the
+ * last go to one thread each. */
 template <typename T>
 struct Row {
-    T *logits;
-    int columns, lead, packs;
+    T *logits, *kept;
+    int columns, lead, packs, kept_packs;
 
-    __device__ __forceinline__ Row(const Matrix &m, int64_t row) : logits(element_at<T>(m, row)), columns(m.cols) {
+    __device__ __forceinline__ Row(const Matrix &m, int64_t row, int room)
+        : logits(element_at<T>(m, row)), kept(dynamic_shared<T>()), columns(m.cols) {
         lead = min(columns, (int)(-(uintptr_t)logits % 16 / sizeof(T)));
-        packs = (columns - lead + PACK - 1) / PACK + 1;
+        packs = (columns - lead) / PACK;
+        kept_packs = min(room, packs);
     }
+
     __device__ __forceinline__ int column(int pack) const {
-        return pack == packs - 1 ? 0 : lead + pack * PACK;
+        return lead + pack * PACK;
     }
-    __device__ __forceinline__ int count(int pack) const {
-        return pack == packs - 1 ? lead : columns - lead - pack * PACK;
-    }
-    __device__ __forceinline__ Pack<T> load(int pack) const {
-        return load_pack(logits + column(pack), count(pack));
+
+    /* This thread's, or `columns` and above if it has none. */
+    __device__ __forceinline__ int loose_column() const {
+        return (int)threadIdx.x < lead ? threadIdx.x : threadIdx.x + packs * PACK;
     }
 };
 
 template <typename T>
-__device__ __forceinline__ Statistics read_row(const Row<T> &row, float scale, T *kept, int kept_packs) {
-    Statistics own = {LOWEST, 0.0F, 0.0F};
+__device__ __forceinline__ void read_row(const Row<T> &row, Statistics &own) {
+    if (row.loose_column() < row.columns) own.add({{to_float(row.logits[row.loose_column()])}}, 1);
     for (int first = threadIdx.x; first < row.packs; first += BATCH<T> * blockDim.x) {
         Pack<T> packs[BATCH<T>];
 #pragma unroll
-        for (int i = 0; i < BATCH<T>; i++) packs[i] = row.load(first + i * blockDim.x);
+        for (int i = 0; i < BATCH<T>; i++) {
+            packs[i] = load_aligned_pack(row.logits + row.column(min((int)(first + i * blockDim.x), row.packs - 1)));
+        }
 #pragma unroll
         for (int i = 0; i < BATCH<T>; i++) {
             const int pack = first + i * blockDim.x;
-            if (pack < kept_packs) store_aligned_pack(kept + pack * PACK, packs[i]);
-            own.add<T>(unpack(packs[i]), row.count(pack), scale);
+            if (pack < row.kept_packs) store_aligned_pack(row.kept + pack * PACK, packs[i]);
+            if (pack < row.packs) own.add(unpack(packs[i]), PACK);
         }
     }
-    own.raise_to<float>(block_max(own.largest), scale);
-    return {own.largest, block_sum(own.sum), block_sum(own.weighted)};
+    own.raise_to(block_max(own.largest));
+    own.sum = block_sum(own.sum);
+    if (own.has_entropy) own.weighted = block_sum(own.weighted);
 }
 
 /* The gradient of a logit is p (constant + slope * log p), plus `at_label` in the label's column. */
@@ -86,54 +92,56 @@ struct Gradient {
     float largest, scale, log_sum, constant, slope, at_label;
     int label;
 
-    template <typename T>
     __device__ __forceinline__ Floats of(const Floats &x, int column) const {
-        const Floats g = make_floats([&](int i) {
-            const float log_p = (x[i] - largest) * scale - log_sum;
-            return exponential<T>(log_p) * (constant + slope * fmaxf(log_p, VANISHING));
+        const Floats log_p = make_floats([&](int i) { return (x[i] - largest) * scale - log_sum; });
+        const Floats p = make_floats([&](int i) { return exp2_approx(log_p[i]); });
+        if (slope == 0.0F && (unsigned)(label - column) >= PACK) return p * constant;
+        return make_floats([&](int i) {
+            return p[i] * (constant + slope * fmaxf(log_p[i], VANISHING)) + (column + i == label ? at_label : 0.0F);
         });
-        if ((unsigned)(label - column) >= PACK) return g;
-        return make_floats([&](int i) { return column + i == label ? g[i] + at_label : g[i]; });
     }
 };
 
 /* A thread meets only the packs that it read itself. */
 template <typename T>
-__device__ __forceinline__ void write_row(const Row<T> &row, const Gradient &gradient, const T *kept, int kept_packs) {
-    const int step = BATCH<T> * blockDim.x;
-    for (int first = (row.packs - 1) / step * step + threadIdx.x; first >= 0; first -= step) {
-        Pack<T> packs[BATCH<T>];
+__device__ __forceinline__ void write_row(const Row<T> &row, const Gradient &gradient) {
+    const int step = BATCH<T> * blockDim.x, loose = row.loose_column();
+    for (int first = row.packs / step * step + threadIdx.x; first >= 0; first -= step) {
+        Pack<T> packs[BATCH<T>] = {};
 #pragma unroll
         for (int i = 0; i < BATCH<T>; i++) {
             const int pack = first + i * blockDim.x;
-            packs[i] = pack < kept_packs ? load_aligned_pack(kept + pack * PACK) : row.load(pack);
+            const T *source = pack < row.kept_packs ? row.kept + pack * PACK : row.logits + row.column(pack);
+            if (pack < row.packs) packs[i] = load_aligned_pack(source);
         }
 #pragma unroll
         for (int i = 0; i < BATCH<T>; i++) {
             const int pack = first + i * blockDim.x, column = row.column(pack);
-            store_floats(row.logits + column, gradient.of<T>(unpack(packs[i]), column), row.count(pack));
+            if (pack < row.packs)
+                store_aligned_pack(row.logits + column, to_pack<T>(gradient.of(unpack(packs[i]), column)));
         }
     }
+    if (loose < row.columns) row.logits[loose] = from_float<T>(gradient.of({{to_float(row.logits[loose])}}, loose)[0]);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(MOST_THREADS) token_loss_kernel(TokenLoss op, int kept_packs) {
     const int64_t token = blockIdx.x;
-    const Row<T> row(op.logits, token);
+    const Row<T> row(op.logits, token, kept_packs);
     const int label = op.labels[token];
     const float d_logprob = op.d_logprob ? op.d_logprob[token] * op.scale : 0.0F;
     const float d_entropy = op.d_entropy ? op.d_entropy[token] * op.scale : 0.0F;
     const T label_logit = row.logits[label];
-    const Statistics all = read_row(row, op.scale, dynamic_shared<T>(), kept_packs);
-    const float log_sum = logf(all.sum), entropy = log_sum - all.weighted / all.sum;
+    Statistics all = {op.scale * LOG2_E, op.entropy || op.d_entropy, LOWEST, 0.0F, 0.0F};
+    read_row(row, all);
+    const float log_sum = log2f(all.sum), entropy = (log_sum - all.weighted / all.sum) * LN_2;
     if (threadIdx.x == 0) {
-        op.logprob[token] = (to_float(label_logit) - all.largest) * op.scale - log_sum;
+        op.logprob[token] = (to_float(label_logit) - all.largest) * op.scale - logf(all.sum);
         if (op.entropy) op.entropy[token] = entropy;
     }
     if (!op.d_logprob) return;
-    const Gradient gradient = {all.largest, op.scale,  log_sum, -d_logprob - d_entropy * entropy,
-                               -d_entropy,  d_logprob, label};
-    write_row(row, gradient, dynamic_shared<T>(), kept_packs);
+    write_row(row,
+              {all.largest, all.scale, log_sum, -d_logprob - d_entropy * entropy, -d_entropy * LN_2, d_logprob, label});
 }
 
 } // namespace
