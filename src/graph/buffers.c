@@ -1,0 +1,47 @@
+#include "graph/buffers.h"
+
+#include <string.h>
+
+#include "base/log.h"
+
+static void release_store(void *resource) {
+    BufferStore *store = resource;
+    for (int64_t i = 0; i < store->list.count; i++) {
+        if (store->list.items[i]->memory) store->device->release(store->device, store->list.items[i]->memory);
+    }
+}
+
+BufferStore *buffers_new(Arena *arena, Device *device) {
+    BufferStore *store = ARENA_NEW(arena, BufferStore);
+    *store = (BufferStore){.arena = arena, .device = device};
+    arena_defer(arena, release_store, store);
+    return store;
+}
+
+Buffer *buffers_declare(BufferStore *store, const char *name, size_t bytes) {
+    for (int64_t i = 0; i < store->list.count; i++) {
+        Buffer *buffer = store->list.items[i];
+        if (buffer->bytes == bytes && strcmp(buffer->name, name) == 0) return buffer;
+    }
+    Buffer *buffer = ARENA_NEW(store->arena, Buffer);
+    *buffer = (Buffer){.name = arena_strdup(store->arena, name), .bytes = bytes};
+    LIST_PUSH(store->arena, store->list, buffer);
+    return buffer;
+}
+
+bool buffer_allocate(BufferStore *store, Buffer *buffer, Error *err) {
+    if (buffer->memory) return true;
+    Device *device = store->device;
+    buffer->memory = buffer->bytes <= device->memory_bytes ? device->allocate(device, buffer->bytes) : NULL;
+    if (!buffer->memory) {
+        return user_error(err, "%s has no room for %s, which takes %s.", device->description, buffer->name,
+                          human_bytes((double)buffer->bytes).text);
+    }
+    if (!buffer->fill) return true;
+    Arena *arena = arena_new();
+    void *host = arena_alloc(arena, buffer->bytes);
+    buffer->fill(buffer, host);
+    device->upload(device, buffer->memory, host, buffer->bytes);
+    arena_free(arena);
+    return true;
+}

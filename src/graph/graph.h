@@ -1,0 +1,98 @@
+/* A static graph of coarse operations on [rows, columns] tensors. Layers add the forward nodes through ops/; the
+ * backward pass (adjoint.h), the memory plan (plan.h) and the FLOP count follow from them. */
+#pragma once
+
+#include "graph/buffers.h"
+#include "graph/params.h"
+
+typedef struct Node Node;
+typedef struct Tensor Tensor;
+typedef struct Gradient Gradient;
+
+typedef enum Storage {
+    STORAGE_PLANNED, /* in the workspace, from its first use to its last */
+    STORAGE_PINNED,  /* in the workspace, for the whole program: the host writes or reads it */
+    STORAGE_PARAM,
+    STORAGE_BUFFER,
+} Storage;
+
+struct Tensor {
+    int64_t rows, cols;
+    DType dtype;
+    Sections sections; /* names for runs of its columns, if it came from a fused projection */
+    Tensor *base;      /* the tensor of which these are some columns; a whole tensor is its own base */
+    int64_t first_col;
+
+    /* The rest is set on a base only. */
+    int64_t stride;
+    Storage storage;
+    Param *param;
+    ParamArray array;
+    Buffer *buffer;
+    Node *producer;
+    bool needs_gradient;
+    bool transient;     /* the backward pass computes it again rather than keep it */
+    Tensor *recomputed; /* that second copy */
+    Gradient *gradient;
+    int64_t first_use, last_use; /* node numbers */
+    size_t offset;               /* in the workspace */
+};
+
+/* Megatron's count for a forward pass: per_token * (tokens) + per_pair * (sum of squared document lengths). */
+typedef struct Flops {
+    double per_token, per_pair;
+} Flops;
+
+typedef struct Graph {
+    Arena *arena;
+    ParamStore *params;
+    BufferStore *buffers;
+    bool differentiable; /* a backward pass will follow */
+    LIST(Node *) nodes;  /* in the order in which they run */
+    int64_t forward_nodes;
+    LIST(Tensor *) tensors; /* the bases */
+} Graph;
+
+/* A place in the model, which names parameters and buffers. */
+typedef struct Scope {
+    Graph *graph;
+    const char *prefix; /* empty, or ends with a dot */
+    bool transient;     /* of the tensors made in it */
+} Scope;
+
+Graph *graph_new(Arena *arena, ParamStore *params, BufferStore *buffers, bool differentiable);
+Flops graph_flops(const Graph *graph);
+
+Scope *scope_root(Graph *graph);
+Scope *scope_child(const Scope *s, const char *name);
+Scope *scope_transient(const Scope *s, bool transient); /* transient if `s` is, or if asked */
+const char *scope_name(const Scope *s, const char *name);
+
+/* An activation, whose rows may be padded; and a tensor without padding, for kernels that take a plain array. */
+Tensor *new_tensor(Scope *s, int64_t rows, int64_t cols, DType dtype);
+Tensor *new_array(Scope *s, int64_t rows, int64_t cols, DType dtype);
+Tensor *new_like(Scope *s, const Tensor *model);
+
+/* Lets the host write or read an array: see program.h. Returns it. */
+Tensor *pinned(Tensor *array);
+
+/* The working copy of a parameter, as [all axes but the last, the last]. The arguments fill a ParamSpec. */
+#define param(s, name, ...) param_tensor(s, name, &(ParamSpec){__VA_ARGS__})
+Tensor *param_tensor(Scope *s, const char *name, const ParamSpec *spec);
+
+Tensor *buffer_tensor(Scope *s, const char *name, int64_t rows, int64_t cols, DType dtype);
+
+/* Views, which cost nothing in either pass. A section of size 0 is NULL. */
+Tensor *columns(Scope *s, Tensor *x, int64_t first, int64_t count);
+Tensor *sections(Scope *s, Tensor *x, int first, int last);
+Tensor *section(Scope *s, Tensor *x, int index);
+
+size_t tensor_bytes(const Tensor *base);
+
+static inline int64_t width(const Tensor *x) {
+    return x->cols;
+}
+
+static inline bool needs_gradient(const Tensor *x) {
+    return x && x->base->needs_gradient;
+}

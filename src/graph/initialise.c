@@ -1,0 +1,33 @@
+#include "graph/initialise.h"
+
+#include <math.h>
+
+#include "base/random.h"
+
+enum { PIECE_ELEMENTS = 1 << 22 };
+
+static float initial_value(const ParamSpec *spec, InitScales scales, uint64_t key, uint64_t index) {
+    switch (spec->init) {
+    case INIT_NORMAL: return scales.normal * random_normal(key, index);
+    case INIT_OUTPUT: return scales.output * random_normal(key, index);
+    case INIT_EMBEDDING: return scales.embedding * random_normal(key, index);
+    case INIT_ONES: return 1;
+    case INIT_UNIFORM: return spec->bound * (float)(2 * random_uniform(key, index) - 1);
+    case INIT_A_LOG: return (float)log(1 + 15 * random_uniform(key, index));
+    case INIT_ZEROS: break;
+    }
+    return 0;
+}
+
+void param_initialise(ParamStore *store, Param *param, uint64_t seed, InitScales scales) {
+    const uint64_t key = random_key(seed, param->name);
+    Arena *arena = arena_new();
+    float *values = ARENA_ARRAY(arena, float, min_i64(param->count, PIECE_ELEMENTS));
+    for (int64_t first = 0; first < param->count; first += PIECE_ELEMENTS) {
+        const int64_t count = min_i64(PIECE_ELEMENTS, param->count - first);
+#pragma omp parallel for num_threads(store->device->threads) if (count > 4096)
+        for (int64_t i = 0; i < count; i++) values[i] = initial_value(&param->spec, scales, key, (uint64_t)(first + i));
+        param_write(store, param, ARRAY_MASTER, first, count, values);
+    }
+    arena_free(arena);
+}

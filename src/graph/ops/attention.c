@@ -1,0 +1,117 @@
+#include "graph/ops/attention.h"
+
+#include "graph/adjoint.h"
+
+static void rope_run(Launch *launch, const void *operands) {
+    launch->device->kernels->rope(launch, operands);
+}
+
+static void rope_backward_run(Launch *launch, const void *operands) {
+    launch->device->kernels->rope_backward(launch, operands);
+}
+
+static const Op op_rope_backward = {.name = "rope_backward", .run = rope_backward_run};
+
+static void rope_adjoint(Scope *s, const Node *forward) {
+    Node *node = node_like(s, &op_rope_backward, forward);
+    Rope *r = node->operands;
+    reads_again(node, r->positions);
+    reads_again(node, r->turns);
+    if (r->normalise) reads_again(node, r->x);
+    gain_adjoint(node, &r->gain);
+    reads_gradient(node, r->dy, r->y);
+    gives_gradient(node, r->dx, r->x);
+    node_add(node);
+}
+
+static const Op op_rope = {.name = "rope", .run = rope_run, .adjoint = rope_adjoint};
+
+Tensor *rope(Scope *s, Tensor *x, const RopeInputs *inputs, const Batch *batch) {
+    if (!inputs->turns && !inputs->norm) return x;
+    Node *node = NODE_NEW(s, &op_rope, Rope, .head_dim = (int)inputs->head_dim, .first = (int)inputs->first,
+                          .rotary_dim = inputs->turns ? (int)width(inputs->turns) : 0,
+                          .interleaved = inputs->interleaved, .normalise = inputs->norm != NULL);
+    Rope *r = node->operands;
+    if (inputs->norm) reads_gain(node, &r->gain, inputs->norm);
+    reads(node, r->positions, batch->positions);
+    reads(node, r->turns, inputs->turns);
+    reads(node, r->x, x);
+    Tensor *y = writes(node, r->y, new_like(s, x));
+    node_add(node);
+    return y;
+}
+
+static void attention_run(Launch *launch, const void *operands) {
+    launch->device->kernels->attention(launch, operands);
+}
+
+static void attention_backward_run(Launch *launch, const void *operands) {
+    launch->device->kernels->attention_backward(launch, operands);
+}
+
+static void cache_store_run(Launch *launch, const void *operands) {
+    launch->device->kernels->cache_store(launch, operands);
+}
+
+static void cache_attention_run(Launch *launch, const void *operands) {
+    launch->device->kernels->cache_attention(launch, operands);
+}
+
+static const Op op_attention_backward = {.name = "attention_backward", .run = attention_backward_run};
+
+static void attention_adjoint(Scope *s, const Node *forward) {
+    Node *node = node_like(s, &op_attention_backward, forward);
+    Attention *a = node->operands;
+    reads_again(node, a->borders);
+    reads_again(node, a->dropout.clock);
+    reads_again(node, a->sinks);
+    reads_again(node, a->q);
+    reads_again(node, a->k);
+    reads_again(node, a->v);
+    reads_again(node, a->o);
+    reads_again(node, a->log_sum);
+    reads_gradient(node, a->d_o, a->o);
+    gives_gradient(node, a->dq, a->q);
+    gives_gradient(node, a->dk, a->k);
+    gives_gradient(node, a->dv, a->v);
+    gives_gradient(node, a->d_sinks, a->sinks);
+    node_add(node);
+}
+
+static const Op op_attention = {.name = "attention", .run = attention_run, .adjoint = attention_adjoint};
+static const Op op_cache_store = {.name = "cache_store", .run = cache_store_run};
+static const Op op_cache_attention = {.name = "cache_attention", .run = cache_attention_run};
+
+static Node *attention_node(Scope *s, const Op *op, const AttentionInputs *inputs, const Batch *batch) {
+    Node *node = NODE_NEW(s, op, Attention, .heads = (int)inputs->heads, .kv_heads = (int)inputs->kv_heads,
+                          .key_dim = (int)(width(inputs->k) / inputs->kv_heads),
+                          .value_dim = (int)(width(inputs->v) / inputs->kv_heads), .scale = inputs->scale,
+                          .window = (int)inputs->window);
+    Attention *a = node->operands;
+    reads_borders(node, &a->borders, batch);
+    reads(node, a->sinks, inputs->sinks);
+    reads(node, a->q, inputs->q);
+    reads(node, a->k, inputs->k);
+    reads(node, a->v, inputs->v);
+    if (op == &op_attention) return node;
+
+    const int64_t capacity = a->cache_capacity = batch->shape.max_positions;
+    updates(node, a->key_cache, cache_tensor(s, "keys", batch, capacity, width(inputs->k), inputs->k->dtype));
+    updates(node, a->value_cache, cache_tensor(s, "values", batch, capacity, width(inputs->v), inputs->v->dtype));
+    return node;
+}
+
+Tensor *attention(Scope *s, const AttentionInputs *inputs, const Batch *batch) {
+    const Caching caching = batch->shape.caching;
+    if (caching != CACHE_NONE) node_add(attention_node(s, &op_cache_store, inputs, batch));
+
+    Node *node = attention_node(s, caching == CACHE_DECODE ? &op_cache_attention : &op_attention, inputs, batch);
+    Attention *a = node->operands;
+    const int64_t tokens = inputs->q->rows;
+    Tensor *o = writes(node, a->o, new_tensor(s, tokens, inputs->heads * a->value_dim, inputs->q->dtype));
+    if (caching != CACHE_DECODE) writes(node, a->log_sum, new_array(s, inputs->heads, tokens, DTYPE_F32));
+    reads_dropout(node, &a->dropout, inputs->dropout, batch);
+    node->flops.per_pair = (double)(inputs->heads * (a->key_dim + a->value_dim)); /* two products, halved by the mask */
+    node_add(node);
+    return o;
+}

@@ -1,0 +1,29 @@
+#include "graph/ops/batch.h"
+
+#include "base/random.h"
+
+Batch *batch_new(Scope *s, const BatchShape *shape) {
+    Batch *batch = ARENA_NEW(s->graph->arena, Batch);
+    batch->shape = *shape;
+    batch->ids = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
+    batch->positions = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
+    batch->borders = pinned(new_array(s, 1, (int64_t)borders_bytes(shape->tokens), DTYPE_U8));
+    batch->clock = pinned(new_array(s, 1, sizeof(DropoutClock), DTYPE_U8));
+    return batch;
+}
+
+void reads_borders(Node *node, Borders *field, const Batch *batch) {
+    *field = (Borders){.tokens = batch->shape.tokens, .longest = batch->shape.longest};
+    reads(node, *field, batch->borders);
+}
+
+void reads_dropout(Node *node, DropoutSite *field, float rate, const Batch *batch) {
+    if (rate == 0 || !batch->shape.dropout) return;
+    *field = (DropoutSite){.rate = rate, .salt = random_key(0, scope_name(node->scope, node->op->name))};
+    reads(node, field->clock, batch->clock);
+}
+
+Tensor *cache_tensor(Scope *s, const char *name, const Batch *batch, int64_t rows, int64_t cols, DType dtype) {
+    if (batch->shape.caching == CACHE_NONE) return NULL;
+    return buffer_tensor(s, name, batch->shape.slots * rows, cols, dtype);
+}

@@ -1,0 +1,118 @@
+#include "graph/ops/head.h"
+
+#include "graph/adjoint.h"
+
+typedef struct Head {
+    Matrix x, weight;
+    const int32_t *labels;
+    float *logprob, *entropy;
+    const float *d_logprob, *d_entropy; /* with d_logprob, the gradients below are computed too */
+    Matrix dx, d_weight;                /* each optional */
+} Head;
+
+/* Every block adds to the whole of d_weight, so a GPU wants tall blocks, within reason. */
+static int64_t block_rows(const Device *device, const Head *h) {
+    enum { HOST_ROWS = 512, GPU_ROWS = 4096 };
+    return min_i64(h->x.rows, device->is_host ? HOST_ROWS : GPU_ROWS);
+}
+
+/* The kernels of a block run one after another, so they share the scratch that follows the logits. */
+typedef struct Sequence {
+    Launch start;
+    Launch *whole;
+} Sequence;
+
+static void note_scratch(const Sequence *sequence, const Launch *done) {
+    if (done->scratch_used > sequence->whole->scratch_used) sequence->whole->scratch_used = done->scratch_used;
+}
+
+static void multiply(const Sequence *sequence, const Matmul *product) {
+    Launch launch = sequence->start;
+    launch.device->kernels->matmul(&launch, product);
+    note_scratch(sequence, &launch);
+}
+
+static void score_block(const Sequence *sequence, const Head *h, Matrix logits, int64_t first) {
+    const TokenLoss loss = {
+        .logits = logits,
+        .scale = 1,
+        .labels = h->labels + first,
+        .logprob = h->logprob + first,
+        .entropy = h->entropy ? h->entropy + first : NULL,
+        .d_logprob = h->d_logprob ? h->d_logprob + first : NULL,
+        .d_entropy = h->d_entropy ? h->d_entropy + first : NULL,
+    };
+    Launch launch = sequence->start;
+    launch.device->kernels->token_loss(&launch, &loss);
+    note_scratch(sequence, &launch);
+}
+
+static void head_run(Launch *launch, const void *operands) {
+    enum { ROW_ALIGNMENT = 64 };
+    const Head *h = operands;
+    const int64_t block = block_rows(launch->device, h), stride = round_up(h->weight.rows, ROW_ALIGNMENT);
+    void *memory = scratch_take(launch, (size_t)(block * stride) * dtype_size(h->x.dtype));
+    const Sequence sequence = {.start = *launch, .whole = launch};
+
+    for (int64_t first = 0; first < h->x.rows; first += block) {
+        const int64_t rows = min_i64(block, h->x.rows - first);
+        const Matrix x = matrix_rows(h->x, first, rows), dx = matrix_rows(h->dx, first, rows);
+        const Matrix logits = {memory, rows, h->weight.rows, stride, h->x.dtype};
+        multiply(&sequence, &(Matmul){.a = x, .b = h->weight, .c = logits, .transpose_b = true});
+        score_block(&sequence, h, logits, first); /* leaves their gradient in the logits */
+        if (dx.data) multiply(&sequence, &(Matmul){.a = logits, .b = h->weight, .c = dx});
+        if (h->d_weight.data) {
+            multiply(&sequence,
+                     &(Matmul){.a = logits, .b = x, .c = h->d_weight, .transpose_a = true, .accumulate = true});
+        }
+    }
+}
+
+static Node *head_node(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor *labels) {
+    REQUIRE(width(x) == width(weight) && x->rows == width(labels));
+    Node *node = NODE_NEW(s, op, Head, 0);
+    Head *h = node->operands;
+    reads(node, h->x, x);
+    reads(node, h->weight, weight);
+    reads(node, h->labels, labels);
+    writes(node, h->logprob, new_array(s, 1, x->rows, DTYPE_F32));
+    node->flops.per_token = 2.0 * (double)(weight->rows * weight->cols);
+    return node;
+}
+
+static void add_with_gradients(Node *node, Tensor *x, Tensor *weight, Tensor *d_logprob) {
+    Head *h = node->operands;
+    reads(node, h->d_logprob, d_logprob);
+    if (needs_gradient(x)) writes(node, h->dx, gradient_share(node->scope, x));
+    updates(node, h->d_weight, gradient_share(node->scope, weight));
+    node_add(node);
+}
+
+static const Op op_scores_backward = {.name = "token_scores_backward", .run = head_run};
+
+static void scores_adjoint(Scope *s, const Node *forward) {
+    const Head *f = forward->operands;
+    Tensor *x = node_tensor(forward, &f->x), *weight = node_tensor(forward, &f->weight);
+    Node *node = head_node(s, &op_scores_backward, kept(s, x), weight, node_tensor(forward, &f->labels));
+    Head *h = node->operands;
+    reads(node, h->d_entropy, gradient_of(s, node_tensor(forward, &f->entropy), true));
+    add_with_gradients(node, x, weight, gradient_of(s, node_tensor(forward, &f->logprob), false));
+}
+
+static const Op op_scores = {.name = "token_scores", .run = head_run, .adjoint = scores_adjoint};
+static const Op op_cross_entropy = {.name = "cross_entropy", .run = head_run};
+
+TokenScores token_scores(Scope *s, Tensor *x, Tensor *weight, Tensor *labels) {
+    Node *node = head_node(s, &op_scores, x, weight, labels);
+    Head *h = node->operands;
+    Tensor *entropy = writes(node, h->entropy, new_array(s, 1, x->rows, DTYPE_F32));
+    node_add(node);
+    return (TokenScores){.logprob = node_tensor(node, &h->logprob), .entropy = entropy};
+}
+
+Tensor *cross_entropy(Scope *s, Tensor *x, Tensor *weight, Tensor *labels, Tensor *d_logprob) {
+    Node *node = head_node(s, &op_cross_entropy, x, weight, labels);
+    const Head *h = node->operands;
+    add_with_gradients(node, x, weight, d_logprob);
+    return node_tensor(node, &h->logprob);
+}

@@ -1,0 +1,151 @@
+#include "graph/ops/scan.h"
+
+#include <math.h>
+
+#include "graph/adjoint.h"
+
+static void short_conv_run(Launch *launch, const void *operands) {
+    launch->device->kernels->short_conv(launch, operands);
+}
+
+static void short_conv_backward_run(Launch *launch, const void *operands) {
+    launch->device->kernels->short_conv_backward(launch, operands);
+}
+
+static const Op op_short_conv_backward = {.name = "short_conv_backward", .run = short_conv_backward_run};
+
+static void short_conv_adjoint(Scope *s, const Node *forward) {
+    Node *node = node_like(s, &op_short_conv_backward, forward);
+    ShortConv *c = node->operands;
+    reads_again(node, c->borders);
+    reads_again(node, c->weight);
+    reads_again(node, c->bias);
+    reads_again(node, c->x);
+    reads_gradient(node, c->dy, c->y);
+    gives_gradient(node, c->dx, c->x);
+    gives_gradient(node, c->d_weight, c->weight);
+    gives_gradient(node, c->d_bias, c->bias);
+    node_add(node);
+}
+
+static const Op op_short_conv = {.name = "short_conv", .run = short_conv_run, .adjoint = short_conv_adjoint};
+
+Tensor *short_conv(Scope *s, Tensor *x, Tensor *weight, Tensor *bias, const Batch *batch) {
+    REQUIRE(weight->rows == width(x));
+    const int64_t taps = width(weight);
+    Node *node = NODE_NEW(s, &op_short_conv, ShortConv, .width = (int)taps);
+    ShortConv *c = node->operands;
+    reads_borders(node, &c->borders, batch);
+    reads(node, c->weight, weight);
+    reads(node, c->bias, bias);
+    reads(node, c->x, x);
+    if (taps > 1) updates(node, c->history, cache_tensor(s, "conv_history", batch, taps - 1, width(x), DTYPE_F32));
+    Tensor *y = writes(node, c->y, new_like(s, x));
+    node->flops.per_token = 2.0 * (double)(taps * width(x));
+    node_add(node);
+    return y;
+}
+
+static void gates_run(Launch *launch, const void *operands) {
+    launch->device->kernels->scan_gates(launch, operands);
+}
+
+static void gates_backward_run(Launch *launch, const void *operands) {
+    launch->device->kernels->scan_gates_backward(launch, operands);
+}
+
+static const Op op_gates_backward = {.name = "scan_gates_backward", .run = gates_backward_run};
+
+static void gates_adjoint(Scope *s, const Node *forward) {
+    Node *node = node_like(s, &op_gates_backward, forward);
+    ScanGates *g = node->operands;
+    reads_again(node, g->a_log);
+    reads_again(node, g->dt_bias);
+    reads_again(node, g->raw_decay);
+    reads_again(node, g->raw_beta);
+    reads_gradient(node, g->d_log_decay, g->log_decay);
+    reads_gradient(node, g->d_beta, g->beta);
+    gives_gradient(node, g->d_raw_decay, g->raw_decay);
+    gives_gradient(node, g->d_raw_beta, g->raw_beta);
+    gives_gradient(node, g->d_a_log, g->a_log);
+    gives_gradient(node, g->d_dt_bias, g->dt_bias);
+    node_add(node);
+}
+
+static const Op op_gates = {.name = "scan_gates", .run = gates_run, .adjoint = gates_adjoint};
+
+Gates scan_gates(Scope *s, const GateInputs *inputs) {
+    const int64_t tokens = inputs->raw_decay->rows, heads = width(inputs->a_log);
+    Node *node = NODE_NEW(s, &op_gates, ScanGates, .heads = (int)heads, .lower_bound = inputs->lower_bound,
+                          .step_min = inputs->step_min, .step_max = inputs->step_max > 0 ? inputs->step_max : INFINITY);
+    ScanGates *g = node->operands;
+    reads(node, g->a_log, inputs->a_log);
+    reads(node, g->dt_bias, inputs->dt_bias);
+    reads(node, g->raw_decay, inputs->raw_decay);
+    reads(node, g->raw_beta, inputs->raw_beta);
+    Gates gates;
+    gates.log_decay = writes(node, g->log_decay, new_tensor(s, tokens, width(inputs->raw_decay), DTYPE_F32));
+    gates.beta = writes(node, g->beta, new_tensor(s, tokens, heads, DTYPE_F32));
+    node_add(node);
+    return gates;
+}
+
+static void scan_run(Launch *launch, const void *operands) {
+    launch->device->kernels->scan(launch, operands);
+}
+
+static void scan_backward_run(Launch *launch, const void *operands) {
+    launch->device->kernels->scan_backward(launch, operands);
+}
+
+static const Op op_scan_backward = {.name = "scan_backward", .run = scan_backward_run};
+
+static void scan_adjoint(Scope *s, const Node *forward) {
+    Node *node = node_like(s, &op_scan_backward, forward);
+    Scan *c = node->operands;
+    reads_again(node, c->borders);
+    reads_again(node, c->q);
+    reads_again(node, c->k);
+    reads_again(node, c->v);
+    reads_again(node, c->log_decay);
+    reads_again(node, c->beta);
+    reads_again(node, c->skip);
+    reads_again(node, c->kept);
+    reads_gradient(node, c->d_o, c->o);
+    gives_gradient(node, c->dq, c->q);
+    gives_gradient(node, c->dk, c->k);
+    gives_gradient(node, c->dv, c->v);
+    gives_gradient(node, c->d_log_decay, c->log_decay);
+    gives_gradient(node, c->d_beta, c->beta);
+    gives_gradient(node, c->d_skip, c->skip);
+    node_add(node);
+}
+
+static const Op op_scan = {.name = "scan", .run = scan_run, .adjoint = scan_adjoint};
+
+Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
+    const int64_t heads = width(inputs->gates.beta), value_dim = width(inputs->v) / heads;
+    Node *node =
+        NODE_NEW(s, &op_scan, Scan, .rule = inputs->rule, .key_heads = (int)(width(inputs->k) / inputs->key_dim),
+                 .value_heads = (int)heads, .key_dim = (int)inputs->key_dim, .value_dim = (int)value_dim,
+                 .normalise_qk = inputs->normalise_qk, .bounded_decay = inputs->bounded_decay, .scale = inputs->scale);
+    Scan *c = node->operands;
+    reads_borders(node, &c->borders, batch);
+    reads(node, c->q, inputs->q);
+    reads(node, c->k, inputs->k);
+    reads(node, c->v, inputs->v);
+    reads(node, c->log_decay, inputs->gates.log_decay);
+    reads(node, c->beta, inputs->gates.beta);
+    reads(node, c->skip, inputs->skip);
+    Tensor *state = cache_tensor(s, "state", batch, heads * inputs->key_dim, value_dim, DTYPE_F32);
+    reads(node, c->initial_state, state);
+    updates(node, c->final_state, state);
+    Tensor *o = writes(node, c->o, new_tensor(s, inputs->v->rows, width(inputs->v), inputs->v->dtype));
+    if (s->graph->differentiable) {
+        const size_t bytes = s->graph->params->device->kernels->scan_kept_bytes(c);
+        writes(node, c->kept, new_array(s, 1, max_i64((int64_t)bytes, 1), DTYPE_U8));
+    }
+    node->flops.per_token = 8.0 * (double)(heads * value_dim * value_dim); /* Megatron's, whatever the key size */
+    node_add(node);
+    return o;
+}

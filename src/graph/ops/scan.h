@@ -1,0 +1,32 @@
+/* The operations of the recurrent mixers. Their formulas are in kernels/operands/scan.h. A scope has room for the
+ * cached state of one convolution and one scan. */
+#pragma once
+
+#include "graph/ops/batch.h"
+
+/* Keeps x's sections. `bias` may be NULL. */
+Tensor *short_conv(Scope *s, Tensor *x, Tensor *weight, Tensor *bias, const Batch *batch);
+
+typedef struct Gates {
+    Tensor *log_decay, *beta;
+} Gates;
+
+typedef struct GateInputs {
+    Tensor *raw_decay, *raw_beta, *a_log, *dt_bias;
+    float lower_bound;
+    float step_min, step_max; /* step_max 0: no limit */
+} GateInputs;
+
+Gates scan_gates(Scope *s, const GateInputs *inputs);
+
+typedef struct ScanInputs {
+    ScanRule rule;
+    Tensor *q, *k, *v;
+    Tensor *skip; /* optional */
+    Gates gates;
+    int64_t key_dim;
+    float scale;
+    bool normalise_qk, bounded_decay;
+} ScanInputs;
+
+Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch);

@@ -1,0 +1,147 @@
+#include "graph/params.h"
+
+#include "base/log.h"
+
+static void release_store(void *resource) {
+    ParamStore *store = resource;
+    if (store->memory) store->device->release(store->device, store->memory);
+}
+
+ParamStore *params_new(Arena *arena, Device *device, DType precision) {
+    ParamStore *store = ARENA_NEW(arena, ParamStore);
+    *store = (ParamStore){.arena = arena, .device = device, .precision = precision};
+    store->activations = device->is_host ? DTYPE_F32 : precision;
+    arena_defer(arena, release_store, store);
+    return store;
+}
+
+Param *params_find(const ParamStore *store, const char *name) {
+    for (int64_t i = 0; i < store->list.count; i++) {
+        if (strcmp(store->list.items[i]->name, name) == 0) return store->list.items[i];
+    }
+    return NULL;
+}
+
+Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec) {
+    Param *param = params_find(store, name);
+    if (param) return param;
+    REQUIRE(!store->memory);
+
+    param = ARENA_NEW(store->arena, Param);
+    *param = (Param){.name = arena_strdup(store->arena, name), .spec = *spec, .count = 1};
+    param->spec.rows.items = arena_copy(store->arena, spec->rows.items, (size_t)spec->rows.count * sizeof(Section));
+    for (int i = 0; i < spec->rows.count; i++) param->spec.shape[0] += spec->rows.items[i].size;
+    while (param->rank < MAX_PARAM_RANK && param->spec.shape[param->rank] > 0) {
+        param->count *= param->spec.shape[param->rank++];
+    }
+    REQUIRE(param->rank > 0);
+
+    param->precision = spec->fp32 ? DTYPE_F32 : store->precision;
+    param->dtype = spec->fp32 || spec->as_array || param->rank == 1 ? DTYPE_F32 : store->activations;
+    param->decays = param->rank > 1;
+    LIST_PUSH(store->arena, store->list, param);
+    return param;
+}
+
+int64_t params_count(const ParamStore *store) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < store->list.count; i++) count += store->list.items[i]->count;
+    return count;
+}
+
+/* 0 for an array that takes no memory of its own. */
+static size_t array_bytes(const Param *param, ParamArray array, ParamNeeds needs) {
+    const bool updated = needs == NEED_OPTIMISER && !param->frozen;
+    bool present = updated;
+    if (array == ARRAY_WORKING) present = true;
+    if (array == ARRAY_MASTER) present = updated && param->precision != DTYPE_F32;
+    if (array == ARRAY_GRADIENT) present = needs >= NEED_GRADIENTS && !param->frozen;
+    const size_t element = dtype_size(array == ARRAY_WORKING ? param->dtype : DTYPE_F32);
+    return present ? (size_t)round_up(param->count * (int64_t)element, DEVICE_ALIGNMENT) : 0;
+}
+
+size_t params_bytes(const ParamStore *store, ParamNeeds needs) {
+    size_t bytes = 0;
+    for (ParamArray array = 0; array < PARAM_ARRAYS; array++) {
+        for (int64_t i = 0; i < store->list.count; i++) bytes += array_bytes(store->list.items[i], array, needs);
+    }
+    return bytes;
+}
+
+bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err) {
+    REQUIRE(!store->memory);
+    const size_t total = params_bytes(store, needs);
+    store->memory = total <= store->device->memory_bytes ? store->device->allocate(store->device, total) : NULL;
+    if (!store->memory) {
+        return user_error(err, "the parameters need %s, but %s has %s free.", human_bytes((double)total).text,
+                          store->device->description, human_bytes((double)store->device->memory_bytes).text);
+    }
+    char *next = store->memory;
+    for (ParamArray array = 0; array < PARAM_ARRAYS; array++) {
+        char *start = next;
+        for (int64_t i = 0; i < store->list.count; i++) {
+            Param *param = store->list.items[i];
+            const size_t bytes = array_bytes(param, array, needs);
+            if (bytes > 0) param->arrays[array] = next;
+            if (array == ARRAY_MASTER && param->precision == DTYPE_F32)
+                param->arrays[array] = param->arrays[ARRAY_WORKING];
+            next += bytes;
+        }
+        if (array != ARRAY_GRADIENT) continue;
+        store->gradients = (float *)start;
+        store->gradient_count = (next - start) / (int64_t)sizeof(float);
+    }
+    return true;
+}
+
+WorkingCopy param_working_copy(const Param *param) {
+    void *data = param->precision == DTYPE_F32 ? NULL : param->arrays[ARRAY_WORKING];
+    return (WorkingCopy){.data = data, .dtype = param->dtype, .precision = param->precision};
+}
+
+static char *working_at(const Param *param, int64_t element) {
+    return (char *)param->arrays[ARRAY_WORKING] + (size_t)element * dtype_size(param->dtype);
+}
+
+static void write_rounded(Device *device, Param *param, int64_t first, int64_t count, const float *values) {
+    enum { BLOCK = 4096 };
+    const size_t element = dtype_size(param->dtype);
+    Arena *arena = arena_new();
+    char *rounded = arena_alloc(arena, (size_t)count * element);
+#pragma omp parallel for num_threads(device->threads) if (count > 16L * BLOCK)
+    for (int64_t start = 0; start < count; start += BLOCK) {
+        const int64_t length = min_i64(BLOCK, count - start);
+        float block[BLOCK];
+        for (int64_t i = 0; i < length; i++) block[i] = round_to_dtype(values[start + i], param->precision);
+        floats_to(rounded + (size_t)start * element, param->dtype, block, length);
+    }
+    device->upload(device, working_at(param, first), rounded, (size_t)count * element);
+    arena_free(arena);
+}
+
+void param_write(ParamStore *store, Param *param, ParamArray array, int64_t first, int64_t count, const float *values) {
+    Device *device = store->device;
+    float *destination = param->arrays[array];
+    REQUIRE(array != ARRAY_WORKING && (destination || array == ARRAY_MASTER));
+    if (destination) device->upload(device, destination + first, values, (size_t)count * sizeof(float));
+    if (array == ARRAY_MASTER && param->precision != DTYPE_F32) write_rounded(device, param, first, count, values);
+}
+
+bool param_read(ParamStore *store, const Param *param, ParamArray array, int64_t first, int64_t count, float *values,
+                Error *err) {
+    Device *device = store->device;
+    const float *source = param->arrays[array];
+    REQUIRE(array != ARRAY_WORKING && (source || array == ARRAY_MASTER));
+    if (source) {
+        device->download(device, values, source + first, (size_t)count * sizeof(float));
+        return device->wait(device, err);
+    }
+    const size_t bytes = (size_t)count * dtype_size(param->dtype);
+    Arena *arena = arena_new();
+    void *stored = arena_alloc(arena, bytes);
+    device->download(device, stored, working_at(param, first), bytes);
+    const bool ok = device->wait(device, err);
+    floats_from(values, stored, param->dtype, count);
+    arena_free(arena);
+    return ok;
+}

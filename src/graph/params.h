@@ -1,0 +1,100 @@
+/* Parameters. Each is declared once, by the layer that reads it; casting, initialising, the optimiser, checkpoints and
+ * export all work from that declaration. Every graph of a model shares one store. */
+#pragma once
+
+#include "base/arena.h"
+#include "kernels/kernels.h"
+
+/* A named run of a fused projection's rows, which is a run of its output's columns. A size of 0 means absent. */
+typedef struct Section {
+    const char *name;
+    int64_t size;
+    int64_t heads; /* how many equal parts it has, where files interleave sections by them */
+} Section;
+
+typedef struct Sections {
+    const Section *items;
+    int count;
+} Sections;
+
+typedef enum Init {
+    INIT_NORMAL,
+    INIT_OUTPUT, /* normal, smaller: a projection into the residual stream */
+    INIT_EMBEDDING,
+    INIT_ZEROS,
+    INIT_ONES,
+    INIT_UNIFORM, /* in +-bound */
+    INIT_A_LOG,   /* log of uniform in [1, 16] */
+} Init;
+
+typedef enum ShardAxis { SHARD_NONE, SHARD_ROWS, SHARD_COLUMNS } ShardAxis;
+
+enum { MAX_PARAM_RANK = 3 };
+
+typedef struct ParamSpec {
+    int64_t shape[MAX_PARAM_RANK]; /* global; with sections, leave shape[0] out */
+    Sections rows;
+    const char *interleave; /* Megatron's files alternate the sections, once for each head of this one */
+    ShardAxis shard;        /* under tensor parallelism; rows go section by section */
+    Init init;
+    float bound;
+    bool fp32;     /* keeps every bit at any precision */
+    bool as_array; /* kernels read it as an fp32 array, as they do every vector, and not in a product */
+} ParamSpec;
+
+/* The flat arrays that a parameter can have. All but the working copy are fp32. */
+typedef enum ParamArray {
+    ARRAY_WORKING, /* what the layers read; the master itself if nothing is rounded */
+    ARRAY_MASTER,
+    ARRAY_GRADIENT,
+    ARRAY_FIRST_MOMENT,
+    ARRAY_SECOND_MOMENT,
+    PARAM_ARRAYS,
+} ParamArray;
+
+typedef struct Param {
+    const char *name; /* Megatron's */
+    ParamSpec spec;
+    int rank;
+    int64_t count;
+    DType precision; /* of the working copy's values */
+    DType dtype;     /* of the working copy's storage */
+    bool decays;
+    bool frozen; /* it gets no adjoint, gradient or optimiser state */
+    void *arrays[PARAM_ARRAYS];
+} Param;
+
+typedef enum ParamNeeds { NEED_WEIGHTS, NEED_GRADIENTS, NEED_OPTIMISER } ParamNeeds;
+
+typedef struct ParamStore {
+    Arena *arena;
+    Device *device;
+    DType precision;
+    DType activations;  /* the precision, or fp32 on a host */
+    LIST(Param *) list; /* in the order of declaration */
+    void *memory;
+    float *gradients; /* all of them, end to end, with zeros in the gaps */
+    int64_t gradient_count;
+} ParamStore;
+
+/* The store's device memory is released with `arena`. */
+ParamStore *params_new(Arena *arena, Device *device, DType precision);
+
+/* Returns the parameter of that name, declaring it the first time. */
+Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec);
+Param *params_find(const ParamStore *store, const char *name);
+
+int64_t params_count(const ParamStore *store);
+size_t params_bytes(const ParamStore *store, ParamNeeds needs);
+
+/* Once, after the last declaration. Every array starts as zeros. */
+bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err);
+
+/* Copy elements [first, first + count) of an array from and to the host. For ARRAY_MASTER they keep the working copy in
+ * step, and serve a parameter that has only that copy. */
+void param_write(ParamStore *store, Param *param, ParamArray array, int64_t first, int64_t count, const float *values);
+bool param_read(ParamStore *store, const Param *param, ParamArray array, int64_t first, int64_t count, float *values,
+                Error *err);
+
+/* For the kernels that refresh it from the master. */
+WorkingCopy param_working_copy(const Param *param);

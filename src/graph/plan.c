@@ -1,0 +1,83 @@
+#include "graph/plan.h"
+
+#include <stdlib.h>
+
+#include "graph/node.h"
+
+static void measure_scratch(Graph *graph) {
+    Scope *root = scope_root(graph);
+    for (int64_t i = 0; i < graph->nodes.count; i++) {
+        Node *node = graph->nodes.items[i];
+        Launch launch = {.device = graph->params->device, .measuring = true, .scratch = MEASURING_ADDRESS};
+        node->op->run(&launch, node->operands);
+        if (launch.scratch_used > 0) node->scratch = new_array(root, 1, (int64_t)launch.scratch_used, DTYPE_U8);
+    }
+}
+
+static void note_use(Tensor *base, int64_t node) {
+    base->first_use = min_i64(base->first_use, node);
+    base->last_use = max_i64(base->last_use, node);
+}
+
+static void find_lifetimes(Graph *graph) {
+    for (int64_t i = 0; i < graph->tensors.count; i++) {
+        Tensor *x = graph->tensors.items[i];
+        const bool always = x->storage == STORAGE_PINNED;
+        x->first_use = always ? 0 : graph->nodes.count;
+        x->last_use = always ? graph->nodes.count : -1;
+    }
+    for (int64_t i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph->nodes.items[i];
+        for (int64_t b = 0; b < node->bindings.count; b++) note_use(node->bindings.items[b].tensor->base, i);
+        if (node->scratch) note_use(node->scratch, i);
+    }
+}
+
+static size_t padded_bytes(const Tensor *x) {
+    return (size_t)round_up((int64_t)tensor_bytes(x), DEVICE_ALIGNMENT);
+}
+
+/* The longest-lived go first. What the backward pass reads nests like a stack, so it packs without gaps, and the
+ * short-lived tensors then fill in above it. */
+static int placement_order(const void *left, const void *right) {
+    const Tensor *a = *(Tensor *const *)left, *b = *(Tensor *const *)right;
+    const int64_t life_a = a->last_use - a->first_use, life_b = b->last_use - b->first_use;
+    if (life_a != life_b) return life_a > life_b ? -1 : 1;
+    if (padded_bytes(a) != padded_bytes(b)) return padded_bytes(a) > padded_bytes(b) ? -1 : 1;
+    return (a->first_use > b->first_use) - (a->first_use < b->first_use);
+}
+
+/* The lowest offset at which `x` meets none of `placed`, which is sorted by offset. */
+static size_t lowest_gap(const Tensor *x, Tensor *const *placed, int64_t count) {
+    size_t offset = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const Tensor *other = placed[i];
+        if (other->last_use < x->first_use || other->first_use > x->last_use) continue;
+        if (other->offset >= offset + padded_bytes(x)) break;
+        if (other->offset + padded_bytes(other) > offset) offset = other->offset + padded_bytes(other);
+    }
+    return offset;
+}
+
+size_t graph_plan(Graph *graph) {
+    measure_scratch(graph);
+    find_lifetimes(graph);
+    Tensor **order = ARENA_ARRAY(graph->arena, Tensor *, graph->tensors.count);
+    int64_t count = 0;
+    for (int64_t i = 0; i < graph->tensors.count; i++) {
+        Tensor *x = graph->tensors.items[i];
+        if ((x->storage == STORAGE_PLANNED || x->storage == STORAGE_PINNED) && x->last_use >= 0) order[count++] = x;
+    }
+    qsort(order, (size_t)count, sizeof(Tensor *), placement_order);
+
+    size_t total = 0;
+    for (int64_t i = 0; i < count; i++) {
+        Tensor *x = order[i];
+        x->offset = lowest_gap(x, order, i);
+        if (x->offset + padded_bytes(x) > total) total = x->offset + padded_bytes(x);
+        int64_t place = i;
+        for (; place > 0 && order[place - 1]->offset > x->offset; place--) order[place] = order[place - 1];
+        order[place] = x;
+    }
+    return total;
+}

@@ -1,0 +1,136 @@
+#include "graph/program.h"
+
+#include "base/log.h"
+#include "graph/adjoint.h"
+#include "graph/plan.h"
+
+static void release_workspace(void *resource) {
+    Workspace *workspace = resource;
+    if (workspace->memory) workspace->device->release(workspace->device, workspace->memory);
+    workspace->memory = NULL;
+    workspace->bytes = 0;
+}
+
+Workspace *workspace_new(Arena *arena, Device *device) {
+    Workspace *workspace = ARENA_NEW(arena, Workspace);
+    workspace->device = device;
+    arena_defer(arena, release_workspace, workspace);
+    return workspace;
+}
+
+static bool workspace_reserve(Workspace *workspace, size_t bytes, Error *err) {
+    if (bytes <= workspace->bytes) return true;
+    Device *device = workspace->device;
+    if (!device->wait(device, err)) return false;
+    release_workspace(workspace);
+    workspace->memory = bytes <= device->memory_bytes ? device->allocate(device, bytes) : NULL;
+    if (!workspace->memory) {
+        return user_error(err, "%s has no room for %s of activations.\nUse fewer tokens at a time.",
+                          device->description, human_bytes((double)bytes).text);
+    }
+    workspace->bytes = bytes;
+    return true;
+}
+
+static Device *device_of(const Program *program) {
+    return program->graph->params->device;
+}
+
+static void release_recordings(void *resource) {
+    Program *program = resource;
+    Device *device = device_of(program);
+    for (Direction direction = 0; direction < DIRECTIONS; direction++) {
+        if (program->recordings[direction]) device->release_recording(device, program->recordings[direction]);
+        program->recordings[direction] = NULL;
+    }
+}
+
+static size_t buffer_bytes(const Graph *graph) {
+    size_t total = 0;
+    for (int64_t b = 0; b < graph->buffers->list.count; b++) {
+        const Buffer *buffer = graph->buffers->list.items[b];
+        bool used = false;
+        for (int64_t i = 0; i < graph->tensors.count && !used; i++) used = graph->tensors.items[i]->buffer == buffer;
+        if (used) total += buffer->bytes;
+    }
+    return total;
+}
+
+Program *program_compile(Graph *graph) {
+    graph_finish(graph);
+    Program *program = ARENA_NEW(graph->arena, Program);
+    *program = (Program){.graph = graph, .workspace_bytes = graph_plan(graph), .buffer_bytes = buffer_bytes(graph)};
+    arena_defer(graph->arena, release_recordings, program);
+    return program;
+}
+
+static char *base_address(const Program *program, const Tensor *base) {
+    char *address = program->memory + base->offset;
+    if (base->storage == STORAGE_PARAM) address = base->param->arrays[base->array];
+    if (base->storage == STORAGE_BUFFER) address = base->buffer->memory;
+    REQUIRE(address);
+    return address;
+}
+
+bool program_load(Program *program, Workspace *workspace, Error *err) {
+    if (!workspace_reserve(workspace, program->workspace_bytes, err)) return false;
+    if (program->memory == workspace->memory) return true;
+    const Graph *graph = program->graph;
+    for (int64_t i = 0; i < graph->tensors.count; i++) {
+        Buffer *buffer = graph->tensors.items[i]->buffer;
+        if (buffer && !buffer_allocate(graph->buffers, buffer, err)) return false;
+    }
+    release_recordings(program);
+    program->memory = workspace->memory;
+    for (int64_t i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph->nodes.items[i];
+        for (int64_t b = 0; b < node->bindings.count; b++) {
+            const Binding *binding = &node->bindings.items[b];
+            binding_set(node, binding, base_address(program, binding->tensor->base));
+        }
+    }
+    return true;
+}
+
+static void launch_nodes(const Program *program, int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; i++) {
+        const Node *node = program->graph->nodes.items[i];
+        Launch launch = {.device = device_of(program)};
+        if (node->scratch) launch.scratch = base_address(program, node->scratch);
+        node->op->run(&launch, node->operands);
+        REQUIRE(launch.scratch_used <= (node->scratch ? tensor_bytes(node->scratch) : 0));
+    }
+}
+
+void program_run(Program *program, Direction direction) {
+    REQUIRE(program->memory);
+    Device *device = device_of(program);
+    const Graph *graph = program->graph;
+    const int64_t first = direction == FORWARD ? 0 : graph->forward_nodes;
+    const int64_t end = direction == FORWARD ? graph->forward_nodes : graph->nodes.count;
+    if (!device->record) {
+        launch_nodes(program, first, end);
+        return;
+    }
+    if (!program->recordings[direction]) {
+        device->record(device);
+        launch_nodes(program, first, end);
+        program->recordings[direction] = device->finish_recording(device);
+    }
+    if (program->recordings[direction]) device->replay(device, program->recordings[direction]);
+}
+
+void *program_address(const Program *program, const Tensor *x) {
+    REQUIRE(program->memory && x->storage == STORAGE_PINNED);
+    return base_address(program, x);
+}
+
+void program_upload(const Program *program, const Tensor *x, const void *host, size_t bytes) {
+    REQUIRE(bytes <= tensor_bytes(x));
+    device_of(program)->upload(device_of(program), program_address(program, x), host, bytes);
+}
+
+void program_download(const Program *program, void *host, const Tensor *x, size_t bytes) {
+    REQUIRE(bytes <= tensor_bytes(x));
+    device_of(program)->download(device_of(program), host, program_address(program, x), bytes);
+}

@@ -1,0 +1,39 @@
+/* The executor: a finished graph, planned and bound to memory. Running it allocates nothing and waits for nothing,
+ * and on a GPU it is replayed as one recording. */
+#pragma once
+
+#include "graph/graph.h"
+
+/* The memory of activations. The programs of a model take turns in one, so a run may overwrite another's tensors. */
+typedef struct Workspace {
+    Device *device;
+    char *memory;
+    size_t bytes;
+} Workspace;
+
+typedef enum Direction { FORWARD, BACKWARD, DIRECTIONS } Direction;
+
+typedef struct Program {
+    Graph *graph;
+    size_t workspace_bytes, buffer_bytes;
+    char *memory; /* what its nodes are bound to */
+    Recording *recordings[DIRECTIONS];
+} Program;
+
+/* The workspace's device memory is released with `arena`. */
+Workspace *workspace_new(Arena *arena, Device *device);
+
+/* Differentiates and plans `graph`, without touching the device. The result lives as long as the graph. */
+Program *program_compile(Graph *graph);
+
+/* Gets a program ready to run: allocates its buffers, and grows the workspace if need be, which unloads the others.
+ * It costs nothing if the program is loaded already. */
+bool program_load(Program *program, Workspace *workspace, Error *err);
+
+/* Queues a pass. The device's `wait` reports any failure. */
+void program_run(Program *program, Direction direction);
+
+/* The address of a pinned tensor; and queued copies of its first `bytes`. */
+void *program_address(const Program *program, const Tensor *x);
+void program_upload(const Program *program, const Tensor *x, const void *host, size_t bytes);
+void program_download(const Program *program, void *host, const Tensor *x, size_t bytes);
