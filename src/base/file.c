@@ -144,3 +144,30 @@ bool file_write(const char *path, const void *data, size_t size, Error *err) {
     arena_free(arena);
     return ok;
 }
+
+static void output_directory_discard(void *resource) {
+    const OutputDirectory *output = resource;
+    Error ignored;
+    path_remove(output->temporary_path, &ignored);
+}
+
+OutputDirectory *output_directory_open(Arena *arena, const char *path, Error *err) {
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/') length--;
+    OutputDirectory *output = ARENA_NEW(arena, OutputDirectory);
+    output->path = arena_strndup(arena, path, length);
+    output->temporary_path = arena_printf(arena, "%s.braid-partial", output->path);
+    output->replaced_path = arena_printf(arena, "%s.braid-replaced", output->path);
+    if (!path_remove(output->temporary_path, err) || !directory_create(output->temporary_path, err)) return NULL;
+    arena_defer(arena, output_directory_discard, output);
+    return output;
+}
+
+bool output_directory_commit(OutputDirectory *output, Error *err) {
+    if (path_exists(output->path)) {
+        if (!path_remove(output->replaced_path, err)) return false;
+        if (rename(output->path, output->replaced_path) != 0) return errno_error(err, "replace", output->path);
+    }
+    if (rename(output->temporary_path, output->path) != 0) return errno_error(err, "write", output->path);
+    return path_remove(output->replaced_path, err);
+}

@@ -47,3 +47,15 @@ bool output_commit(Output *output, Error *err);
 
 /* Writes a whole file through an Output. */
 bool file_write(const char *path, const void *data, size_t size, Error *err);
+
+/* A directory being filled under a temporary name. Unless it is committed before `arena` is freed, it leaves no trace.
+ */
+typedef struct OutputDirectory {
+    const char *path, *temporary_path;
+    const char *replaced_path; /* where what was at `path` waits to be removed */
+} OutputDirectory;
+
+OutputDirectory *output_directory_open(Arena *arena, const char *path, Error *err);
+
+/* Gives the directory its name, in place of whatever had it. */
+bool output_directory_commit(OutputDirectory *output, Error *err);

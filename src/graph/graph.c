@@ -28,6 +28,13 @@ Scope *scope_transient(const Scope *s, bool transient) {
     return copy;
 }
 
+Scope *scope_part(const Scope *s, const char *part) {
+    const StringList *parts = &s->graph->recomputed_parts;
+    bool listed = false;
+    for (int64_t i = 0; i < parts->count; i++) listed |= strcmp(parts->items[i], part) == 0;
+    return scope_transient(s, listed);
+}
+
 Scope *scope_child(const Scope *s, const char *name) {
     Scope *child = scope_transient(s, false);
     child->prefix = arena_printf(s->graph->arena, "%s%s.", s->prefix, name);

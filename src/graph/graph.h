@@ -2,6 +2,7 @@
  * backward pass (adjoint.h), the memory plan (plan.h) and the FLOP count follow from them. */
 #pragma once
 
+#include "base/file.h"
 #include "graph/buffers.h"
 #include "graph/params.h"
 
@@ -47,8 +48,9 @@ typedef struct Graph {
     Arena *arena;
     ParamStore *params;
     BufferStore *buffers;
-    bool differentiable; /* a backward pass will follow */
-    LIST(Node *) nodes;  /* in the order in which they run */
+    bool differentiable;         /* a backward pass will follow */
+    StringList recomputed_parts; /* see scope_part */
+    LIST(Node *) nodes;          /* in the order in which they run */
     int64_t forward_nodes;
     LIST(Tensor *) tensors; /* the bases */
 } Graph;
@@ -66,6 +68,7 @@ Flops graph_flops(const Graph *graph);
 Scope *scope_root(Graph *graph);
 Scope *scope_child(const Scope *s, const char *name);
 Scope *scope_transient(const Scope *s, bool transient); /* transient if `s` is, or if asked */
+Scope *scope_part(const Scope *s, const char *part);    /* transient if the graph recomputes parts of that name */
 const char *scope_name(const Scope *s, const char *name);
 
 /* An activation, whose rows may be padded; and a tensor without padding, for kernels that take a plain array. */

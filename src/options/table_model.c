@@ -1,13 +1,106 @@
-/* The options that describe a model. */
+/* The options that describe a model. Megatron's defaults describe GPT-2, and braid keeps them. */
 #include "options/table.h"
 
-static const Option shape[] = {
-    {"hybrid-layer-pattern", OPTION_TEXT, NULL, "The layers, a letter each", .placeholder = "PATTERN",
-     .aliases = "hybrid-override-pattern"},
-    {"hidden-size", OPTION_INT, NULL, "The width of the residual stream", .range = RANGE_SIZE},
+enum { SHAPE = TRAIT_MODEL | TRAIT_SHAPE };
+
+#define RANGE_WIDTH "[1, 1048576]"
+#define RANGE_HEADS "[1, 8192]"
+#define RANGE_HEAD_SIZE "[1, 1024]"
+
+static const Option stack[] = {
+    {"hybrid-layer-pattern", OPTION_TEXT, NULL, "The layers, a letter each: G Gated DeltaNet, * attention, - MLP",
+     .placeholder = "PATTERN", .aliases = "hybrid-override-pattern"},
+    {"num-layers", OPTION_INT, NULL, "Without a pattern: this many blocks of attention and an MLP",
+     .range = "[1, 4096]"},
+    {"hidden-size", OPTION_INT, NULL, "The width of the residual stream", .range = RANGE_WIDTH},
+    {"make-vocab-size-divisible-by", OPTION_INT, "128", "Pad a new model's vocabulary to a multiple of this",
+     .range = RANGE_WIDTH, .traits = TRAIT_NONE},
+    {"padded-vocab-size", OPTION_INT, NULL, "The embedding's rows; by default the vocabulary, padded",
+     .range = RANGE_SIZE},
+    {"untie-embeddings-and-output-weights", OPTION_SWITCH, NULL, "Give the output layer weights of its own"},
+    {"normalization", OPTION_TEXT, "LayerNorm", "The kind of norm", .choices = "LayerNorm RMSNorm"},
+    {"norm-epsilon", OPTION_NUMBER, "1e-5", "Added to a norm's mean square", .range = RANGE_POSITIVE,
+     .aliases = "layernorm-epsilon"},
+    {"apply-layernorm-1p", OPTION_SWITCH, NULL, "A norm's gain is 1 + its weight"},
+    {"disable-bias-linear", OPTION_SWITCH, NULL,
+     "No biases in attention and MLPs, but for those that --add flags name"},
+    {"add-qkv-bias", OPTION_SWITCH, NULL, "Biases on attention's input projection"},
+    {"add-attention-output-bias", OPTION_SWITCH, NULL, "A bias on attention's output projection"},
+    {"add-mlp-bias", OPTION_SWITCH, NULL, "Biases in the MLPs"},
+    {"fp32-residual-connection", OPTION_SWITCH, NULL, "Keep the residual stream in float32", .traits = TRAIT_MODEL},
+    {"hidden-dropout", OPTION_NUMBER, "0.1", "Dropout after the embedding and each layer", .range = RANGE_BELOW_ONE,
+     .traits = TRAIT_MODEL},
+    {"init-method-std", OPTION_NUMBER, "0.02", "The standard deviation of fresh weights", .range = RANGE_NOT_NEGATIVE,
+     .traits = TRAIT_MODEL},
+    {"embedding-init-method-std", OPTION_NUMBER, NULL, "The same for embeddings; by default --init-method-std",
+     .range = RANGE_NOT_NEGATIVE, .traits = TRAIT_MODEL},
+};
+
+static const Option mlp[] = {
+    {"ffn-hidden-size", OPTION_INT, NULL, "The inner width; by default 4 times --hidden-size, or 8/3 with --swiglu",
+     .range = RANGE_WIDTH},
+    {"swiglu", OPTION_SWITCH, NULL, "A gated MLP with SiLU, in place of GELU"},
+    {"squared-relu", OPTION_SWITCH, NULL, "Squared ReLU in place of GELU"},
+    {"activation-func-clamp-value", OPTION_NUMBER, NULL, "Clamp both halves of SwiGLU's input to this",
+     .range = RANGE_POSITIVE},
+};
+
+static const Option attention[] = {
+    {"num-attention-heads", OPTION_INT, NULL, "Query heads", .range = RANGE_HEADS},
+    {"kv-channels", OPTION_INT, NULL, "The size of a head; by default --hidden-size over the heads",
+     .range = RANGE_HEAD_SIZE},
+    {"group-query-attention", OPTION_SWITCH, NULL, "Share keys and values between query heads", .traits = TRAIT_MODEL},
+    {"num-query-groups", OPTION_INT, "1", "Key and value heads, with --group-query-attention", .range = RANGE_HEADS},
+    {"qk-layernorm", OPTION_SWITCH, NULL, "A norm on each head of the queries and keys"},
+    {"attention-output-gate", OPTION_SWITCH, NULL, "A sigmoid gate on attention's output"},
+    {"attention-dropout", OPTION_NUMBER, "0.1", "Dropout of attention's weights", .range = RANGE_BELOW_ONE,
+     .traits = TRAIT_MODEL},
+};
+
+static const Option positions[] = {
+    {"position-embedding-type", OPTION_TEXT, "learned_absolute", "How attention knows positions",
+     .choices = "learned_absolute rope yarn none"},
+    {"max-position-embeddings", OPTION_INT, NULL, "The longest sequence that the model is for; by default --seq-length",
+     .range = RANGE_SIZE, .traits = TRAIT_MODEL},
+    {"rotary-base", OPTION_NUMBER, "10000", "The base of the rotary frequencies", .range = "(1, inf)"},
+    {"rotary-percent", OPTION_NUMBER, "1", "The share of a head's channels that turn", .range = "(0, 1]"},
+    {"rotary-interleaved", OPTION_SWITCH, NULL, "Turn neighbouring channels together, not the two halves"},
+    {"rotary-seq-len-interpolation-factor", OPTION_NUMBER, "1", "Divide positions by this", .range = "[1, inf)"},
+    {"use-rope-scaling", OPTION_SWITCH, NULL, "Scale the frequencies as Llama 3 does"},
+    {"rope-scaling-factor", OPTION_NUMBER, "8", "Llama 3: by how much low frequencies are slowed",
+     .range = RANGE_POSITIVE},
+    {"rope-low-freq-factor", OPTION_NUMBER, "1", "Llama 3: pairs with fewer turns are slowed fully",
+     .range = RANGE_POSITIVE},
+    {"rope-high-freq-factor", OPTION_NUMBER, "4", "Llama 3: pairs with more turns are not slowed",
+     .range = RANGE_POSITIVE},
+    {"original-max-position-embeddings", OPTION_INT, NULL,
+     "The length before scaling; by default 8192 for Llama 3's and 4096 for YaRN", .range = RANGE_SIZE,
+     .aliases = "yarn-original-max-position-embeddings"},
+    {"rotary-scaling-factor", OPTION_NUMBER, "1", "YaRN: by how much the context is stretched",
+     .range = RANGE_POSITIVE},
+    {"yarn-beta-fast", OPTION_NUMBER, "32", "YaRN: pairs with more turns are not slowed", .range = RANGE_POSITIVE},
+    {"yarn-beta-slow", OPTION_NUMBER, "1", "YaRN: pairs with fewer turns are slowed fully", .range = RANGE_POSITIVE},
+    {"yarn-no-truncate", OPTION_SWITCH, NULL, "YaRN: do not round the ends of the ramp to whole pairs"},
+    {"mscale", OPTION_NUMBER, "1", "YaRN: the weight of the correction to magnitudes", .range = RANGE_NOT_NEGATIVE},
+    {"mscale-all-dim", OPTION_NUMBER, "0", "YaRN: the same, in the divisor", .range = RANGE_NOT_NEGATIVE},
+    {"yarn-attention-factor", OPTION_NUMBER, NULL, "YaRN: the magnitude itself, in place of the two above",
+     .range = RANGE_POSITIVE},
+};
+
+static const Option delta[] = {
+    {"linear-num-key-heads", OPTION_INT, "16", "Query and key heads", .range = RANGE_HEADS},
+    {"linear-num-value-heads", OPTION_INT, "32", "Value heads, a multiple of the key heads", .range = RANGE_HEADS},
+    {"linear-key-head-dim", OPTION_INT, "128", "The size of a key head", .range = RANGE_HEAD_SIZE},
+    {"linear-value-head-dim", OPTION_INT, "128", "The size of a value head", .range = RANGE_HEAD_SIZE},
+    {"linear-conv-kernel-dim", OPTION_INT, "4", "The width of the short convolution", .range = "[1, 16]"},
+    {"linear-plain-out-norm", OPTION_SWITCH, NULL, "Exempt the output norm from --apply-layernorm-1p, as Qwen3.5 does"},
 };
 
 const OptionTopic model_topics[] = {
-    {"Model", shape, COUNT(shape), COMMANDS_WITH_MODEL, TRAIT_MODEL | TRAIT_SHAPE},
+    {"Model", stack, COUNT(stack), COMMANDS_WITH_MODEL, SHAPE},
+    {"MLP", mlp, COUNT(mlp), COMMANDS_WITH_MODEL, SHAPE},
+    {"Attention", attention, COUNT(attention), COMMANDS_WITH_MODEL, SHAPE},
+    {"Positions", positions, COUNT(positions), COMMANDS_WITH_MODEL, SHAPE},
+    {"Gated DeltaNet", delta, COUNT(delta), COMMANDS_WITH_MODEL, SHAPE},
     {0},
 };

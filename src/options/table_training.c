@@ -1,12 +1,100 @@
 /* The options of a training run. */
 #include "options/table.h"
 
+#define RANGE_COUNT "[1, 1e15]"
+#define RANGE_COUNT_OR_ZERO "[0, 1e15]"
+
+static const Option length[] = {
+    {"micro-batch-size", OPTION_INT, "1", "Rows in one forward and backward pass", .range = RANGE_SIZE,
+     .commands = COMMANDS_TRAINING | COMMAND_SCORE, .traits = TRAIT_NONE},
+    {"global-batch-size", OPTION_INT, NULL, "Rows in a step; by default --micro-batch-size", .range = RANGE_SIZE},
+    {"step-batch-size-schedule", OPTION_TEXT, NULL, "Rows in a step, from each count of tokens on: \"0:768 250B:1536\"",
+     .placeholder = "LIST"},
+    {"train-iters", OPTION_INT, NULL, "The number of steps; by default one pass over the data", .range = RANGE_SIZE,
+     .traits = TRAIT_NONE},
+    {"train-samples", OPTION_INT, NULL, "The run's length in rows, in place of --train-iters", .range = RANGE_COUNT,
+     .traits = TRAIT_NONE},
+};
+
 static const Option optimiser[] = {
-    {"lr", OPTION_NUMBER, NULL, "The peak learning rate", .range = RANGE_NOT_NEGATIVE},
-    {"train-iters", OPTION_INT, NULL, "The number of steps", .range = RANGE_SIZE},
+    {"optimizer", OPTION_TEXT, "adam", "The optimiser; adam is AdamW", .choices = "adam"},
+    {"adam-beta1", OPTION_NUMBER, "0.9", "The decay of the gradient's average", .range = RANGE_BELOW_ONE},
+    {"adam-beta2", OPTION_NUMBER, "0.999", "The decay of its square's average", .range = RANGE_BELOW_ONE},
+    {"adam-eps", OPTION_NUMBER, "1e-8", "Added to the divisor", .range = RANGE_POSITIVE},
+    {"clip-grad", OPTION_NUMBER, "1", "The largest norm of the gradient; 0 is no clipping",
+     .range = RANGE_NOT_NEGATIVE},
+    {"weight-decay", OPTION_NUMBER, "0.01", "Of matrices, not of vectors", .range = RANGE_NOT_NEGATIVE},
+    {"weight-decay-incr-style", OPTION_TEXT, "constant", "How weight decay changes over the run",
+     .choices = "constant linear cosine"},
+    {"start-weight-decay", OPTION_NUMBER, NULL, "Where it starts, if it changes", .range = RANGE_NOT_NEGATIVE},
+    {"end-weight-decay", OPTION_NUMBER, NULL, "Where it ends", .range = RANGE_NOT_NEGATIVE},
+    {"loss-scale", OPTION_NUMBER, NULL, "With --fp16, a fixed loss scale; by default it adapts",
+     .range = RANGE_POSITIVE},
+    {"initial-loss-scale", OPTION_NUMBER, "4294967296", "Where an adapting scale starts", .range = RANGE_POSITIVE},
+    {"min-loss-scale", OPTION_NUMBER, "1", "Its floor", .range = RANGE_POSITIVE},
+    {"loss-scale-window", OPTION_INT, "1000", "It doubles after this many good steps", .range = RANGE_SIZE},
+    {"hysteresis", OPTION_INT, "2", "It halves from this many overflows on", .range = RANGE_SIZE},
+};
+
+static const Option schedule[] = {
+    {"lr", OPTION_NUMBER, NULL, "The peak learning rate; 1e-5 by default when fine-tuning",
+     .range = RANGE_NOT_NEGATIVE},
+    {"min-lr", OPTION_NUMBER, "0", "The rate after the decay", .range = RANGE_NOT_NEGATIVE},
+    {"lr-decay-style", OPTION_TEXT, "linear", "The shape of the decay",
+     .choices = "constant linear cosine inverse-square-root WSD"},
+    {"lr-decay-iters", OPTION_INT, NULL, "The step at which the decay ends; by default the last", .range = RANGE_SIZE},
+    {"lr-decay-samples", OPTION_INT, NULL, "The same in rows", .range = RANGE_COUNT},
+    {"lr-warmup-iters", OPTION_INT, NULL, "Steps of linear warm-up", .range = RANGE_SIZE_OR_ZERO},
+    {"lr-warmup-samples", OPTION_INT, NULL, "The same in rows", .range = RANGE_COUNT_OR_ZERO},
+    {"lr-warmup-fraction", OPTION_NUMBER, NULL, "The same as a share of the decay's end", .range = RANGE_BELOW_ONE},
+    {"lr-warmup-init", OPTION_NUMBER, "0", "The rate at which the warm-up starts", .range = RANGE_NOT_NEGATIVE},
+    {"lr-wsd-decay-iters", OPTION_INT, NULL, "WSD: the steps of its final decay", .range = RANGE_SIZE},
+    {"lr-wsd-decay-samples", OPTION_INT, NULL, "The same in rows", .range = RANGE_COUNT},
+    {"lr-wsd-decay-style", OPTION_TEXT, "exponential", "WSD: the shape of that decay",
+     .choices = "exponential linear cosine minus_sqrt"},
+};
+
+static const Option memory[] = {
+    {"recompute-granularity", OPTION_TEXT, NULL, "Compute activations again in the backward pass, to save memory",
+     .choices = "full selective"},
+    {"recompute-method", OPTION_TEXT, "uniform", "full: every run of layers, or only the leading layers",
+     .choices = "uniform block"},
+    {"recompute-num-layers", OPTION_INT, "1", "full: the layers in a run, or the leading layers", .range = "[1, 4096]"},
+    {"recompute-modules", OPTION_LIST, "core_attn", "selective: the parts to compute again",
+     .choices = "core_attn layernorm mlp gdn gdn_norm_out"},
+    {"recompute-activations", OPTION_SWITCH, NULL, "The same as --recompute-granularity selective"},
+};
+
+static const Option saving[] = {
+    {"save", OPTION_TEXT, NULL, "The run's directory: metrics, checkpoints and at the end hf/", .placeholder = "DIR"},
+    {"save-interval", OPTION_INT, NULL, "Steps between checkpoints; there is always one at the end",
+     .range = RANGE_SIZE},
+    {"keep-last", OPTION_INT, NULL, "Remove all but this many of the run's checkpoints", .range = RANGE_SIZE},
+    {"exit-interval", OPTION_INT, NULL, "Save and stop at a step that is a multiple of this", .range = RANGE_SIZE},
+    {"load", OPTION_TEXT, NULL, "Go on from this run's checkpoint, unless --save has one", .placeholder = "DIR"},
+    {"finetune", OPTION_SWITCH, NULL, "Take only the weights of --load, and start at step 0"},
+    {"allow-data-change", OPTION_SWITCH, NULL, "Resume although the data has changed"},
+    {"override-opt-param-scheduler", OPTION_SWITCH, NULL, "Resume although the optimiser or schedule has changed",
+     .aliases = "override-opt_param-scheduler"},
+};
+
+static const Option reports[] = {
+    {"metrics-file", OPTION_TEXT, NULL, "A JSON line for each step; by default metrics.jsonl in --save",
+     .placeholder = "FILE"},
+    {"log-interval", OPTION_INT, "100", "Steps between lines of the log, when it is not a terminal",
+     .range = RANGE_SIZE},
+    {"eval-interval", OPTION_INT, NULL, "Steps between validations; there is then one at the end too",
+     .range = RANGE_SIZE},
+    {"eval-iters", OPTION_INT, "100", "Batches in a validation; by default no more than the validation data holds",
+     .range = RANGE_SIZE_OR_ZERO},
 };
 
 const OptionTopic training_topics[] = {
-    {"Optimiser and schedule", optimiser, COUNT(optimiser), COMMANDS_TRAINING, TRAIT_RUN},
+    {"Batches and length", length, COUNT(length), COMMANDS_TRAINING, TRAIT_RUN},
+    {"Optimiser", optimiser, COUNT(optimiser), COMMANDS_TRAINING, TRAIT_RUN},
+    {"Learning rate", schedule, COUNT(schedule), COMMANDS_TRAINING, TRAIT_RUN},
+    {"Memory", memory, COUNT(memory), COMMANDS_TRAINING | COMMAND_SCORE},
+    {"Saving and resuming", saving, COUNT(saving), COMMANDS_TRAINING},
+    {"Reports", reports, COUNT(reports), COMMANDS_TRAINING},
     {0},
 };

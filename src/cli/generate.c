@@ -1,0 +1,120 @@
+#include "cli/commands.h"
+#include "cli/output.h"
+#include "data/records.h"
+#include "generate/generator.h"
+
+typedef LIST(Completion) Completions;
+
+/* Prints completions in their order: text as it comes for the first unfinished one, and JSON when one is whole. */
+typedef struct Printer {
+    Arena *arena;
+    const Tokenizer *tokenizer;
+    const Completions *completions;
+    bool json;
+    int64_t current, tokens_shown;
+    TextDecoder decoder;
+} Printer;
+
+static Bytes new_text(Printer *printer, const Completion *c) {
+    const int64_t first = printer->tokens_shown;
+    printer->tokens_shown = c->tokens.count - c->ended;
+    const int32_t *ids = c->tokens.count > 0 ? c->tokens.items + first : NULL;
+    return tokenizer_decode(printer->tokenizer, printer->arena, &printer->decoder, ids, printer->tokens_shown - first,
+                            c->finished);
+}
+
+static void print_as_json(Printer *printer, const Completion *c) {
+    Json *line = json_object_new_object();
+    json_object_object_add(line, "input_ids", json_of_ids(c->prompt, c->prompt_length));
+    json_object_object_add(line, "output_ids", json_of_ids(c->tokens.items, c->tokens.count));
+    json_object_object_add(line, "logprobs", json_of_floats(c->logprobs.items, c->logprobs.count));
+    if (printer->tokenizer) {
+        const Bytes text = new_text(printer, c);
+        json_object_object_add(line, "text", json_object_new_string_len(text.data, (int)text.size));
+    }
+    print_json(line);
+}
+
+static void print_as_text(Printer *printer, const Completion *c) {
+    if (printer->tokenizer) {
+        const Bytes text = new_text(printer, c);
+        fwrite(text.data, 1, text.size, stdout);
+    } else {
+        for (; printer->tokens_shown < c->tokens.count; printer->tokens_shown++) {
+            printf("%s%d", printer->tokens_shown ? " " : "", c->tokens.items[printer->tokens_shown]);
+        }
+    }
+    if (c->finished) putchar('\n');
+}
+
+static void print_progress(const Completion *changed, int64_t index, void *context) {
+    Printer *printer = context;
+    while (printer->current < printer->completions->count) {
+        const Completion *c = &printer->completions->items[printer->current];
+        if (!printer->json) print_as_text(printer, c);
+        if (!c->finished) break;
+        if (printer->json) print_as_json(printer, c);
+        printer->current++;
+        printer->tokens_shown = 0;
+    }
+    fflush(stdout);
+}
+
+/* An empty prompt becomes an end token, after which a model starts a new document. */
+static bool add_prompt(Arena *arena, const Model *model, TokenList ids, Completions *completions, Error *err) {
+    const int32_t end = model->tokenizer ? tokenizer_end_token(model->tokenizer) : -1;
+    if (ids.count == 0 && end < 0)
+        return user_error(err, "the prompt is empty, and the model has no end token to start from.");
+    const Completion completion = {
+        .prompt_length = max_i64(ids.count, 1),
+        .prompt = ids.count ? arena_copy(arena, ids.items, (size_t)ids.count * sizeof end)
+                            : arena_copy(arena, &end, sizeof end),
+    };
+    if (!model_check_ids(model, completion.prompt, completion.prompt_length, err)) return false;
+    LIST_PUSH(arena, *completions, completion);
+    return true;
+}
+
+static bool read_prompts(Arena *arena, const Model *model, const Options *options, Completions *completions,
+                         Error *err) {
+    const char *prompt = options_text(options, "prompt");
+    if (prompt) {
+        if (!model->tokenizer) {
+            return user_error(err, "--prompt: this model has no tokenizer.\nName one with --tokenizer-model, or give "
+                                   "input_ids through --data-path.");
+        }
+        TokenList ids = {0};
+        const bool special = !options_switch(options, "tokenizer-hf-no-include-special-tokens");
+        return (tokenizer_encode(model->tokenizer, arena, (Bytes){prompt, strlen(prompt)}, special, &ids, err) &&
+                add_prompt(arena, model, ids, completions, err)) ||
+               error_context(err, "--prompt");
+    }
+    RecordReader *reader = records_open(arena, options, model_vocabulary(model), true, err);
+    for (const Record *record; reader && records_next(reader, &record, err);) {
+        if (!record) return true;
+        if (!add_prompt(arena, model, (TokenList){record->ids, record->length}, completions, err)) {
+            return error_context(err, "%s", record->place);
+        }
+    }
+    return false;
+}
+
+bool command_generate(Arena *arena, Options *options, Error *err) {
+    const bool from_flag = options_has(options, "prompt");
+    if (from_flag ? options_source(options, "data-path") == SOURCE_FLAG : !options_has(options, "data-path")) {
+        return user_error(err, "generate needs either --prompt or --data-path.");
+    }
+    Model *model = model_load(arena, options, NEED_WEIGHTS, err);
+    Completions completions = {0};
+    Generation generation;
+    if (!model || !read_prompts(arena, model, options, &completions, err) ||
+        !generation_resolve(arena, model, options, &generation, err)) {
+        return false;
+    }
+    Printer printer = {arena, model->tokenizer, &completions, options_switch(options, "json")};
+    generation.observer = print_progress;
+    generation.context = &printer;
+    if (!generate(arena, model, &generation, completions.items, completions.count, err)) return false;
+    print_progress(NULL, 0, &printer); /* for those that needed no token */
+    return true;
+}

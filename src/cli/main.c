@@ -1,0 +1,89 @@
+#include <omp.h>
+#include <string.h>
+
+#include "cli/commands.h"
+#include "cli/output.h"
+#include "options/help.h"
+
+typedef struct CommandEntry {
+    const char *name;
+    Command command;
+    bool (*run)(Arena *arena, Options *options, Error *err);
+    const char *summary, *examples;
+} CommandEntry;
+
+static const CommandEntry commands[] = {
+    {"train", COMMAND_TRAIN, command_train, "Pretrain or fine-tune a model. The same command again resumes",
+     "  braid train --preset modern --hybrid-layer-pattern 'G-G-G-*-' --data-path texts/ --save runs/first\n"
+     "  braid train --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path pairs.jsonl --save runs/tuned\n"},
+    {"score", COMMAND_SCORE, command_score, "Print each document's log-probabilities, then the loss",
+     "  braid score --model runs/first/hf --data-path held-out.jsonl\n"},
+    {"generate", COMMAND_GENERATE, command_generate, "Continue a prompt, or a file of them",
+     "  braid generate --model runs/first/hf --prompt 'A compiler is' --temperature 0.7\n"
+     "  braid generate --model runs/tuned/hf --data-path prompts.jsonl --json\n"},
+    {"prepare", COMMAND_PREPARE, command_prepare, "Tokenise text into Megatron's .bin and .idx files",
+     "  braid prepare --input corpus.jsonl --output-prefix corpus --tokenizer-model openai-community/gpt2 "
+     "--append-eod\n"},
+    {"peek", COMMAND_PEEK, command_peek, "Show the first rows that a run would train on",
+     "  braid peek --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path pairs.jsonl --rows 2\n"},
+    {"plan", COMMAND_PLAN, command_plan, "Show a run's layers, parameters, FLOPs and memory, without data or a GPU",
+     "  braid plan --preset modern --hybrid-layer-pattern 'G-G-G-*-' --hidden-size 1024 --device cuda\n"},
+    {"convert", COMMAND_CONVERT, command_convert, "Write a model or checkpoint as a Hugging Face directory",
+     "  braid convert --model runs/first/iter_0000100 --output first-hf --to hf\n"},
+};
+
+static void print_usage(FILE *stream) {
+    fputs("braid trains hybrid language models.\n\nUsage: braid COMMAND [run.yaml] [--flag VALUE]...\n\n", stream);
+    for (size_t i = 0; i < COUNT(commands); i++) fprintf(stream, "  %-9s %s\n", commands[i].name, commands[i].summary);
+    fputs("\n`braid COMMAND --help` has examples and flags; `braid flags` prints all flags as Markdown.\n", stream);
+}
+
+static void print_help(const CommandEntry *entry) {
+    printf("%s.\n\nUsage: braid %s [run.yaml] [--flag VALUE]...\n\nExamples:\n%s", entry->summary, entry->name,
+           entry->examples);
+    options_write_help(stdout, entry->command);
+}
+
+static bool run_command(const CommandEntry *entry, int count, const char *const *arguments, Error *err) {
+    if (options_ask_for_help(count, arguments)) {
+        print_help(entry);
+        return true;
+    }
+    Arena *arena = arena_new();
+    Options *options = options_new(arena);
+    bool ok = options_parse(options, entry->command, count, arguments, err);
+    if (ok && options_has(options, "threads")) omp_set_num_threads((int)options_int(options, "threads"));
+    ok = ok && entry->run(arena, options, err);
+    arena_free(arena);
+    return ok;
+}
+
+static bool dispatch(const char *name, int count, const char *const *arguments, Error *err) {
+    for (size_t i = 0; i < COUNT(commands); i++) {
+        if (strcmp(name, commands[i].name) == 0) return run_command(&commands[i], count, arguments, err);
+    }
+    if (strcmp(name, "help") == 0 || options_ask_for_help(1, &name)) {
+        print_usage(stdout);
+    } else if (strcmp(name, "--version") == 0) {
+        puts("braid " BRAID_VERSION);
+    } else if (strcmp(name, "flags") == 0) {
+        options_write_reference(stdout);
+    } else {
+        return user_error(err, "there is no command '%s'.\n`braid --help` lists them.", name);
+    }
+    return true;
+}
+
+int main(int count, char **arguments) {
+    if (count < 2) {
+        print_usage(stderr);
+        return ERROR_USER;
+    }
+    log_set_sink(print_log_line, NULL);
+    Error err = {ERROR_SYSTEM, "unknown failure."};
+    bool ok = dispatch(arguments[1], count - 2, (const char *const *)arguments + 2, &err);
+    if (ok && (fflush(stdout) != 0 || ferror(stdout))) ok = system_error(&err, "cannot write to standard output.");
+    if (ok) return 0;
+    print_error(&err);
+    return (int)err.kind;
+}

@@ -1,0 +1,113 @@
+#include "cli/commands.h"
+#include "cli/output.h"
+#include "train/length.h"
+#include "train/step.h"
+
+typedef struct Plan {
+    const Model *model;
+    const Pass *pass;
+    int64_t step_rows, micro_rows, seq_length;
+    double flops;
+    size_t peak_bytes;
+} Plan;
+
+static Json *tensors_json(const ParamStore *params) {
+    Json *tensors = json_object_new_array();
+    for (int64_t i = 0; i < params->list.count; i++) {
+        const Param *param = params->list.items[i];
+        Json *tensor = json_object_new_object(), *shape = json_object_new_array();
+        for (int axis = 0; axis < param->rank; axis++)
+            json_object_array_add(shape, json_object_new_int64(param->spec.shape[axis]));
+        json_object_object_add(tensor, "name", json_object_new_string(param->name));
+        json_object_object_add(tensor, "shape", shape);
+        json_object_object_add(tensor, "dtype", json_object_new_string(dtype_name(param->precision)));
+        json_object_array_add(tensors, tensor);
+    }
+    return tensors;
+}
+
+static void print_as_json(const Plan *plan) {
+    const Model *model = plan->model;
+    Json *json = json_object_new_object();
+    json_object_object_add(json, "pattern", json_object_new_string(model->config->pattern));
+    json_object_object_add(json, "parameters", json_object_new_int64(params_count(model->params)));
+    json_object_object_add(json, "active_parameters", json_object_new_int64(params_count(model->params)));
+    json_object_object_add(json, "flops_per_step",
+                           plan->flops < 0x1p63 ? json_object_new_int64((int64_t)plan->flops)
+                                                : json_new_double(plan->flops));
+    json_object_object_add(json, "peak_memory_bytes", json_object_new_int64((int64_t)plan->peak_bytes));
+    json_object_object_add(json, "device", json_object_new_string(model->device->kind));
+    json_object_object_add(json, "options", json_object_get(model->config->description));
+    json_object_object_add(json, "tensors", tensors_json(model->params));
+    print_json(json);
+}
+
+static int64_t count_under(const ParamStore *params, const char *prefix) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < params->list.count; i++) {
+        if (text_starts_with(params->list.items[i]->name, prefix)) count += params->list.items[i]->count;
+    }
+    return count;
+}
+
+static void print_layers(Arena *arena, const Model *model) {
+    const ModelConfig *config = model->config;
+    int64_t outside = params_count(model->params);
+    for (const LayerKind *const *kind = layer_kinds; *kind; kind++) {
+        int64_t layers = 0, parameters = 0;
+        for (int i = 0; i < config->layer_count; i++) {
+            if (config->layers[i].kind != *kind) continue;
+            layers++;
+            parameters += count_under(model->params, arena_printf(arena, "decoder.layers.%d.", i));
+        }
+        outside -= parameters;
+        if (layers == 0) continue;
+        printf("  %c %3lld x %-22s %s\n", (*kind)->symbol, (long long)layers, (*kind)->title,
+               human_count((double)parameters).text);
+    }
+    printf("  %-30s %s\n", "embedding, norm and head", human_count((double)outside).text);
+}
+
+static void print_as_text(Arena *arena, const Plan *plan) {
+    const Model *model = plan->model;
+    const Device *device = model->device;
+    const size_t state = params_bytes(model->params, NEED_OPTIMISER);
+    printf("Pattern     %s\nParameters  %s (%lld)\n", model->config->pattern,
+           human_count((double)params_count(model->params)).text, (long long)params_count(model->params));
+    print_layers(arena, model);
+    printf("Step        %lld rows of %lld tokens, %lld at a time: %.4g FLOPs\n", (long long)plan->step_rows,
+           (long long)plan->seq_length, (long long)plan->micro_rows, plan->flops);
+    printf("Device      %s, %s\n", device->description, dtype_name(model->params->precision));
+    printf("Memory      %s of %s: %s\n", human_bytes((double)plan->peak_bytes).text,
+           human_bytes((double)device->memory_bytes).text,
+           plan->peak_bytes <= device->memory_bytes ? "it fits" : "it does not fit");
+    printf("  %-30s %s\n", "weights, gradients, optimiser", human_bytes((double)state).text);
+    printf("  %-30s %s\n", "activations", human_bytes((double)(plan->peak_bytes - state)).text);
+    puts("Resolved");
+    json_object_object_foreach(model->config->description, name, value) {
+        const bool is_switch = json_object_is_type(value, json_type_boolean);
+        if (!is_switch) printf("  --%s %s\n", name, json_line(value));
+        if (is_switch && json_object_get_boolean(value)) printf("  --%s\n", name);
+    }
+}
+
+bool command_plan(Arena *arena, Options *options, Error *err) {
+    Model *model = model_open(arena, options, options_text(options, "model"), HUB_SMALL_FILES, err);
+    RunLength length;
+    if (!model || !model_resolve_seq_length(model, options, err) ||
+        !run_batches_resolve(arena, options, &length, err) || !model_place(model, options, true, err)) {
+        return false;
+    }
+    Plan plan = {model, .step_rows = largest_step_rows(&length), .micro_rows = length.micro_rows,
+                 .seq_length = options_int(options, "seq-length")};
+    const double tokens = (double)(plan.step_rows * plan.seq_length);
+    plan.pass = training_pass(model, plan.micro_rows, plan.seq_length);
+    plan.flops = step_flops(plan.pass, tokens, tokens * (double)plan.seq_length);
+    plan.peak_bytes = pass_peak_bytes(model, plan.pass, NEED_OPTIMISER);
+    if (options_switch(options, "json")) {
+        print_as_json(&plan);
+    } else {
+        print_as_text(arena, &plan);
+    }
+    return true;
+}

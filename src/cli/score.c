@@ -1,0 +1,35 @@
+#include "train/score.h"
+
+#include <math.h>
+
+#include "cli/commands.h"
+#include "cli/output.h"
+#include "model/export.h"
+
+static void print_document(const float *logprobs, int64_t count, void *context) {
+    Json *line = json_object_new_object();
+    json_object_object_add(line, "logprobs", json_of_floats(logprobs, count));
+    print_json(line);
+}
+
+bool command_score(Arena *arena, Options *options, Error *err) {
+    const char *grads = options_text(options, "grads");
+    if (grads && !path_is_directory(path_parent(arena, grads))) {
+        return user_error(err, "--grads: the directory %s does not exist.", path_parent(arena, grads));
+    }
+    Model *model = model_load(arena, options, grads ? NEED_GRADIENTS : NEED_WEIGHTS, err);
+    if (!model || !model_resolve_seq_length(model, options, err)) return false;
+    RecordReader *reader = records_open(arena, options, model_vocabulary(model), false, err);
+    ScoreSummary summary;
+    if (!reader || !score_records(model, options, reader, grads != NULL, print_document, NULL, &summary, err))
+        return false;
+    if (grads && !model_save_gradients(model, grads, err)) return false;
+
+    Json *line = json_object_new_object();
+    json_object_object_add(line, "loss", json_new_double(summary.loss));
+    json_object_object_add(line, "perplexity", json_new_double(exp(summary.loss)));
+    json_object_object_add(line, "tokens", json_object_new_int64(summary.tokens));
+    if (grads) json_object_object_add(line, "grad_norm", json_new_double(summary.grad_norm));
+    print_json(line);
+    return true;
+}

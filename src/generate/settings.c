@@ -1,0 +1,37 @@
+/* A generation's settings, from the options and the model's files. */
+#include "generate/generator.h"
+
+static void add_end_tokens(Arena *arena, const Json *config, TokenList *tokens) {
+    const Json *stated = json_get(config, "eos_token_id");
+    const bool several = json_object_is_type(stated, json_type_array);
+    for (size_t i = 0; i < (several ? json_object_array_length(stated) : 1); i++) {
+        int64_t id;
+        if (json_as_int(several ? json_object_array_get_idx(stated, i) : stated, &id))
+            LIST_PUSH(arena, *tokens, (int32_t)id);
+    }
+}
+
+static bool find_end_tokens(Arena *arena, const Model *model, TokenList *tokens, Error *err) {
+    if (model->tokenizer) LIST_PUSH(arena, *tokens, tokenizer_end_token(model->tokenizer));
+    const Origin *origin = model->source.origin;
+    if (!origin) return true;
+    add_end_tokens(arena, origin->config, tokens);
+    add_end_tokens(arena, json_get(origin->config, "text_config"), tokens);
+
+    const char *path = origin->directory ? path_join(arena, origin->directory, "generation_config.json") : NULL;
+    if (!path || !path_exists(path)) return true;
+    const Json *config = json_read_object(arena, path, err);
+    add_end_tokens(arena, config, tokens);
+    return config != NULL;
+}
+
+bool generation_resolve(Arena *arena, const Model *model, const Options *options, Generation *generation, Error *err) {
+    *generation = (Generation){
+        .sampling = {options_number(options, "temperature"), options_int(options, "top-k"),
+                     options_number(options, "top-p")},
+        .seed = (uint64_t)options_int(options, "seed"),
+        .max_new_tokens = options_int(options, "max-new-tokens"),
+        .max_slots = options_int(options, "max-batch-size"),
+    };
+    return options_switch(options, "ignore-eos") || find_end_tokens(arena, model, &generation->end_tokens, err);
+}

@@ -1,0 +1,91 @@
+/* Grouped-query softmax attention, with optional norms on q and k, a rotary embedding and an output gate. */
+#include "graph/ops/attention.h"
+
+#include <math.h>
+
+#include "base/log.h"
+#include "graph/ops/activate.h"
+#include "layers/rotary.h"
+
+typedef struct AttentionConfig {
+    int64_t heads, kv_heads, head_dim;
+    bool qk_norm, output_gate, qkv_bias, output_bias;
+    NormConfig norm;
+    Rotary rotary;
+    float dropout;
+} AttentionConfig;
+
+static int64_t count_kv_heads(Settings *settings, int64_t heads) {
+    int64_t kv_heads = options_int(settings->options, "num-query-groups");
+    if (!options_switch(settings->options, "group-query-attention")) {
+        if (options_given(settings->options, "num-query-groups") && kv_heads != heads &&
+            !json_get(settings->description, "num-query-groups")) {
+            log_warning("--num-query-groups has no effect without --group-query-attention, as in Megatron.");
+        }
+        kv_heads = heads;
+    }
+    settle_switch(settings, "group-query-attention", true);
+    settings_check_divides(settings, "num-query-groups", kv_heads, "num-attention-heads", heads);
+    return settle_int(settings, "num-query-groups", kv_heads);
+}
+
+static const void *attention_configure(Settings *settings, const SharedConfig *shared, LayerPlace place) {
+    AttentionConfig *c = ARENA_NEW(settings->arena, AttentionConfig);
+    c->heads = setting_required(settings, "num-attention-heads", "attention");
+    c->kv_heads = count_kv_heads(settings, c->heads);
+    if (!options_has(settings->options, "kv-channels")) {
+        settings_check_divides(settings, "num-attention-heads", c->heads, "hidden-size", shared->hidden);
+    }
+    c->head_dim = setting_int(settings, "kv-channels", shared->hidden / c->heads);
+    c->qk_norm = setting_switch(settings, "qk-layernorm");
+    c->output_gate = setting_switch(settings, "attention-output-gate");
+    c->qkv_bias = shared->qkv_bias;
+    c->output_bias = shared->attention_output_bias;
+    c->norm = shared->norm;
+    settings_check(settings, !c->qk_norm || !c->norm.subtract_mean,
+                   "--qk-layernorm is built for RMSNorm only.\nPass --normalization RMSNorm.");
+    c->rotary = rotary_configure(settings, c->head_dim);
+    c->dropout = (float)setting_number(settings, "attention-dropout", 0);
+    return c;
+}
+
+static Tensor *place_heads(Scope *s, const AttentionConfig *c, Tensor *x, const char *norm_prefix, const Batch *batch) {
+    RopeInputs inputs = {
+        .head_dim = c->head_dim, .turns = rotary_turns(s, &c->rotary, batch), .interleaved = c->rotary.interleaved};
+    NormWeights norm;
+    if (c->qk_norm) {
+        norm = norm_weights(s, norm_prefix, c->head_dim, c->norm);
+        inputs.norm = &norm;
+    }
+    return rope(s, x, &inputs, batch);
+}
+
+static Tensor *attention_forward(Scope *s, const void *config, Tensor *x, const Batch *batch) {
+    const AttentionConfig *c = config;
+    const int64_t queries = c->heads * c->head_dim, keys = c->kv_heads * c->head_dim;
+    enum { Q, GATE, K, V, SECTIONS };
+    const Section fused[SECTIONS] = {{"query", queries, c->heads},
+                                     {"gate", c->output_gate ? queries : 0, c->heads},
+                                     {"key", keys, c->kv_heads},
+                                     {"value", keys, c->kv_heads}};
+    s = scope_child(s, "self_attention");
+
+    Tensor *p =
+        project(s, "linear_qkv", x, c->qkv_bias, .rows = {fused, SECTIONS}, .interleave = "key", .shard = SHARD_ROWS);
+    AttentionInputs inputs = {
+        .v = section(s, p, V),
+        .heads = c->heads,
+        .kv_heads = c->kv_heads,
+        .scale = 1 / sqrtf((float)c->head_dim),
+        .dropout = c->dropout,
+    };
+    inputs.q = place_heads(s, c, section(s, p, Q), "q_layernorm.", batch);
+    inputs.k = place_heads(s, c, section(s, p, K), "k_layernorm.", batch);
+    Tensor *o = attention(scope_part(s, "core_attn"), &inputs, batch);
+    if (c->output_gate) o = activate(s, ACT_SIGMOID, section(s, p, GATE), o, 0);
+    return project(s, "linear_proj", o, c->output_bias, .shape = {width(x)}, .shard = SHARD_COLUMNS,
+                   .init = INIT_OUTPUT);
+}
+
+const LayerKind attention_layer = {'*', "attention", "self_attention.linear_qkv.layer_norm_", attention_configure,
+                                   attention_forward};

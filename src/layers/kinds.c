@@ -1,0 +1,17 @@
+/* The table of layer kinds. */
+#include "layers/layer.h"
+
+extern const LayerKind attention_layer, gated_delta_net_layer, mlp_layer;
+
+const LayerKind *const layer_kinds[] = {
+    &gated_delta_net_layer,
+    &attention_layer,
+    &mlp_layer,
+    NULL,
+};
+
+const LayerKind *layer_kind(char symbol) {
+    const LayerKind *const *kind = layer_kinds;
+    while (*kind && (*kind)->symbol != symbol) kind++;
+    return *kind;
+}

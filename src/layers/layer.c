@@ -1,0 +1,26 @@
+#include "layers/layer.h"
+
+#include "graph/ops/linear.h"
+
+NormWeights norm_weights(Scope *s, const char *prefix, int64_t size, NormConfig config) {
+    Arena *arena = s->graph->arena;
+    NormWeights weights = {.zero_centred = config.zero_centred, .eps = config.eps};
+    weights.weight = param(s, arena_printf(arena, "%sweight", prefix), .shape = {size},
+                           .init = config.zero_centred ? INIT_ZEROS : INIT_ONES);
+    if (config.subtract_mean) {
+        weights.bias = param(s, arena_printf(arena, "%sbias", prefix), .shape = {size}, .init = INIT_ZEROS);
+    }
+    return weights;
+}
+
+Tensor *project_by(Scope *s, const char *name, Tensor *x, bool biased, const ParamSpec *weight) {
+    s = scope_child(s, name);
+    ParamSpec spec = *weight;
+    spec.shape[1] = width(x);
+    Tensor *matrix = param_tensor(s, "weight", &spec);
+
+    spec.shape[1] = 0;
+    spec.init = INIT_ZEROS;
+    if (spec.shard == SHARD_COLUMNS) spec.shard = SHARD_NONE;
+    return linear(s, x, matrix, biased ? param_tensor(s, "bias", &spec) : NULL);
+}

@@ -1,0 +1,50 @@
+/* A kind of layer: one letter of the pattern. Every layer is x += f(norm(x)); the stack does the norm and the sum, and
+ * a kind is its f. It has no backward pass, no device and no allocation. */
+#pragma once
+
+#include "graph/ops/batch.h"
+#include "graph/ops/norm.h"
+#include "layers/settings.h"
+
+typedef struct NormConfig {
+    bool subtract_mean, zero_centred;
+    float eps;
+} NormConfig;
+
+/* What all the layers of a model have in common. */
+typedef struct SharedConfig {
+    int64_t hidden;
+    NormConfig norm;
+    bool qkv_bias, attention_output_bias, mlp_bias;
+} SharedConfig;
+
+/* Who a layer is. Things that belong to a layer are found by this, never by the order of calls. */
+typedef struct LayerPlace {
+    int index; /* among the symbols of the pattern */
+    int count; /* of those symbols */
+} LayerPlace;
+
+typedef struct LayerKind {
+    char symbol;
+    const char *title;
+    const char *norm_prefix; /* its norm's parameters are this, then "weight" and "bias" */
+
+    /* Reads and checks one layer's options. The result lives in the settings' arena. */
+    const void *(*configure)(Settings *settings, const SharedConfig *shared, LayerPlace place);
+
+    /* x: [tokens, hidden] -> [tokens, hidden] */
+    Tensor *(*forward)(Scope *s, const void *config, Tensor *x, const Batch *batch);
+} LayerKind;
+
+/* Every kind; ends with NULL. */
+extern const LayerKind *const layer_kinds[];
+
+/* NULL if no kind has this symbol. */
+const LayerKind *layer_kind(char symbol);
+
+/* Declares a norm's parameters: `prefix` then "weight", and for LayerNorm "bias". */
+NormWeights norm_weights(Scope *s, const char *prefix, int64_t size, NormConfig config);
+
+/* Declares `name`.weight from a ParamSpec's fields, and with `biased` `name`.bias, and applies them to x. */
+#define project(s, name, x, biased, ...) project_by(s, name, x, biased, &(ParamSpec){__VA_ARGS__})
+Tensor *project_by(Scope *s, const char *name, Tensor *x, bool biased, const ParamSpec *weight);

@@ -1,0 +1,137 @@
+#include "model/config.h"
+
+#include <math.h>
+
+#include "model/pattern.h"
+
+static SharedConfig resolve_shared(Settings *settings) {
+    SharedConfig shared = {.hidden = setting_required(settings, "hidden-size", "a model")};
+    shared.norm.subtract_mean = setting_is(settings, "normalization", "LayerNorm");
+    shared.norm.zero_centred = setting_switch(settings, "apply-layernorm-1p");
+    shared.norm.eps = (float)setting_number(settings, "norm-epsilon", 0);
+
+    const Options *options = settings->options;
+    const bool all = !options_switch(options, "disable-bias-linear");
+    shared.qkv_bias = settle_switch(settings, "add-qkv-bias", all || options_switch(options, "add-qkv-bias"));
+    shared.attention_output_bias = settle_switch(settings, "add-attention-output-bias",
+                                                 all || options_switch(options, "add-attention-output-bias"));
+    shared.mlp_bias = settle_switch(settings, "add-mlp-bias", all || options_switch(options, "add-mlp-bias"));
+    settle_switch(settings, "disable-bias-linear",
+                  !(shared.qkv_bias && shared.attention_output_bias && shared.mlp_bias));
+    return shared;
+}
+
+int64_t padded_vocabulary(const Options *options, int64_t tokenizer_size) {
+    if (options_has(options, "padded-vocab-size")) return options_int(options, "padded-vocab-size");
+    const int64_t size = options_has(options, "vocab-size") ? options_int(options, "vocab-size") : tokenizer_size;
+    return round_up(size, options_int(options, "make-vocab-size-divisible-by"));
+}
+
+int64_t default_seq_length(int64_t max_positions) {
+    enum { USUAL_LENGTH = 4096 };
+    return max_positions > 0 ? min_i64(max_positions, USUAL_LENGTH) : USUAL_LENGTH;
+}
+
+static void resolve_positions(Settings *settings, ModelConfig *config) {
+    config->learned_positions = setting_is(settings, "position-embedding-type", "learned_absolute");
+    const int64_t row = options_int(settings->options, "seq-length");
+    config->max_positions = setting_int(settings, "max-position-embeddings", row);
+    settings_check(settings, config->max_positions > 0 || !config->learned_positions,
+                   "learned positions, Megatron's default, need --max-position-embeddings.\n"
+                   "Give it, or pass --position-embedding-type rope.");
+}
+
+ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t tokenizer_size, Error *err) {
+    Settings settings = {arena, options, json_owned(arena, json_object_new_object()), err};
+    ModelConfig *config = ARENA_NEW(arena, ModelConfig);
+    config->description = settings.description;
+    config->pattern = pattern_resolve(&settings);
+    if (settings.failed) return NULL;
+    config->layer_count = (int)strlen(config->pattern);
+    config->shared = resolve_shared(&settings);
+    config->vocabulary = settle_int(&settings, "padded-vocab-size", padded_vocabulary(options, tokenizer_size));
+    settings_check(&settings, config->vocabulary > 0 && config->vocabulary <= INT32_MAX,
+                   "the model needs a --vocab-size from 1 to 2^31 - 1.");
+    resolve_positions(&settings, config);
+    config->tied_head = !setting_switch(&settings, "untie-embeddings-and-output-weights");
+    config->fp32_residual = setting_switch(&settings, "fp32-residual-connection");
+    config->hidden_dropout = (float)setting_number(&settings, "hidden-dropout", 0);
+
+    const double deviation = setting_number(&settings, "init-method-std", 0);
+    config->init.normal = (float)deviation;
+    config->init.output = (float)(deviation / sqrt(config->layer_count));
+    config->init.embedding = (float)setting_number(&settings, "embedding-init-method-std", deviation);
+
+    Layer *layers = ARENA_ARRAY(arena, Layer, config->layer_count);
+    for (int i = 0; i < config->layer_count && !settings.failed; i++) {
+        layers[i].kind = layer_kind(config->pattern[i]);
+        layers[i].config = layers[i].kind->configure(&settings, &config->shared, (LayerPlace){i, config->layer_count});
+    }
+    config->layers = layers;
+    return settings.failed ? NULL : config;
+}
+
+static const char *first_missing_in(Json *from, const Json *other, const char *const *ignored) {
+    json_object_object_foreach(from, key, value) {
+        bool skipped = false;
+        for (const char *const *name = ignored; name && *name; name++) skipped |= strcmp(*name, key) == 0;
+        if (!skipped && !json_object_equal(value, json_get(other, key))) return key;
+    }
+    return NULL;
+}
+
+const char *description_difference(Json *a, Json *b, const char *const *ignored) {
+    const char *key = first_missing_in(a, b, ignored);
+    return key ? key : first_missing_in(b, a, ignored);
+}
+
+static bool contradiction(const char *name, Json *given, Json *own, Error *err) {
+    return user_error(err, "--%s is %s, but the model that is loaded has %s.\nLeave the flag out.", name,
+                      json_line(given), own ? json_line(own) : "none");
+}
+
+/* These two flags are not in a description, but say something about the shape. */
+static bool check_counts(const ModelConfig *config, const Options *user, Error *err) {
+    const int64_t layers = options_int(user, "num-layers"), words = options_int(user, "vocab-size");
+    if (options_given(user, "num-layers") && layers != config->layer_count && 2 * layers != config->layer_count) {
+        return user_error(err,
+                          "--num-layers is %lld, but the model that is loaded has the pattern %s.\nLeave the flag out.",
+                          (long long)layers, config->pattern);
+    }
+    const int64_t padded = round_up(words, options_int(user, "make-vocab-size-divisible-by"));
+    if (options_given(user, "vocab-size") && (words > config->vocabulary || padded < config->vocabulary)) {
+        return user_error(err, "--vocab-size is %lld, but the model that is loaded has %lld ids.\nLeave the flag out.",
+                          (long long)words, (long long)config->vocabulary);
+    }
+    return true;
+}
+
+ModelConfig *model_config_of_loaded(Arena *arena, const Options *own, const Options *user, Error *err) {
+    const ModelConfig *stored = model_config_resolve(arena, own, 0, err);
+    if (!stored || !check_counts(stored, user, err)) return NULL;
+
+    Options *merged = options_copy(arena, own);
+    Json *shape_flags = json_owned(arena, options_to_json(user, TRAIT_SHAPE));
+    Json *model_flags = json_owned(arena, options_to_json(user, TRAIT_MODEL));
+    json_object_object_foreach(model_flags, name, value) {
+        if (!options_given(user, name) || strcmp(name, "num-layers") == 0 || strcmp(name, "vocab-size") == 0) continue;
+        Json *stated = json_get(stored->description, name);
+        const bool has_stages = strcmp(name, "hybrid-layer-pattern") == 0; /* compared below, without its "|" */
+        if (json_get(shape_flags, name) && stated && !has_stages && !json_object_equal(value, stated)) {
+            contradiction(name, value, stated, err);
+            return NULL;
+        }
+        if (!options_set_json(merged, name, value, SOURCE_FLAG, err)) return NULL;
+    }
+
+    ModelConfig *config = model_config_resolve(arena, merged, 0, err);
+    if (!config) return NULL;
+    json_object_object_foreach(config->description, key, resolved) {
+        Json *stated = json_get(stored->description, key);
+        if (json_get(shape_flags, key) && !json_object_equal(resolved, stated)) {
+            contradiction(key, resolved, stated, err);
+            return NULL;
+        }
+    }
+    return config;
+}

@@ -1,0 +1,115 @@
+#include "model/export.h"
+
+#include "base/log.h"
+
+static bool save_tokenizer(const Model *model, const char *directory, Error *err) {
+    return !model->tokenizer || tokenizer_save(model->tokenizer, directory, err);
+}
+
+static bool save_as_braid(Arena *arena, Model *model, const char *directory, Error *err) {
+    Json *config = json_owned(arena, json_object_new_object());
+    json_object_object_add(config, "model_type", json_object_new_string("braid"));
+    json_object_object_add(config, "format_version", json_object_new_int(BRAID_FORMAT_VERSION));
+    json_object_object_add(config, "options", json_object_get(model->config->description));
+    const WeightMap map = map_megatron(arena, model->params);
+    return json_write_file(path_join(arena, directory, "config.json"), config, err) &&
+           save_tokenizer(model, directory, err) &&
+           map_save(model->params, &map, ARRAY_MASTER, NULL, path_join(arena, directory, "model.safetensors"), err);
+}
+
+bool model_save(Model *model, const char *directory, Error *err) {
+    Arena *arena = arena_new();
+    const Origin *origin = model->source.origin;
+    bool ok = save_as_braid(arena, model, directory, err);
+    if (ok && origin) {
+        const WeightMap map = origin_map(arena, origin, model->config, model->params);
+        ok = origin_save(origin, &map, path_join(arena, directory, "origin"), err);
+    }
+    arena_free(arena);
+    return ok;
+}
+
+/* The model that the family's config.json for `model` describes, if it computes the same function; else NULL. */
+static const ModelConfig *twin_in_family(Arena *arena, const Family *family, const Json *config,
+                                         const ModelConfig *model) {
+    /* A gain can be centred anew, and the rest matter only to training. */
+    static const char *const harmless[] = {
+        "apply-layernorm-1p",
+        "linear-plain-out-norm",
+        "hidden-dropout",
+        "embedding-init-method-std",
+        "max-position-embeddings",
+        "fp32-residual-connection",
+        NULL,
+    };
+    Error unfit;
+    const Options *options = family_read_config(arena, family, config, &unfit);
+    const ModelConfig *twin = options ? model_config_resolve(arena, options, 0, &unfit) : NULL;
+    return twin && !description_difference(model->description, twin->description, harmless) ? twin : NULL;
+}
+
+/* A gain starts at 1, or at 0 if it is zero-centred; so the starts of a parameter and its twin tell the shift. */
+static void recentre_gains(Arena *arena, const Model *model, const ModelConfig *twin, WeightMap *map) {
+    ParamStore *twins = params_new(arena, model->device, DTYPE_F32);
+    stack_declare(twins, twin);
+    for (int64_t i = 0; i < map->count; i++) {
+        const Param *own = map->items[i].pieces.items[0].param;
+        const Param *other = params_find(twins, own->name);
+        map->items[i].shift = (float)((other->spec.init == INIT_ONES) - (own->spec.init == INIT_ONES));
+    }
+}
+
+static bool save_as_origin(Arena *arena, Model *model, const Origin *origin, const WeightMap *map,
+                           const char *directory, Error *err) {
+    const TensorSet carried = origin_carried(arena, origin, map);
+    return origin_write_files(origin, directory, err) && save_tokenizer(model, directory, err) &&
+           map_save(model->params, map, ARRAY_MASTER, &carried, path_join(arena, directory, "model.safetensors"), err);
+}
+
+static void add_token_ids(const Model *model, Json *config) {
+    const int32_t end = model->tokenizer ? tokenizer_end_token(model->tokenizer) : -1;
+    json_object_object_add(config, "dtype", json_object_new_string(dtype_name(DTYPE_F32)));
+    json_object_object_add(config, "bos_token_id", NULL);
+    json_object_object_add(config, "eos_token_id", end >= 0 ? json_object_new_int(end) : NULL);
+}
+
+static bool write_export(Arena *arena, Model *model, const char *directory, Error *err) {
+    if (model->source.origin) {
+        const WeightMap map = origin_map(arena, model->source.origin, model->config, model->params);
+        return save_as_origin(arena, model, model->source.origin, &map, directory, err);
+    }
+    for (const Family *const *family = families; *family; family++) {
+        const Origin origin = {.family = *family, .config = family_write_config(arena, *family, model->config)};
+        const ModelConfig *twin = twin_in_family(arena, *family, origin.config, model->config);
+        if (!twin) continue;
+        add_token_ids(model, origin.config);
+        WeightMap map = origin_map(arena, &origin, model->config, model->params);
+        recentre_gains(arena, model, twin, &map);
+        return save_as_origin(arena, model, &origin, &map, directory, err);
+    }
+    log_info("The model fits no Hugging Face family, so its model_type is \"braid\".");
+    return save_as_braid(arena, model, directory, err);
+}
+
+bool model_export(Model *model, const char *directory, Error *err) {
+    Arena *arena = arena_new();
+    OutputDirectory *output = output_directory_open(arena, directory, err);
+    const bool ok =
+        output && write_export(arena, model, output->temporary_path, err) && output_directory_commit(output, err);
+    arena_free(arena);
+    return ok;
+}
+
+bool model_save_gradients(Model *model, const char *path, Error *err) {
+    Arena *arena = arena_new();
+    const WeightMap stored = model_source_map(arena, model);
+    WeightMap map = {0};
+    for (int64_t i = 0; i < stored.count; i++) {
+        MappedTensor tensor = stored.items[i];
+        tensor.stored.type = stored_type(DTYPE_F32);
+        if (!tensor.is_copy && !tensor.pieces.items[0].param->frozen) LIST_PUSH(arena, map, tensor);
+    }
+    const bool ok = map_save(model->params, &map, ARRAY_GRADIENT, NULL, path, err);
+    arena_free(arena);
+    return ok;
+}

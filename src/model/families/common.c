@@ -1,0 +1,68 @@
+#include "model/families/common.h"
+
+static bool read_blocks(Arena *arena, const Json *config, Options *options, Error *err) {
+    int64_t blocks = 0;
+    return config_count(config, "num_hidden_layers", MAX_BLOCKS, &blocks, err) &&
+           set_from_model(options, "num-layers", arena_printf(arena, "%lld", (long long)blocks), err);
+}
+
+static void write_blocks(const Json *description, Json *config) {
+    const size_t symbols = strlen(json_get_string(description, "hybrid-layer-pattern"));
+    json_object_object_add(config, "num_hidden_layers", json_object_new_int64((int64_t)symbols / 2));
+}
+
+const ConfigCodec transformer_blocks_codec = {read_blocks, write_blocks};
+
+const ConfigRule llama_like_config[] = {
+    {.option = "normalization", .value = "RMSNorm"},
+    {.option = "swiglu", .value = "true"},
+    {.option = "disable-bias-linear", .value = "true"},
+    {.option = "group-query-attention", .value = "true"},
+    {.option = "hidden-dropout", .value = "0"},
+    {"hidden_act", .value = "silu"},
+    {"vocab_size", "padded-vocab-size"},
+    {"hidden_size", "hidden-size"},
+    {"intermediate_size", "ffn-hidden-size"},
+    {"num_attention_heads", "num-query-groups"}, /* unless the next key says otherwise */
+    {"num_key_value_heads", "num-query-groups"},
+    {"num_attention_heads", "num-attention-heads"},
+    {"head_dim", "kv-channels"},
+    {"attention_bias", "add-qkv-bias", "false"},
+    {"attention_bias", "add-attention-output-bias", "false"},
+    {"attention_dropout", "attention-dropout", "0"},
+    {"max_position_embeddings", "max-position-embeddings"},
+    {"rms_norm_eps", "norm-epsilon", "1e-6"},
+    {"initializer_range", "init-method-std", "0.02"},
+    {"tie_word_embeddings", "untie-embeddings-and-output-weights", "false", .negated = true},
+    {0},
+};
+
+const NameRule llama_outer_names[] = {
+    {"embed_tokens.weight", "embedding.word_embeddings.weight"},
+    {"norm.weight", "decoder.final_norm.weight"},
+    {"lm_head.weight", "output_layer.weight", .outside = true},
+    {"lm_head.weight", "embedding.word_embeddings.weight", .outside = true, .copy = true},
+    {0},
+};
+
+/* A gated q_proj holds, for each head, its query and then its gate. */
+const NameRule llama_attention_names[] = {
+    {"input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"},
+    {"self_attn.q_proj.*", "self_attention.linear_qkv.*", "query gate", .interleave = "query"},
+    {"self_attn.k_proj.*", "self_attention.linear_qkv.*", "key"},
+    {"self_attn.v_proj.*", "self_attention.linear_qkv.*", "value"},
+    {"self_attn.q_norm.weight", "self_attention.q_layernorm.weight"},
+    {"self_attn.k_norm.weight", "self_attention.k_layernorm.weight"},
+    {"self_attn.o_proj.*", "self_attention.linear_proj.*"},
+    {0},
+};
+
+const NameRule llama_mlp_names[] = {
+    {"post_attention_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"},
+    {"mlp.gate_proj.*", "mlp.linear_fc1.*", "gate"},
+    {"mlp.up_proj.*", "mlp.linear_fc1.*", "up"},
+    {"mlp.down_proj.*", "mlp.linear_fc2.*"},
+    {0},
+};
+
+const LayerNames llama_layer_names[] = {{'*', llama_attention_names}, {'-', llama_mlp_names}, {0}};

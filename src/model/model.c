@@ -1,0 +1,126 @@
+#include "model/model.h"
+
+#include "base/log.h"
+#include "kernels/open.h"
+
+static bool configure_from_flags(Model *model, const Options *user, Error *err) {
+    Options *options = options_copy(model->arena, user);
+    const StoredTensor *embedding = tensor_set_find(&model->source.weights, "embedding.word_embeddings.weight");
+    if (embedding && embedding->rank == 2 && embedding->shape[0] > 0 && embedding->shape[0] <= INT32_MAX) {
+        options_derive_int(options, "padded-vocab-size", embedding->shape[0]);
+    }
+    const bool sized = options_has(options, "padded-vocab-size");
+    const int64_t stated = options_int(options, sized ? "padded-vocab-size" : "vocab-size");
+    if (!tokenizer_choose(model->arena, options, model->source.directory, stated, &model->tokenizer, err)) return false;
+    const int64_t tokens = model->tokenizer ? tokenizer_size(model->tokenizer) : 0;
+    model->config = model_config_resolve(model->arena, options, tokens, err);
+    return model->config != NULL;
+}
+
+static bool configure_from_source(Model *model, const Options *user, Error *err) {
+    const ModelSource *source = &model->source;
+    model->config = model_config_of_loaded(model->arena, source->options, user, err);
+    if (!model->config) return error_context(err, "%s", source->path);
+    return tokenizer_choose(model->arena, user, source->directory, model->config->vocabulary, &model->tokenizer, err);
+}
+
+Model *model_open(Arena *arena, const Options *options, const char *name, HubFiles files, Error *err) {
+    Model *model = ARENA_NEW(arena, Model);
+    *model = (Model){.arena = arena, .seed = (uint64_t)options_int(options, "seed")};
+    if (name && !model_source_open(arena, name, files, &model->source, err)) return NULL;
+    const bool ok = (model->source.options ? configure_from_source : configure_from_flags)(model, options, err);
+    return ok && recompute_resolve(options, model->config, &model->recompute, err) ? model : NULL;
+}
+
+static void close_device(void *device) {
+    ((Device *)device)->close(device);
+}
+
+static DType choose_precision(const Options *options, const Device *device) {
+    if (options_switch(options, "fp32")) return DTYPE_F32;
+    if (options_switch(options, "fp16")) return DTYPE_F16;
+    return options_switch(options, "bf16") || !device->is_host ? DTYPE_BF16 : DTYPE_F32;
+}
+
+bool model_place(Model *model, const Options *options, bool measure_only, Error *err) {
+    const DeviceRequest request = {.threads = (int)options_int(options, "threads"), .measure_only = measure_only};
+    model->device = device_open(options_text(options, "device"), &request, err);
+    if (!model->device) return false;
+    arena_defer(model->arena, close_device, model->device);
+    model->params = params_new(model->arena, model->device, choose_precision(options, model->device));
+    model->buffers = buffers_new(model->arena, model->device);
+    model->workspace = workspace_new(model->arena, model->device);
+    stack_declare(model->params, model->config);
+    return true;
+}
+
+WeightMap model_source_map(Arena *arena, const Model *model) {
+    if (!model->source.origin_names) return map_megatron(arena, model->params);
+    return origin_map(arena, model->source.origin, model->config, model->params);
+}
+
+static bool check_unused(Arena *arena, const Model *model, const WeightMap *map, Error *err) {
+    const ModelSource *source = &model->source;
+    if (source->origin_names) return origin_check_unused(arena, source->origin, model->config, map, err);
+    for (int64_t i = 0; i < source->weights.count; i++) {
+        const StoredTensor *tensor = &source->weights.items[i];
+        if (params_find(model->params, tensor->name) || strstr(tensor->name, "_extra_state")) continue;
+        return user_error(err, "%s has the tensor %s, for which the model has no place.", tensor->file, tensor->name);
+    }
+    return true;
+}
+
+bool model_load_weights(Model *model, Error *err) {
+    ParamStore *params = model->params;
+    if (model->source.weights.count == 0) {
+        if (model->source.path) log_info("%s has no weights: starting from fresh ones.", model->source.path);
+        for (int64_t i = 0; i < params->list.count; i++) {
+            param_initialise(params, params->list.items[i], model->seed, model->config->init);
+        }
+        return model->device->wait(model->device, err);
+    }
+    Arena *arena = arena_new();
+    const WeightMap map = model_source_map(arena, model);
+    const bool ok = map_load(params, &map, ARRAY_MASTER, &model->source.weights, model->source.path, err) &&
+                    check_unused(arena, model, &map, err);
+    arena_free(arena);
+    return ok;
+}
+
+Model *model_load(Arena *arena, const Options *options, ParamNeeds needs, Error *err) {
+    Model *model = model_open(arena, options, options_text(options, "model"), HUB_WITH_WEIGHTS, err);
+    const bool ok = model && model_place(model, options, false, err) && params_allocate(model->params, needs, err) &&
+                    model_load_weights(model, err);
+    return ok ? model : NULL;
+}
+
+Vocabulary model_vocabulary(const Model *model) {
+    return (Vocabulary){.tokenizer = model->tokenizer, .size = model->config->vocabulary};
+}
+
+bool model_check_ids(const Model *model, const int32_t *ids, int64_t count, Error *err) {
+    for (int64_t i = 0; i < count; i++) {
+        if (ids[i] >= 0 && ids[i] < model->config->vocabulary) continue;
+        return user_error(err, "token %lld has the id %d, but the model's ids are 0 to %lld.", (long long)i, ids[i],
+                          (long long)model->config->vocabulary - 1);
+    }
+    return true;
+}
+
+bool model_check_length(const Model *model, int64_t tokens, Error *err) {
+    if (!model->config->learned_positions || tokens <= model->config->max_positions) return true;
+    return user_error(err, "%lld tokens are more than the model's %lld learned positions (--max-position-embeddings).",
+                      (long long)tokens, (long long)model->config->max_positions);
+}
+
+bool model_resolve_seq_length(const Model *model, Options *options, Error *err) {
+    const int64_t limit = model->config->max_positions;
+    options_derive_int(options, "seq-length", default_seq_length(limit));
+    const int64_t length = options_int(options, "seq-length");
+    if (!model_check_length(model, length, err)) return error_context(err, "--seq-length");
+    if (limit > 0 && length > limit) {
+        log_warning("--seq-length %lld is beyond the %lld positions that the model was made for.", (long long)length,
+                    (long long)limit);
+    }
+    return true;
+}

@@ -1,0 +1,128 @@
+#include "model/pass.h"
+
+#include "graph/adjoint.h"
+#include "graph/ops/head.h"
+#include "graph/ops/linear.h"
+
+static Tensor *input_by_token(Scope *s, const Pass *pass, DType dtype) {
+    return pinned(new_array(s, 1, pass->spec.shape.tokens, dtype));
+}
+
+static void add_head(Scope *s, Pass *pass, Stack stack) {
+    const PassKind kind = pass->spec.kind;
+    if (kind == PASS_LOGITS) {
+        pass->sampled = pinned(new_array(s, 1, pass->spec.shape.slots, DTYPE_I32));
+        pass->logits = pinned(linear_logits(s, embed(s, stack.hidden, pass->sampled), stack.head));
+        return;
+    }
+    pass->labels = input_by_token(s, pass, DTYPE_I32);
+    if (kind != PASS_SCORE) pass->d_logprob = input_by_token(s, pass, DTYPE_F32);
+    if (kind == PASS_CROSS_ENTROPY) {
+        pass->logprob = pinned(cross_entropy(s, stack.hidden, stack.head, pass->labels, pass->d_logprob));
+        return;
+    }
+    const TokenScores scores = token_scores(s, stack.hidden, stack.head, pass->labels);
+    pass->logprob = pinned(scores.logprob);
+    pass->entropy = pinned(scores.entropy);
+    if (kind == PASS_GRADIENT) {
+        pass->d_entropy = input_by_token(s, pass, DTYPE_F32);
+        add_gradient(s, pass->logprob, pass->d_logprob);
+        add_gradient(s, pass->entropy, pass->d_entropy);
+    }
+}
+
+static bool same_spec(const PassSpec *a, const PassSpec *b) {
+    const BatchShape *x = &a->shape, *y = &b->shape;
+    return a->kind == b->kind && x->tokens == y->tokens && x->longest == y->longest && x->caching == y->caching &&
+           x->max_positions == y->max_positions && x->slots == y->slots && x->dropout == y->dropout;
+}
+
+Pass *model_pass(Model *model, const PassSpec *spec) {
+    for (int64_t i = 0; i < model->passes.count; i++) {
+        if (same_spec(&model->passes.items[i]->spec, spec)) return model->passes.items[i];
+    }
+    Arena *arena = model->arena;
+    const bool differentiable = spec->kind == PASS_CROSS_ENTROPY || spec->kind == PASS_GRADIENT;
+    Scope *s = scope_root(graph_new(arena, model->params, model->buffers, differentiable));
+    Pass *pass = ARENA_NEW(arena, Pass);
+    *pass = (Pass){.spec = *spec, .batch = batch_new(s, &spec->shape)};
+    add_head(s, pass, stack_build(s, model->config, &model->recompute, pass->batch));
+    pass->program = program_compile(s->graph);
+    LIST_PUSH(arena, model->passes, pass);
+    return pass;
+}
+
+int64_t pass_capacity(int64_t tokens) {
+    int64_t step = CHUNK_TOKENS;
+    while (step * 8 < tokens) step *= 2;
+    return round_up(max_i64(tokens, 1), step);
+}
+
+Pass *model_pass_for_tokens(Model *model, PassKind kind, int64_t tokens) {
+    const int64_t capacity = pass_capacity(tokens);
+    return model_pass(model, &(PassSpec){kind, {.tokens = capacity, .longest = capacity, .max_positions = capacity}});
+}
+
+size_t pass_peak_bytes(const Model *model, const Pass *pass, ParamNeeds needs) {
+    return params_bytes(model->params, needs) + pass->program->workspace_bytes + pass->program->buffer_bytes;
+}
+
+static void append_row(Row *batch, int32_t start, const Row *row) {
+    const size_t bytes = (size_t)row->length * sizeof(int32_t);
+    memcpy(batch->input_ids + start, row->input_ids, bytes);
+    memcpy(batch->labels + start, row->labels, bytes);
+    memcpy(batch->positions + start, row->positions, bytes);
+    memcpy(batch->loss_mask + start, row->loss_mask, (size_t)row->length);
+    for (int32_t i = 0; i < row->segments; i++) batch->starts[batch->segments++] = start + row->starts[i];
+}
+
+/* Padding is cut into short documents, which cost attention little and keep within `longest`. */
+static void pad_batch(Row *batch, int32_t start, int64_t longest) {
+    const int32_t piece = (int32_t)min_i64(longest, CHUNK_TOKENS);
+    for (int32_t t = start; t < batch->length; t++) {
+        batch->input_ids[t] = batch->labels[t] = batch->positions[t] = 0;
+        batch->loss_mask[t] = 0;
+        if ((t - start) % piece == 0) batch->starts[batch->segments++] = t;
+    }
+    batch->starts[batch->segments] = batch->length;
+}
+
+static void join_rows(const Pass *pass, const Feed *feed) {
+    Row *batch = pass->row;
+    int32_t filled = 0;
+    batch->segments = 0;
+    for (int r = 0; r < feed->count; r++) {
+        REQUIRE(filled + feed->rows[r]->length <= batch->length);
+        append_row(batch, filled, feed->rows[r]);
+        filled += feed->rows[r]->length;
+    }
+    REQUIRE(!feed->slots || filled == batch->length);
+    pad_batch(batch, filled, pass->spec.shape.longest);
+}
+
+bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err) {
+    const Program *program = pass->program;
+    const int64_t tokens = pass->spec.shape.tokens;
+    if (!program_load(pass->program, model->workspace, err)) return false;
+    if (!pass->row) {
+        pass->row = row_new(model->arena, (int32_t)tokens);
+        pass->borders = arena_alloc(model->arena, borders_bytes(tokens));
+        pass->weights = ARENA_ARRAY(model->arena, float, tokens);
+    }
+    join_rows(pass, feed);
+    const Row *row = pass->row;
+    borders_fill(pass->borders, tokens, row->starts, row->segments, feed->past, feed->slots);
+
+    const size_t bytes = (size_t)tokens * sizeof(int32_t);
+    const DropoutClock clock = {.seed = model->seed, .first_token = (uint64_t)feed->first_token};
+    program_upload(program, pass->batch->ids, row->input_ids, bytes);
+    program_upload(program, pass->batch->positions, row->positions, bytes);
+    program_upload(program, pass->batch->borders, pass->borders, borders_bytes(tokens));
+    program_upload(program, pass->batch->clock, &clock, sizeof clock);
+    if (pass->labels) program_upload(program, pass->labels, row->labels, bytes);
+    if (pass->spec.kind == PASS_CROSS_ENTROPY) {
+        for (int64_t t = 0; t < tokens; t++) pass->weights[t] = row->loss_mask[t] ? -feed->loss_scale : 0;
+        program_upload(program, pass->d_logprob, pass->weights, (size_t)tokens * sizeof(float));
+    }
+    return true;
+}

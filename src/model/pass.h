@@ -1,0 +1,56 @@
+/* The model compiled for one purpose and one capacity, with the tensors through which the host talks to it. */
+#pragma once
+
+#include "data/row.h"
+#include "model/model.h"
+
+typedef enum PassKind {
+    PASS_SCORE,         /* log-probabilities and entropies */
+    PASS_CROSS_ENTROPY, /* log-probabilities, and the gradient of their weighted sum */
+    PASS_GRADIENT,      /* as PASS_SCORE; then BACKWARD takes the caller's gradients of both */
+    PASS_LOGITS,        /* the logits of some tokens, for sampling */
+} PassKind;
+
+typedef struct PassSpec {
+    PassKind kind;
+    BatchShape shape;
+} PassSpec;
+
+struct Pass {
+    PassSpec spec;
+    Program *program;
+    const Batch *batch;
+    Tensor *labels, *d_logprob, *d_entropy; /* inputs, [1, tokens]; those that the kind has no use for are NULL */
+    Tensor *logprob, *entropy;
+    Tensor *sampled; /* PASS_LOGITS: [1, slots], the tokens whose logits are wanted */
+    Tensor *logits;  /* PASS_LOGITS: [slots, vocabulary] */
+
+    /* Host memory in which a batch is put together. */
+    Row *row;
+    void *borders;
+    float *weights;
+};
+
+/* Compiles a pass, or returns the one compiled before. It needs no device memory until it is fed. */
+Pass *model_pass(Model *model, const PassSpec *spec);
+
+/* The capacity to compile for `tokens`: a little more, so that few passes serve all sizes. */
+int64_t pass_capacity(int64_t tokens);
+
+/* A pass without dropout or caches that has room for any documents of `tokens` in all. */
+Pass *model_pass_for_tokens(Model *model, PassKind kind, int64_t tokens);
+
+/* The device memory that the parameters and this pass need together. */
+size_t pass_peak_bytes(const Model *model, const Pass *pass, ParamNeeds needs);
+
+/* What, beside the rows, a run of a pass depends on. */
+typedef struct Feed {
+    const Row *const *rows; /* laid end to end; what is left of the capacity becomes padding */
+    int count;
+    float loss_scale;            /* PASS_CROSS_ENTROPY: the loss is this times the sum of -logprob over learnt tokens */
+    int64_t first_token;         /* keys dropout: the tokens of the run before these */
+    const int32_t *past, *slots; /* with caches: for each segment, see Document. The rows must fill the capacity. */
+} Feed;
+
+/* Loads the pass and queues the upload of a batch. program_run then runs it. */
+bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err);

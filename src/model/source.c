@@ -1,0 +1,125 @@
+#include "model/source.h"
+
+#include <stdlib.h>
+#include <xxhash.h>
+
+const char *checkpoint_path(Arena *arena, const char *run_directory, int64_t iteration) {
+    return path_join(arena, run_directory, arena_printf(arena, "iter_%07lld", (long long)iteration));
+}
+
+bool latest_checkpoint(Arena *arena, const char *run_directory, const char **path, Error *err) {
+    const char *marker = path_join(arena, run_directory, LATEST_CHECKPOINT_FILE);
+    *path = NULL;
+    if (!path_exists(marker)) return true;
+    Bytes bytes;
+    if (!file_map(arena, marker, &bytes, err)) return false;
+    char *text = arena_strndup(arena, bytes.data, (size_t)min_i64((int64_t)bytes.size, 64)), *end;
+    const long long iteration = strtoll(text, &end, 10);
+    if (end == text || iteration < 0 || end[strspn(end, " \r\n")] != '\0') {
+        return user_error(err, "%s must hold the number of an iteration.", marker);
+    }
+    *path = checkpoint_path(arena, run_directory, iteration);
+    return true;
+}
+
+static Options *read_braid_config(Arena *arena, const Json *config, Error *err) {
+    int64_t version = 0;
+    Json *description = json_get(config, "options");
+    if (!json_as_int(json_get(config, "format_version"), &version) ||
+        !json_object_is_type(description, json_type_object)) {
+        error_set(err, ERROR_USER, "a braid model needs format_version and options.");
+        return NULL;
+    }
+    if (version < 1 || version > BRAID_FORMAT_VERSION) {
+        error_set(err, ERROR_USER, "its format_version is %lld, and this braid reads up to %d.\nUse a newer braid.",
+                  (long long)version, BRAID_FORMAT_VERSION);
+        return NULL;
+    }
+    Options *options = options_new(arena);
+    json_object_object_foreach(description, name, value) {
+        if (!options_set_json(options, name, value, SOURCE_MODEL, err)) return NULL;
+    }
+    return options;
+}
+
+static bool read_config(Arena *arena, const char *path, ModelSource *source, Origin **origin, Error *err) {
+    Json *config = json_read_object(arena, path, err);
+    if (!config) return false;
+    const char *type = json_get_string(config, "model_type");
+    if (type && strcmp(type, "braid") == 0) {
+        source->options = read_braid_config(arena, config, err);
+    } else {
+        *origin = ARENA_NEW(arena, Origin);
+        **origin = (Origin){.config = config, .family = family_of_config(arena, config, err)};
+        source->origin = *origin;
+        source->origin_names = true;
+        if ((*origin)->family) source->options = family_read_config(arena, (*origin)->family, config, err);
+    }
+    return source->options || error_context(err, "%s", path);
+}
+
+/* A directory with a config.json and nothing more means fresh weights; one whose weights are unreadable does not. */
+static bool check_no_other_weights(Arena *arena, const char *directory, Error *err) {
+    static const char *const endings[] = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx"};
+    StringList names;
+    if (!directory_list(arena, directory, &names, err)) return false;
+    for (int64_t i = 0; i < names.count; i++) {
+        for (size_t e = 0; e < COUNT(endings); e++) {
+            if (!text_ends_with(names.items[i], endings[e])) continue;
+            return user_error(err,
+                              "%s has %s, but no model.safetensors or model.safetensors.index.json.\n"
+                              "Save it as safetensors, or name its config.json to start from fresh weights.",
+                              directory, names.items[i]);
+        }
+    }
+    return true;
+}
+
+static bool open_directory(Arena *arena, const char *directory, ModelSource *source, Error *err) {
+    const char *latest;
+    if (!latest_checkpoint(arena, directory, &latest, err)) return false;
+    source->path = source->directory = latest ? latest : directory;
+    const char *config = path_join(arena, source->directory, "config.json");
+    if (!path_exists(config)) {
+        return user_error(err,
+                          "%s has no config.json, so it is neither a Hugging Face model nor a checkpoint of braid's.",
+                          source->directory);
+    }
+    Origin *origin = NULL;
+    if (!read_config(arena, config, source, &origin, err)) return false;
+    if (!safetensors_read_directory(arena, source->directory, &source->weights, err)) return false;
+    if (source->weights.count == 0 && !check_no_other_weights(arena, source->directory, err)) return false;
+
+    const char *kept_origin = path_join(arena, source->directory, "origin");
+    if (origin) {
+        origin->directory = source->directory;
+        origin->tensors = source->weights;
+    } else if (path_is_directory(kept_origin)) {
+        source->origin = origin_load(arena, kept_origin, err);
+        return source->origin != NULL;
+    }
+    return true;
+}
+
+bool model_source_open(Arena *arena, const char *name, HubFiles files, ModelSource *source, Error *err) {
+    const char *path = hub_resolve(arena, name, files, err);
+    if (!path) return error_context(err, "--model");
+    *source = (ModelSource){.path = path};
+    if (path_is_directory(path)) return open_directory(arena, path, source, err);
+
+    source->directory = path_parent(arena, path);
+    Origin *origin;
+    if (text_ends_with(path, ".json")) return read_config(arena, path, source, &origin, err);
+    return safetensors_read(arena, path, &source->weights, err) &&
+           (source->weights.count > 0 || user_error(err, "%s has no tensors.", path));
+}
+
+uint64_t model_source_fingerprint(const ModelSource *source) {
+    enum { SAMPLED_BYTES = 4096 };
+    uint64_t hash = 0;
+    for (int64_t i = 0; i < source->weights.count; i++) {
+        const StoredTensor *tensor = &source->weights.items[i];
+        hash = XXH3_64bits_withSeed(tensor->data, (size_t)min_i64((int64_t)stored_bytes(tensor), SAMPLED_BYTES), hash);
+    }
+    return hash;
+}

@@ -1,0 +1,23 @@
+/* The model as a graph: embedding, layers and final norm. Training, scoring and decoding all build this. */
+#pragma once
+
+#include "model/config.h"
+
+/* Which activations the backward pass computes again rather than keeps. */
+typedef struct Recompute {
+    int run;          /* above 0: of each run of this many layers, only the input is kept */
+    int layers;       /* how many leading layers that applies to */
+    StringList parts; /* by Megatron's module names */
+} Recompute;
+
+bool recompute_resolve(const Options *options, const ModelConfig *config, Recompute *recompute, Error *err);
+
+typedef struct Stack {
+    Tensor *hidden; /* [tokens, hidden], after the final norm */
+    Tensor *head;   /* [vocabulary, hidden] */
+} Stack;
+
+Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch);
+
+/* Declares every parameter of the model in `store`. */
+void stack_declare(ParamStore *store, const ModelConfig *config);

@@ -1,0 +1,137 @@
+#include "model/weight_map.h"
+
+enum { TRANSFER_ELEMENTS = 1 << 22 };
+
+static bool names_section(const char *names, const char *section) {
+    const size_t length = strlen(section);
+    for (const char *word = names; *word; word += strspn(word, " ")) {
+        const size_t word_length = strcspn(word, " ");
+        if (word_length == length && strncmp(word, section, length) == 0) return true;
+        word += word_length;
+    }
+    return false;
+}
+
+static void add_rows(Arena *arena, MappedTensor *tensor, Param *param, int64_t first_row, int64_t rows) {
+    const int64_t row_elements = param->count / param->spec.shape[0];
+    tensor->stored.shape[0] += rows;
+    if (rows > 0) LIST_PUSH(arena, tensor->pieces, (Piece){param, first_row * row_elements, rows * row_elements});
+}
+
+MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *sections, const char *interleave) {
+    MappedTensor tensor = {.stored = {.name = name, .type = stored_type(DTYPE_F32), .rank = param->rank}};
+    for (int axis = 1; axis < param->rank; axis++) tensor.stored.shape[axis] = param->spec.shape[axis];
+    const Sections all = param->spec.rows;
+    if (all.count == 0) add_rows(arena, &tensor, param, 0, param->spec.shape[0]);
+
+    int64_t turns = 1;
+    for (int i = 0; i < all.count && interleave; i++) {
+        if (strcmp(all.items[i].name, interleave) == 0) turns = all.items[i].heads;
+    }
+    for (int64_t turn = 0; turn < turns; turn++) {
+        int64_t start = 0;
+        for (int i = 0; i < all.count; i++) {
+            const int64_t rows = all.items[i].size / turns;
+            if (!sections || names_section(sections, all.items[i].name)) {
+                add_rows(arena, &tensor, param, start + turn * rows, rows);
+            }
+            start += all.items[i].size;
+        }
+    }
+    return tensor;
+}
+
+WeightMap map_megatron(Arena *arena, const ParamStore *store) {
+    WeightMap map = {0};
+    for (int64_t i = 0; i < store->list.count; i++) {
+        Param *param = store->list.items[i];
+        LIST_PUSH(arena, map, map_rows(arena, param->name, param, NULL, param->spec.interleave));
+    }
+    return map;
+}
+
+static bool check_stored(Arena *arena, const StoredTensor *found, const StoredTensor *wanted, DType *dtype,
+                         Error *err) {
+    if (found->rank != wanted->rank ||
+        memcmp(found->shape, wanted->shape, (size_t)found->rank * sizeof(int64_t)) != 0) {
+        return user_error(err, "%s: %s has the shape %s, but the model's configuration gives it %s.", found->file,
+                          found->name, stored_shape_text(arena, found), stored_shape_text(arena, wanted));
+    }
+    if (!stored_dtype(found->type, dtype) || *dtype > DTYPE_F16) {
+        return user_error(err, "%s: %s has the dtype %s; braid reads weights in F32, BF16 and F16.", found->file,
+                          found->name, found->type);
+    }
+    return true;
+}
+
+static void load_tensor(ParamStore *store, const MappedTensor *tensor, ParamArray array, const char *data, DType dtype,
+                        float *values) {
+    for (int64_t p = 0; p < tensor->pieces.count; p++) {
+        const Piece *piece = &tensor->pieces.items[p];
+        for (int64_t done = 0; done < piece->count; done += TRANSFER_ELEMENTS) {
+            const int64_t count = min_i64(TRANSFER_ELEMENTS, piece->count - done);
+            floats_from(values, data, dtype, count);
+            param_write(store, piece->param, array, piece->first + done, count, values);
+            data += (size_t)count * dtype_size(dtype);
+        }
+    }
+}
+
+bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *set, const char *where,
+              Error *err) {
+    Arena *arena = arena_new();
+    float *values = ARENA_ARRAY(arena, float, TRANSFER_ELEMENTS);
+    bool ok = true;
+    for (int64_t i = 0; i < map->count && ok; i++) {
+        const MappedTensor *tensor = &map->items[i];
+        if (tensor->is_copy) continue;
+        const StoredTensor *found = tensor_set_find(set, tensor->stored.name);
+        DType dtype = DTYPE_F32;
+        ok = found ? check_stored(arena, found, &tensor->stored, &dtype, err)
+                   : user_error(err, "%s has no tensor %s, which the model's configuration calls for.", where,
+                                tensor->stored.name);
+        if (ok) load_tensor(store, tensor, array, found->data, dtype, values);
+    }
+    arena_free(arena);
+    return ok && store->device->wait(store->device, err);
+}
+
+typedef struct Saving {
+    ParamStore *store;
+    const WeightMap *map;
+    ParamArray array;
+    float *values;
+} Saving;
+
+static bool produce_tensor(void *context, int64_t index, void *data, Error *err) {
+    const Saving *saving = context;
+    const MappedTensor *tensor = &saving->map->items[index];
+    DType dtype;
+    REQUIRE(stored_dtype(tensor->stored.type, &dtype));
+    char *next = data;
+    for (int64_t p = 0; p < tensor->pieces.count; p++) {
+        const Piece *piece = &tensor->pieces.items[p];
+        for (int64_t done = 0; done < piece->count; done += TRANSFER_ELEMENTS) {
+            const int64_t count = min_i64(TRANSFER_ELEMENTS, piece->count - done);
+            float *values = saving->values;
+            if (!param_read(saving->store, piece->param, saving->array, piece->first + done, count, values, err))
+                return false;
+            for (int64_t i = 0; i < count && tensor->shift != 0; i++) values[i] += tensor->shift;
+            floats_to(next, dtype, values, count);
+            next += (size_t)count * dtype_size(dtype);
+        }
+    }
+    return true;
+}
+
+bool map_save(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *carried, const char *path,
+              Error *err) {
+    Arena *arena = arena_new();
+    TensorSet set = {0};
+    for (int64_t i = 0; i < map->count; i++) LIST_PUSH(arena, set, map->items[i].stored);
+    for (int64_t i = 0; carried && i < carried->count; i++) LIST_PUSH(arena, set, carried->items[i]);
+    Saving saving = {store, map, array, ARENA_ARRAY(arena, float, TRANSFER_ELEMENTS)};
+    const bool ok = safetensors_write(path, &set, produce_tensor, &saving, err);
+    arena_free(arena);
+    return ok;
+}

@@ -1,0 +1,37 @@
+/* How the tensors of a file are made of parameters. One map serves loading, saving and writing gradients, so the
+ * directions cannot disagree. */
+#pragma once
+
+#include "formats/safetensors.h"
+#include "graph/params.h"
+
+/* A run of a parameter's elements. A tensor is its pieces, end to end. */
+typedef struct Piece {
+    Param *param;
+    int64_t first, count;
+} Piece;
+
+typedef struct MappedTensor {
+    StoredTensor stored; /* its name, shape and type in the file; no data */
+    LIST(Piece) pieces;
+    bool is_copy; /* another tensor has the same parameter: this one is ignored on load, and has no gradient */
+    float shift;  /* added on saving, where the file centres a norm's gain otherwise */
+} MappedTensor;
+
+typedef LIST(MappedTensor) WeightMap;
+
+/* The rows of `param` that the space-separated `sections` name (NULL: all), as one fp32 tensor. With `interleave` the
+ * sections alternate, once for each head of that section. It has no pieces if the parameter has no such rows. */
+MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *sections, const char *interleave);
+
+/* Every parameter under its own name and in Megatron's order of rows. */
+WeightMap map_megatron(Arena *arena, const ParamStore *store);
+
+/* Fills one array of the parameters. Every tensor of the map, copies aside, must be in `set` with its shape.
+ * `where` names the files for messages. */
+bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *set, const char *where,
+              Error *err);
+
+/* Writes one array of the parameters, and beside it the `carried` tensors, which may be NULL. */
+bool map_save(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *carried, const char *path,
+              Error *err);

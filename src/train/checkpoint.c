@@ -1,0 +1,190 @@
+#include "train/checkpoint.h"
+
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "model/export.h"
+
+enum { TRAINER_FORMAT_VERSION = 1 };
+
+static const char trainer_file[] = "trainer.json";
+
+static const struct {
+    const char *file;
+    ParamArray array;
+} moments[] = {{"first_moment.safetensors", ARRAY_FIRST_MOMENT}, {"second_moment.safetensors", ARRAY_SECOND_MOMENT}};
+
+static const struct {
+    const char *key;
+    size_t offset;
+} counters[] = {
+    {"iteration", offsetof(RunPosition, iteration)},
+    {"consumed_train_samples", offsetof(RunPosition, rows)},
+    {"scheduled_samples", offsetof(RunPosition, scheduled_rows)},
+    {"consumed_valid_samples", offsetof(RunPosition, validation_rows)},
+    {"tokens_seen", offsetof(RunPosition, tokens)},
+    {"updates", offsetof(RunPosition, optimiser.updates)},
+    {"good_steps", offsetof(RunPosition, optimiser.good_steps)},
+    {"overflows", offsetof(RunPosition, optimiser.overflows)},
+};
+
+static Json *hexadecimal(Arena *arena, uint64_t value) {
+    return json_object_new_string(arena_printf(arena, "%016llx", (unsigned long long)value));
+}
+
+static Json *trainer_json(Arena *arena, const RunIdentity *identity, const RunPosition *position) {
+    Json *json = json_owned(arena, json_object_new_object());
+    json_object_object_add(json, "format_version", json_object_new_int(TRAINER_FORMAT_VERSION));
+    for (size_t i = 0; i < COUNT(counters); i++) {
+        const int64_t value = *(const int64_t *)((const char *)position + counters[i].offset);
+        json_object_object_add(json, counters[i].key, json_object_new_int64(value));
+    }
+    json_object_object_add(json, "loss_scale", json_new_double(position->optimiser.loss_scale));
+    json_object_object_add(json, "train_iters", json_object_new_int64(identity->iterations));
+    json_object_object_add(json, "start_fingerprint", hexadecimal(arena, identity->start));
+    json_object_object_add(json, "data_fingerprint", hexadecimal(arena, identity->data));
+    json_object_object_add(json, "run_options", json_object_get(identity->run_options));
+    json_object_object_add(json, "data_options", json_object_get(identity->data_options));
+    return json;
+}
+
+static bool is_ours(Arena *arena, const char *path) {
+    return path_exists(path_join(arena, path, trainer_file));
+}
+
+static bool remove_older(Arena *arena, const char *run_directory, const char *newest, int64_t keep_last, Error *err) {
+    StringList names;
+    if (!directory_list(arena, run_directory, &names, err)) return false;
+    int64_t kept = 0;
+    for (int64_t i = names.count - 1; i >= 0; i--) {
+        const char *name = names.items[i], *path = path_join(arena, run_directory, name);
+        const bool numbered = text_starts_with(name, "iter_") && name[5 + strspn(name + 5, "0123456789")] == '\0';
+        if (!numbered || strcmp(path, newest) > 0 || !is_ours(arena, path)) continue;
+        if (++kept > keep_last && !path_remove(path, err)) return false;
+    }
+    return true;
+}
+
+static bool write_checkpoint(Arena *arena, Model *model, Json *trainer, const char *path, Error *err) {
+    if (path_exists(path) && !is_ours(arena, path)) {
+        return user_error(err, "%s exists, and braid did not write it.\nMove it, or choose another --save.", path);
+    }
+    OutputDirectory *output = output_directory_open(arena, path, err);
+    if (!output || !model_save(model, output->temporary_path, err)) return false;
+    const WeightMap map = map_megatron(arena, model->params);
+    for (size_t i = 0; i < COUNT(moments); i++) {
+        const char *file = path_join(arena, output->temporary_path, moments[i].file);
+        if (!map_save(model->params, &map, moments[i].array, NULL, file, err)) return false;
+    }
+    return json_write_file(path_join(arena, output->temporary_path, trainer_file), trainer, err) &&
+           output_directory_commit(output, err);
+}
+
+bool checkpoint_save(Model *model, const RunIdentity *identity, const RunPosition *position, const char *run_directory,
+                     int64_t keep_last, Error *err) {
+    Arena *arena = arena_new();
+    const char *path = checkpoint_path(arena, run_directory, position->iteration);
+    const char *number = arena_printf(arena, "%lld", (long long)position->iteration);
+    const bool ok = write_checkpoint(arena, model, trainer_json(arena, identity, position), path, err) &&
+                    file_write(path_join(arena, run_directory, LATEST_CHECKPOINT_FILE), number, strlen(number), err) &&
+                    (keep_last == 0 || remove_older(arena, run_directory, path, keep_last, err));
+    arena_free(arena);
+    return ok;
+}
+
+static bool read_trainer(const Json *json, Checkpoint *checkpoint, Error *err) {
+    int64_t version = 0;
+    if (!json_as_int(json_get(json, "format_version"), &version) || version < 1 || version > TRAINER_FORMAT_VERSION) {
+        return user_error(err, "this braid reads format_version %d and older.", TRAINER_FORMAT_VERSION);
+    }
+    for (size_t i = 0; i < COUNT(counters); i++) {
+        int64_t *value = (int64_t *)((char *)&checkpoint->position + counters[i].offset);
+        if (!json_as_int(json_get(json, counters[i].key), value) || *value < 0) {
+            return user_error(err, "%s must be a count.", counters[i].key);
+        }
+    }
+    RunIdentity *identity = &checkpoint->identity;
+    const char *start = json_get_string(json, "start_fingerprint"), *data = json_get_string(json, "data_fingerprint");
+    identity->run_options = json_get(json, "run_options");
+    identity->data_options = json_get(json, "data_options");
+    if (!start || !data || !json_object_is_type(identity->run_options, json_type_object) ||
+        !json_object_is_type(identity->data_options, json_type_object) ||
+        !json_as_int(json_get(json, "train_iters"), &identity->iterations) ||
+        !json_as_number(json_get(json, "loss_scale"), &checkpoint->position.optimiser.loss_scale)) {
+        return user_error(err, "it lacks a fingerprint, the options, train_iters or loss_scale.");
+    }
+    identity->start = strtoull(start, NULL, 16);
+    identity->data = strtoull(data, NULL, 16);
+    return true;
+}
+
+Checkpoint *checkpoint_open(Arena *arena, const char *path, Error *err) {
+    if (!is_ours(arena, path)) {
+        error_set(err, ERROR_USER, "%s has no %s, so it is no checkpoint that braid can resume.", path, trainer_file);
+        return NULL;
+    }
+    Checkpoint *checkpoint = ARENA_NEW(arena, Checkpoint);
+    checkpoint->path = path;
+    const char *file = path_join(arena, path, trainer_file);
+    const Json *json = json_read_object(arena, file, err);
+    if (!json) return NULL;
+    if (!read_trainer(json, checkpoint, err)) {
+        error_prefix(err, "%s", file);
+        return NULL;
+    }
+    return model_source_open(arena, path, HUB_WITH_WEIGHTS, &checkpoint->model, err) ? checkpoint : NULL;
+}
+
+static const char *value_text(const Json *options, const char *name) {
+    Json *value = json_get(options, name);
+    return value ? json_line(value) : "not set";
+}
+
+static bool check_same(const char *path, Json *then, Json *now, const char *mend, Error *err) {
+    const char *name = description_difference(then, now, NULL);
+    if (!name) return true;
+    return user_error(err, "%s is from another run: --%s was %s there, and is %s here.\n%s", path, name,
+                      value_text(then, name), value_text(now, name), mend);
+}
+
+bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const RunIdentity *identity,
+                      const Options *options, Error *err) {
+    static const char elsewhere[] = "To start a new run, choose another --save.";
+    static const char other_data[] = "To go on with it all the same, pass --allow-data-change.";
+    const RunIdentity *then = &checkpoint->identity;
+    const char *path = checkpoint->path;
+    const ModelConfig *stored = model_config_resolve(model->arena, checkpoint->model.options, 0, err);
+    if (!stored || !check_same(path, stored->description, model->config->description, elsewhere, err)) return false;
+    if (then->start != identity->start) {
+        return user_error(err, "%s is from another run, which started from other weights.\n%s", path, elsewhere);
+    }
+    if (!options_switch(options, "override-opt-param-scheduler") &&
+        !check_same(path, then->run_options, identity->run_options,
+                    "To go on with it all the same, pass --override-opt-param-scheduler.", err)) {
+        return false;
+    }
+    if (!options_switch(options, "allow-data-change")) {
+        if (!check_same(path, then->data_options, identity->data_options, other_data, err)) return false;
+        if (then->data != identity->data) return user_error(err, "%s was trained on other data.\n%s", path, other_data);
+    }
+    if (then->iterations != identity->iterations) {
+        log_warning(
+            "the run was to have %lld steps and now has %lld, which can change the schedule and the order of rows.",
+            (long long)then->iterations, (long long)identity->iterations);
+    }
+    return true;
+}
+
+bool checkpoint_restore(const Checkpoint *checkpoint, Model *model, Error *err) {
+    Arena *arena = arena_new();
+    const WeightMap map = map_megatron(arena, model->params);
+    bool ok = map_load(model->params, &map, ARRAY_MASTER, &checkpoint->model.weights, checkpoint->path, err);
+    for (size_t i = 0; i < COUNT(moments) && ok; i++) {
+        const char *file = path_join(arena, checkpoint->path, moments[i].file);
+        TensorSet set = {0};
+        ok = safetensors_read(arena, file, &set, err) &&
+             map_load(model->params, &map, moments[i].array, &set, file, err);
+    }
+    arena_free(arena);
+    return ok;
+}

@@ -1,0 +1,55 @@
+#include "train/metrics.h"
+
+#include <string.h>
+#include <unistd.h>
+
+/* The length of the leading whole lines that are steps up to `iteration`. */
+static size_t kept_length(Bytes text, int64_t iteration, double *seconds) {
+    size_t kept = 0;
+    for (const char *end; (end = memchr(text.data + kept, '\n', text.size - kept));) {
+        Error cut_short;
+        Json *line = json_parse(text.data + kept, (size_t)(end - text.data) - kept, NULL, &cut_short);
+        int64_t step = 0;
+        const bool earlier = json_as_int(json_get(line, "iteration"), &step) && step <= iteration;
+        if (earlier) json_as_number(json_get(line, "elapsed_seconds"), seconds);
+        json_object_put(line);
+        if (!earlier) break;
+        kept = (size_t)(end - text.data) + 1;
+    }
+    return kept;
+}
+
+static bool drop_later_steps(MetricsFile *file, int64_t iteration, Error *err) {
+    Arena *arena = arena_new();
+    Bytes text;
+    Error not_regular; /* such as /dev/stdout, which has no lines to drop */
+    bool ok = true;
+    if (file_map(arena, file->path, &text, &not_regular)) {
+        const size_t kept = kept_length(text, iteration, &file->earlier_seconds);
+        ok = truncate(file->path, (off_t)kept) == 0 || errno_error(err, "write", file->path);
+    }
+    arena_free(arena);
+    return ok;
+}
+
+static void close_stream(void *stream) {
+    fclose(stream);
+}
+
+MetricsFile *metrics_open(Arena *arena, const char *path, int64_t iteration, Error *err) {
+    MetricsFile *file = ARENA_NEW(arena, MetricsFile);
+    file->path = path;
+    if (!directory_create(path_parent(arena, path), err) || !drop_later_steps(file, iteration, err)) return NULL;
+    file->stream = fopen(path, "ae");
+    if (!file->stream) {
+        error_set_errno(err, "write", path);
+        return NULL;
+    }
+    arena_defer(arena, close_stream, file->stream);
+    return file;
+}
+
+bool metrics_append(MetricsFile *file, Json *line, Error *err) {
+    fprintf(file->stream, "%s\n", json_line(line));
+    return fflush(file->stream) == 0 || errno_error(err, "write", file->path);
+}

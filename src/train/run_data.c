@@ -1,0 +1,49 @@
+#include "train/run_data.h"
+
+#include "base/log.h"
+
+static bool order_validation(const Options *options, RunData *data, Error *err) {
+    if (!options_has(options, "eval-interval") && !options_given(options, "eval-iters")) return true;
+    const int64_t available = dataset_epoch_rows(data->dataset, PART_VALIDATION);
+    int64_t rows = options_int(options, "eval-iters") * largest_step_rows(&data->length);
+    if (rows > 0 && available == 0 &&
+        (options_given(options, "eval-interval") || options_given(options, "eval-iters"))) {
+        log_warning("there is no validation: the data has no validation part that fills a row. See --split.");
+    }
+    if (!options_given(options, "eval-iters") || available == 0) rows = min_i64(rows, available);
+    if (rows == 0) return true;
+
+    const int64_t steps = data->length.iterations;
+    data->validation_rows = rows;
+    data->validation_interval = options_has(options, "eval-interval") ? options_int(options, "eval-interval") : steps;
+    return dataset_order(data->dataset, PART_VALIDATION, (steps / data->validation_interval + 1) * rows, err);
+}
+
+static bool open_rows(Arena *arena, Options *options, Vocabulary vocabulary, RunData *data, Error *err) {
+    *data = (RunData){.tokenizer = vocabulary.tokenizer, .seq_length = (int32_t)options_int(options, "seq-length")};
+    if (!run_batches_resolve(arena, options, &data->length, err)) return false;
+    data->dataset = dataset_open(arena, options, vocabulary, err);
+    if (!data->dataset) return false;
+    const int64_t epoch = options_switch(options, "mock-data") ? 0 : dataset_epoch_rows(data->dataset, PART_TRAIN);
+    if (!run_length_resolve(options, epoch, &data->length, err)) return false;
+    data->train_rows = data->length.rows;
+    return dataset_order(data->dataset, PART_TRAIN, data->train_rows, err) && order_validation(options, data, err);
+}
+
+bool run_data_for_model(Arena *arena, Options *options, const Model *model, RunData *data, Error *err) {
+    if (!model_resolve_seq_length(model, options, err)) return false;
+    return open_rows(arena, options, model_vocabulary(model), data, err);
+}
+
+bool run_data_open(Arena *arena, Options *options, RunData *data, Error *err) {
+    if (options_has(options, "model")) {
+        const Model *model = model_open(arena, options, options_text(options, "model"), HUB_SMALL_FILES, err);
+        return model && run_data_for_model(arena, options, model, data, err);
+    }
+    /* The rows do not depend on the layers, so flags that describe them need not be whole. */
+    Tokenizer *tokenizer;
+    if (!tokenizer_choose(arena, options, NULL, options_int(options, "vocab-size"), &tokenizer, err)) return false;
+    options_derive_int(options, "seq-length", default_seq_length(options_int(options, "max-position-embeddings")));
+    const int64_t size = padded_vocabulary(options, tokenizer ? tokenizer_size(tokenizer) : 0);
+    return open_rows(arena, options, (Vocabulary){tokenizer, size}, data, err);
+}

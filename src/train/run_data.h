@@ -1,0 +1,22 @@
+/* The rows of a run, in their order: what `train` trains on and `peek` shows. */
+#pragma once
+
+#include "data/dataset.h"
+#include "model/model.h"
+#include "train/length.h"
+
+typedef struct RunData {
+    Dataset *dataset;
+    const Tokenizer *tokenizer;
+    int32_t seq_length;
+    int64_t train_rows;
+    RunLength length;
+    int64_t validation_interval; /* in steps */
+    int64_t validation_rows;     /* in one validation; 0: there is none */
+} RunData;
+
+/* Gives the options their defaults that depend on the data. */
+bool run_data_for_model(Arena *arena, Options *options, const Model *model, RunData *data, Error *err);
+
+/* The same, reading the model's configuration and tokenizer if the options name one. */
+bool run_data_open(Arena *arena, Options *options, RunData *data, Error *err);

@@ -1,0 +1,183 @@
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "train/run.h"
+
+/* Where a run's state comes from. Each may be NULL. */
+typedef struct Starts {
+    const char *model;
+    const Checkpoint *loaded; /* --load, to go on from */
+    const Checkpoint *saved;  /* the newest in --save, which wins */
+} Starts;
+
+static bool same_directory(const char *a, const char *b) {
+    char *first = realpath(a, NULL), *second = realpath(b, NULL);
+    const bool same = first && second && strcmp(first, second) == 0;
+    free(first);
+    free(second);
+    return same;
+}
+
+static bool find_saved(Arena *arena, const char *save, Starts *starts, Error *err) {
+    const char *path;
+    if (!latest_checkpoint(arena, save, &path, err)) return false;
+    if (path) {
+        starts->saved = checkpoint_open(arena, path, err);
+        return starts->saved || error_context(err, "--save");
+    }
+    const char *export = path_join(arena, save, "hf");
+    return !path_exists(export) ||
+           user_error(err, "--save: %s exists, and is not of this run.\nChoose another --save.", export);
+}
+
+static bool find_loaded(Arena *arena, const Options *options, const char *load, Starts *starts, Error *err) {
+    const char *path;
+    if (!latest_checkpoint(arena, load, &path, err)) return false;
+    if (!path && path_exists(path_join(arena, load, "config.json"))) path = load;
+    if (!path) {
+        log_warning("--load %s holds no checkpoint, so the run starts afresh.", load);
+        return true;
+    }
+    starts->model = path;
+    if (options_switch(options, "finetune")) return true;
+    starts->loaded = checkpoint_open(arena, path, err);
+    return starts->loaded || error_context(err, "--load without --finetune");
+}
+
+static bool find_starts(Arena *arena, const Options *options, Starts *starts, Error *err) {
+    const char *save = options_text(options, "save"), *load = options_text(options, "load");
+    *starts = (Starts){.model = options_text(options, "model")};
+    if (save && !find_saved(arena, save, starts, err)) return false;
+    const bool only_save = !load || (save && (strcmp(save, load) == 0 || same_directory(save, load)));
+    return only_save || find_loaded(arena, options, load, starts, err);
+}
+
+/* The options with `trait`, less those that name files, whose contents have fingerprints. Defaults are left out, so
+ * that a later release with more options still takes the run for the same. */
+static Json *identifying_options(Arena *arena, const Options *options, OptionTrait trait) {
+    static const char *const paths[] = {"data-path", "train-data-path", "valid-data-path", "data-args-path",
+                                        "tokenizer-model"};
+    Json *all = json_owned(arena, options_to_json(options, trait)),
+         *chosen = json_owned(arena, json_object_new_object());
+    const Json *defaults = json_owned(arena, options_to_json(options_new(arena), trait));
+    json_object_object_foreach(all, name, value) {
+        if (!json_object_equal(value, json_get(defaults, name)))
+            json_object_object_add(chosen, name, json_object_get(value));
+    }
+    for (size_t i = 0; i < COUNT(paths); i++) json_object_object_del(chosen, paths[i]);
+    return chosen;
+}
+
+static bool identify(Arena *arena, Run *run, const Starts *starts, Error *err) {
+    run->identity = (RunIdentity){
+        .start = starts->loaded ? starts->loaded->identity.start : model_source_fingerprint(&run->model->source),
+        .data = dataset_fingerprint(run->data.dataset),
+        .iterations = run->data.length.iterations,
+        .run_options = identifying_options(arena, run->options, TRAIT_RUN),
+        .data_options = identifying_options(arena, run->options, TRAIT_DATA),
+    };
+    const Checkpoint *resumed = starts->saved ? starts->saved : starts->loaded;
+    if (!resumed) return true;
+    run->position = resumed->position;
+    return checkpoint_check(resumed, run->model, &run->identity, run->options, err);
+}
+
+/* A run that will not fit is refused before it starts, with a setting that would. */
+static bool check_fit(Run *run, Error *err) {
+    Model *model = run->model;
+    const int64_t micro = run->data.length.micro_rows, length = run->data.seq_length;
+    const size_t free_bytes = model->device->memory_bytes;
+    run->peak_bytes = pass_peak_bytes(model, training_pass(model, micro, length), NEED_OPTIMISER);
+    if (run->peak_bytes <= free_bytes) return true;
+
+    const char *mend = "Use a shorter --seq-length, or --recompute-granularity full.";
+    if (params_bytes(model->params, NEED_OPTIMISER) > free_bytes)
+        mend = "The weights and the optimiser alone are too large.";
+    for (int64_t rows = 1; rows < micro; rows++) {
+        if (micro % rows != 0) continue;
+        if (pass_peak_bytes(model, training_pass(model, rows, length), NEED_OPTIMISER) > free_bytes) break;
+        mend = arena_printf(model->arena, "Pass --micro-batch-size %lld, which fits.", (long long)rows);
+    }
+    return user_error(err, "this run needs %s, but %s has %s free.\n%s", human_bytes((double)run->peak_bytes).text,
+                      model->device->description, human_bytes((double)free_bytes).text, mend);
+}
+
+static bool load_state(Arena *arena, Run *run, const Checkpoint *resumed, Error *err) {
+    Model *model = run->model;
+    if (!params_allocate(model->params, NEED_OPTIMISER, err)) return false;
+    run->optimiser = optimiser_new(arena, model->params, run->options, err);
+    if (!run->optimiser) return false;
+    if (!resumed) return model_load_weights(model, err);
+    log_info("Resuming from %s.", resumed->path);
+    run->optimiser->state = resumed->position.optimiser;
+    return checkpoint_restore(resumed, model, err);
+}
+
+static bool open_outputs(Arena *arena, Run *run, Error *err) {
+    const char *save = options_text(run->options, "save"), *metrics = options_text(run->options, "metrics-file");
+    if (save) {
+        Json *resolved = json_owned(arena, options_to_json(run->options, 0));
+        json_object_object_foreach(run->model->config->description, name, value) {
+            json_object_object_add(resolved, name, json_object_get(value));
+        }
+        if (!directory_create(save, err) || !json_write_file(path_join(arena, save, "run.json"), resolved, err))
+            return false;
+        if (!metrics) metrics = path_join(arena, save, "metrics.jsonl");
+    }
+    if (metrics) run->metrics = metrics_open(arena, metrics, run->position.iteration, err);
+    return !metrics || run->metrics;
+}
+
+static void announce(const Run *run) {
+    const Model *model = run->model;
+    const RunData *data = &run->data;
+    log_info("Model:  %s, hidden size %lld, %lld ids, %s parameters", model->config->pattern,
+             (long long)model->config->shared.hidden, (long long)model->config->vocabulary,
+             human_count((double)params_count(model->params)).text);
+    log_info("Device: %s, %s, %s planned", model->device->description, dtype_name(model->params->precision),
+             human_bytes((double)run->peak_bytes).text);
+    if (!options_switch(run->options, "mock-data")) {
+        log_info("Data:   %s tokens, %s", human_count((double)dataset_epoch_tokens(data->dataset, PART_TRAIN)).text,
+                 dataset_is_sft(data->dataset) ? "packed as whole documents" : "as one stream");
+    }
+    log_info("Run:    %lld steps of %lld rows of %d tokens, %lld at a time, peak rate %g",
+             (long long)data->length.iterations, (long long)largest_step_rows(&data->length), data->seq_length,
+             (long long)data->length.micro_rows, run->schedule.peak);
+}
+
+static bool check_saving_flags(const Options *options, Error *err) {
+    static const char *const need_save[] = {"save-interval", "keep-last"};
+    for (size_t i = 0; i < COUNT(need_save) && !options_has(options, "save"); i++) {
+        if (options_given(options, need_save[i])) log_warning("--%s has no effect without --save.", need_save[i]);
+    }
+    return !options_switch(options, "finetune") || options_has(options, "load") || options_has(options, "model") ||
+           user_error(err, "--finetune needs --load or --model.");
+}
+
+Run *run_open(Arena *arena, Options *options, Error *err) {
+    static const double fine_tuning_rate = 1e-5;
+    Run *run = ARENA_NEW(arena, Run);
+    run->options = options;
+    Starts starts;
+    if (!check_saving_flags(options, err) || !find_starts(arena, options, &starts, err)) return NULL;
+    Model *model = run->model = model_open(arena, options, starts.model, HUB_WITH_WEIGHTS, err);
+    if (!model || !model_place(model, options, false, err) ||
+        !run_data_for_model(arena, options, model, &run->data, err)) {
+        return NULL;
+    }
+    if (model->source.weights.count > 0 || dataset_is_sft(run->data.dataset)) {
+        options_derive_number(options, "lr", fine_tuning_rate);
+    }
+    const RunLength *length = &run->data.length;
+    if (!schedule_resolve(options, length, &run->schedule, err) || !identify(arena, run, &starts, err) ||
+        !check_fit(run, err)) {
+        return NULL;
+    }
+    announce(run);
+    run->stepper =
+        stepper_new(model, run->data.dataset, length->micro_rows, run->data.seq_length, largest_step_rows(length));
+    const bool ok = load_state(arena, run, starts.saved ? starts.saved : starts.loaded, err) &&
+                    program_load(run->stepper->training->program, model->workspace, err) &&
+                    open_outputs(arena, run, err);
+    return ok ? run : NULL;
+}

@@ -1,0 +1,88 @@
+#include "train/score.h"
+
+#include "train/optimiser.h"
+
+typedef struct Scorer {
+    Model *model;
+    PassKind kind;
+    Row *row;
+    float *logprobs;
+    ScoreObserver observer;
+    void *context;
+    ScoreSummary *summary; /* its loss is a sum until the end */
+} Scorer;
+
+static void make_room(Scorer *scorer, int64_t tokens) {
+    scorer->row = row_new(scorer->model->arena, (int32_t)tokens);
+    scorer->logprobs = ARENA_ARRAY(scorer->model->arena, float, tokens);
+}
+
+static void report_row(const Scorer *scorer) {
+    const Row *row = scorer->row;
+    for (int32_t d = 0; d < row->segments; d++) {
+        scorer->observer(scorer->logprobs + row->starts[d], row->starts[d + 1] - row->starts[d] - 1, scorer->context);
+    }
+    for (int32_t t = 0; t < row->real_tokens; t++) {
+        if (row->loss_mask[t]) scorer->summary->loss -= scorer->logprobs[t];
+        scorer->summary->tokens += row->loss_mask[t];
+    }
+}
+
+/* Scores the records in the row, and empties it. */
+static bool flush(Scorer *scorer, Error *err) {
+    Model *model = scorer->model;
+    Row filled = *scorer->row;
+    filled.length = filled.real_tokens;
+    if (filled.length == 0) return true;
+    const Row *rows[] = {&filled};
+    Pass *pass = model_pass_for_tokens(model, scorer->kind, filled.length);
+    if (!pass_feed(model, pass, &(Feed){.rows = rows, .count = 1, .loss_scale = 1}, err)) return false;
+    program_run(pass->program, FORWARD);
+    if (scorer->kind == PASS_CROSS_ENTROPY) program_run(pass->program, BACKWARD);
+    program_download(pass->program, scorer->logprobs, pass->logprob, (size_t)filled.length * sizeof(float));
+    if (!model->device->wait(model->device, err)) return false;
+    report_row(scorer);
+    row_clear(scorer->row);
+    return true;
+}
+
+static bool add_record(Scorer *scorer, const Options *options, const Record *record, Error *err) {
+    const int64_t limit = options_given(options, "seq-length") ? options_int(options, "seq-length") : INT32_MAX / 2;
+    if (record->length > limit) {
+        return user_error(err,
+                          "%s: this document has %lld tokens, but --seq-length is %lld.\n"
+                          "Shorten it, or pass --seq-length %lld or more.",
+                          record->place, (long long)record->length, (long long)limit, (long long)record->length);
+    }
+    if (!model_check_length(scorer->model, record->length, err)) return error_context(err, "%s", record->place);
+    const bool fits = record->length > 0 && record->length <= scorer->row->length - scorer->row->real_tokens;
+    if (!fits && !flush(scorer, err)) return false;
+    if (record->length == 0) scorer->observer(NULL, 0, scorer->context);
+    if (record->length > scorer->row->length) make_room(scorer, pass_capacity(record->length));
+    row_add(scorer->row, record);
+    return true;
+}
+
+bool score_records(Model *model, const Options *options, RecordReader *reader, bool gradient, ScoreObserver observer,
+                   void *context, ScoreSummary *summary, Error *err) {
+    *summary = (ScoreSummary){0};
+    Scorer scorer = {model, gradient ? PASS_CROSS_ENTROPY : PASS_SCORE, .observer = observer, .context = context,
+                     .summary = summary};
+    make_room(&scorer,
+              min_i64(options_int(options, "seq-length") * options_int(options, "micro-batch-size"), INT32_MAX / 2));
+    for (;;) {
+        const Record *record;
+        if (!records_next(reader, &record, err)) return false;
+        if (!record) break;
+        if (!add_record(&scorer, options, record, err)) return false;
+    }
+    if (!flush(&scorer, err)) return false;
+    if (summary->tokens == 0)
+        return user_error(err, "--data-path has no token to score: a document needs two or more.");
+    summary->loss /= (double)summary->tokens;
+    if (!gradient) return true;
+
+    /* Only now is the divisor known. */
+    Optimiser *optimiser = optimiser_new(model->arena, model->params, options, err);
+    return optimiser && optimiser_scale_gradients(optimiser, 1 / (double)summary->tokens, &summary->grad_norm, err);
+}

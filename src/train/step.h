@@ -1,0 +1,38 @@
+/* Many rows through the model, a micro-batch at a time: a step's gradient, or a validation. */
+#pragma once
+
+#include "data/dataset.h"
+#include "model/pass.h"
+
+typedef struct Stepper {
+    Model *model;
+    Dataset *dataset;
+    Pass *training, *validation;
+    int64_t micro_rows, seq_length, capacity;
+    Row **rows;      /* [capacity] */
+    float *logprobs; /* [capacity, seq_length] */
+    int64_t count;   /* of the rows in hand */
+} Stepper;
+
+/* Sums over some rows. */
+typedef struct Totals {
+    double loss; /* of -logprob, over the learnt tokens */
+    int64_t learnt_tokens, real_tokens;
+    double squared_lengths; /* of the documents */
+} Totals;
+
+/* The pass that trains on `micro_rows` rows at a time. */
+Pass *training_pass(Model *model, int64_t micro_rows, int64_t seq_length);
+
+/* `capacity` is the most rows in a step. Lives as long as the model. */
+Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t seq_length, int64_t capacity);
+
+/* Queues the work that adds, to the gradients, that of `loss_scale` times the mean loss over all learnt tokens of
+ * training rows [first, first + count). After the device's `wait`, stepper_add_totals has the loss. */
+bool stepper_queue_gradient(Stepper *stepper, int64_t first, int64_t count, double loss_scale, Error *err);
+void stepper_add_totals(const Stepper *stepper, Totals *totals);
+
+bool stepper_validate(Stepper *stepper, int64_t first, int64_t count, Totals *totals, Error *err);
+
+/* Megatron's count for a training step on these documents. */
+double step_flops(const Pass *training, double tokens, double squared_lengths);
