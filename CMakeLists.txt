@@ -36,10 +36,8 @@ include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/cli/main.c)
-  add_executable(braid ${cli_sources})
-  target_link_libraries(braid PRIVATE braid_core)
-endif()
+add_executable(braid ${cli_sources})
+target_link_libraries(braid PRIVATE braid_core)
 
 file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.c)
 if(api_sources)
