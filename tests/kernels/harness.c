@@ -23,13 +23,22 @@ typedef struct Target {
     DType precision;
 } Target;
 
+/* The CPU's kernels as a processor without AVX2 runs them. */
+static Device *baseline_device_open(const DeviceRequest *request, Error *err) {
+    setenv("BRAID_CPU_ISA", "baseline", 1);
+    Device *device = cpu_device_open(request, err);
+    unsetenv("BRAID_CPU_ISA");
+    return device;
+}
+
 static const Backend reference = {"reference", reference_device_open};
 static const Backend cpu = {"cpu", cpu_device_open};
+static const Backend baseline = {"baseline", baseline_device_open};
 static const Backend cuda = {"cuda", cuda_device_open};
 
 static const Target targets[] = {
-    {&reference, "fp32", DTYPE_F32}, {&cpu, "fp32", DTYPE_F32},  {&cuda, "bf16", DTYPE_BF16},
-    {&cuda, "fp32", DTYPE_F32},      {&cuda, "fp16", DTYPE_F16},
+    {&reference, "fp32", DTYPE_F32}, {&cpu, "fp32", DTYPE_F32},  {&baseline, "fp32", DTYPE_F32},
+    {&cuda, "bf16", DTYPE_BF16},     {&cuda, "fp32", DTYPE_F32}, {&cuda, "fp16", DTYPE_F16},
 };
 
 /* One row on one target. */

@@ -13,18 +13,19 @@ static void combine_runs(const void *arguments, const Task *task) {
     const Combine *op = arguments;
     const int64_t runs = ceil_div(op->y.cols, RUN);
     const float scale = op->scale;
+    const bool narrow = op->y.dtype != DTYPE_F32;
     for (int64_t item = task->first; item < task->end; item++) {
         const int64_t row = item / runs, first = item % runs * RUN, count = min_i64(RUN, op->y.cols - first);
         const float *a = read_run(matrix_columns(op->a, first, count), row, task->workspace);
         const float *b = read_run(matrix_columns(op->b, first, count), row, task->workspace + RUN);
-        void *output = matrix_row(matrix_columns(op->y, first, count), row);
-        float *y = op->y.dtype == DTYPE_F32 ? output : task->workspace;
+        void *output = (char *)matrix_row(op->y, row) + (size_t)first * dtype_size(op->y.dtype);
+        float *y = narrow ? task->workspace : output;
         for (int64_t j = 0; j < count; j += LANES) {
             Vec sum = a ? vec_load_part(a + j, count - j) : (Vec){0};
             if (b) sum += vec_load_part(b + j, count - j);
             vec_store_part(y + j, scale * sum, count - j);
         }
-        if (y != output) floats_to(output, op->y.dtype, y, count);
+        if (narrow) floats_to(output, op->y.dtype, y, count);
     }
 }
 

@@ -38,8 +38,8 @@ static Cut cut_product(const Matmul *op) {
         const bool too_few = cut.row_pieces * cut.col_pieces * cut.layers < ENOUGH_PIECES && work >= 2L * LEAST_WORK;
         if (!too_few && side <= LONGEST_SIDE) return cut;
 
-        /* Only a weight's gradient, a sum over tokens, is cut along its inner dimension. */
-        if (too_few && op->transpose_a && cut.depth > 4 * side) {
+        /* Only gradients, whose sums over tokens or words can be very long, are cut along the inner dimension. */
+        if (too_few && !op->transpose_b && cut.depth > 4 * side) {
             cut.depth = halved(cut.depth, ROW_MULTIPLE);
         } else if (side <= COLUMN_MULTIPLE) {
             return cut;

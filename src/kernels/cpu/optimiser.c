@@ -1,6 +1,9 @@
 #include "kernels/cpu/cpu.h"
 
-enum { RUN = 2048 }; /* elements that stay in the first cache from one stage to the next */
+enum {
+    RUN = 2048,         /* elements that stay in the first cache from one stage to the next */
+    CHAINS = 2 * LANES, /* independent sums: four vectors of doubles */
+};
 
 static Work work_on_runs(int64_t count) {
     Work work = work_on_rows(ceil_div(count, RUN), RUN);
@@ -16,15 +19,17 @@ typedef struct PartialSquares {
 
 /* In double, so that a gradient under a large loss scale does not overflow when squared. */
 static void square_part(const void *arguments, const Task *task) {
-    typedef double Doubles __attribute__((vector_size(LANES * sizeof(double))));
     const PartialSquares *job = arguments;
-    Doubles sum = {0};
-    for (int64_t j = task->first; j < task->end; j += LANES) {
-        const Doubles x = __builtin_convertvector(vec_load_part(job->x + j, task->end - j), Doubles);
-        sum += x * x;
+    const float *x = job->x + task->first;
+    const int64_t count = task->end - task->first;
+    double sums[CHAINS] = {0}, total = 0;
+    int64_t j = 0;
+    for (; j + CHAINS <= count; j += CHAINS) {
+#pragma GCC unroll 64
+        for (int i = 0; i < CHAINS; i++) sums[i] += (double)x[j + i] * x[j + i];
     }
-    double total = 0;
-    for (int i = 0; i < LANES; i++) total += sum[i];
+    for (; j < count; j++) total += (double)x[j] * x[j];
+    for (int i = 0; i < CHAINS; i++) total += sums[i];
     job->parts[task->index] = total;
 }
 

@@ -111,11 +111,19 @@ static inline Vec vec_keep(VecMask mask, Vec x) {
 
 /* Both pass on a NaN in `x`. */
 static inline Vec vec_max(Vec x, Vec bound) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return __builtin_ia32_maxps256(bound, x);
+#else
     return vec_select(x < bound, bound, x);
+#endif
 }
 
 static inline Vec vec_min(Vec x, Vec bound) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return __builtin_ia32_minps256(bound, x);
+#else
     return vec_select(x > bound, bound, x);
+#endif
 }
 
 static inline Vec vec_clamp(Vec x, float low, float high) {
