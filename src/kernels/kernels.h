@@ -14,6 +14,7 @@
 #include "kernels/device.h"
 #include "kernels/operands/attention.h"
 #include "kernels/operands/dense.h"
+#include "kernels/operands/experts.h"
 #include "kernels/operands/norm.h"
 #include "kernels/operands/optimiser.h"
 #include "kernels/operands/scan.h"
@@ -48,6 +49,14 @@ struct Kernels {
     void (*attention_backward)(Launch *, const Attention *);
     void (*cache_store)(Launch *, const Attention *);
     void (*cache_attention)(Launch *, const Attention *);
+
+    void (*route)(Launch *, const Route *);
+    void (*route_backward)(Launch *, const Route *);
+    void (*router_tally)(Launch *, const RouterTally *);
+    void (*balance)(Launch *, const Balance *);
+    void (*sort_pairs)(Launch *, const SortPairs *);
+    void (*experts)(Launch *, const Experts *);
+    void (*experts_backward)(Launch *, const Experts *);
 
     void (*sum_squares)(Launch *, const SumSquares *);
     void (*adamw)(Launch *, const AdamW *);
