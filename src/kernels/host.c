@@ -107,7 +107,8 @@ static size_t free_memory(void) {
     return (size_t)room;
 }
 
-static int default_threads(void) {
+int host_threads(const DeviceRequest *request) {
+    if (request->threads > 0) return request->threads;
     cpu_set_t mask;
     const bool has_mask = sched_getaffinity(0, sizeof mask, &mask) == 0;
     const int64_t cores = max_i64(1, has_mask ? CPU_COUNT(&mask) : sysconf(_SC_NPROCESSORS_ONLN));
@@ -123,7 +124,7 @@ Device *host_device_open(const char *kind, const Kernels *kernels, const DeviceR
         .kind = kind,
         .kernels = kernels,
         .is_host = true,
-        .threads = request->threads > 0 ? request->threads : default_threads(),
+        .threads = host_threads(request),
         .memory_bytes = free_memory(),
         .allocate = host_allocate,
         .release = host_release,

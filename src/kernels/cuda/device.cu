@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/cublas_lt.cuh"
 #include "kernels/cuda/table.cuh"
+#include "kernels/host.h"
 
 namespace {
 
@@ -222,7 +223,7 @@ Device *cuda_device_open(const DeviceRequest *request, Error *err) {
     Gpu *gpu = new Gpu();
     gpu->kind = "cuda";
     gpu->kernels = cuda_kernels();
-    gpu->threads = request->threads > 0 ? request->threads : 1;
+    gpu->threads = host_threads(request);
     gpu->allocate = allocate;
     gpu->release = release;
     gpu->upload = upload;

@@ -4,7 +4,7 @@
  * gradients in registers, and loads the next row before it works on this one. Runs too wide for that are read again
  * from the cache for each step. A kernel's own file supplies what comes before and after the norm, as `Steps`:
  *
- *     static constexpr bool BACKWARD, TUNED             without TUNED only the rereading kernel is compiled
+ *     static constexpr bool BACKWARD, TUNED             without TUNED, only the rereading kernel is compiled
  *     Loaded load(RunPlace)                             its operands, still packed
  *     Floats input(Loaded)                              of the norm
  *     Floats output_gradient(Loaded, RunPlace)          backward only
