@@ -109,22 +109,34 @@ static inline Vec vec_keep(VecMask mask, Vec x) {
     return (Vec)(mask & (VecMask)x);
 }
 
-/* Both pass on a NaN in `x`. */
+/* Both pass on a NaN in `x`, as x86's instructions do for their second operand. */
+#if defined(__AVX512F__) && !defined(__clang__)
+enum { EVERY_LANE = 0xffff, CURRENT_ROUNDING = 4 };
+
 static inline Vec vec_max(Vec x, Vec bound) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    return __builtin_ia32_maxps256(bound, x);
-#else
-    return vec_select(x < bound, bound, x);
-#endif
+    return __builtin_ia32_maxps512_mask(bound, x, x, EVERY_LANE, CURRENT_ROUNDING);
 }
 
 static inline Vec vec_min(Vec x, Vec bound) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    return __builtin_ia32_minps256(bound, x);
-#else
-    return vec_select(x > bound, bound, x);
-#endif
+    return __builtin_ia32_minps512_mask(bound, x, x, EVERY_LANE, CURRENT_ROUNDING);
 }
+#elif defined(__AVX2__) && !defined(__clang__)
+static inline Vec vec_max(Vec x, Vec bound) {
+    return __builtin_ia32_maxps256(bound, x);
+}
+
+static inline Vec vec_min(Vec x, Vec bound) {
+    return __builtin_ia32_minps256(bound, x);
+}
+#else /* clang finds those instructions by itself */
+static inline Vec vec_max(Vec x, Vec bound) {
+    return vec_select(x < bound, bound, x);
+}
+
+static inline Vec vec_min(Vec x, Vec bound) {
+    return vec_select(x > bound, bound, x);
+}
+#endif
 
 static inline Vec vec_clamp(Vec x, float low, float high) {
     return vec_min(vec_max(x, vec_splat(low)), vec_splat(high));
