@@ -29,7 +29,7 @@ static Json *tensors_json(const ParamStore *params) {
 static void print_as_json(const Plan *plan) {
     const Model *model = plan->model;
     Json *json = json_object_new_object();
-    json_object_object_add(json, "pattern", json_object_new_string(model->config->pattern));
+    json_object_object_add(json, "pattern", json_object_new_string(model->config->whole_pattern));
     json_object_object_add(json, "parameters", json_object_new_int64(params_count(model->params)));
     json_object_object_add(json, "active_parameters", json_object_new_int64(params_count(model->params)));
     json_object_object_add(json, "flops_per_step",
@@ -55,24 +55,24 @@ static void print_layers(Arena *arena, const Model *model) {
     int64_t outside = params_count(model->params);
     for (const LayerKind *const *kind = layer_kinds; *kind; kind++) {
         int64_t layers = 0, parameters = 0;
-        for (int i = 0; i < config->layer_count; i++) {
+        for (int i = 0; i < config->stored_layer_count; i++) {
             if (config->layers[i].kind != *kind) continue;
             layers++;
-            parameters += count_under(model->params, arena_printf(arena, "decoder.layers.%d.", i));
+            parameters += count_under(model->params, arena_printf(arena, "%s.", config->layers[i].place.name));
         }
         outside -= parameters;
         if (layers == 0) continue;
         printf("  %c %3lld x %-22s %s\n", (*kind)->symbol, (long long)layers, (*kind)->title,
                human_count((double)parameters).text);
     }
-    printf("  %-30s %s\n", "embedding, norm and head", human_count((double)outside).text);
+    printf("  %-30s %s\n", "outside the layers", human_count((double)outside).text);
 }
 
 static void print_as_text(Arena *arena, const Plan *plan) {
     const Model *model = plan->model;
     const Device *device = model->device;
     const size_t state = params_bytes(model->params, NEED_OPTIMISER);
-    printf("Pattern     %s\nParameters  %s (%lld)\n", model->config->pattern,
+    printf("Pattern     %s\nParameters  %s (%lld)\n", model->config->whole_pattern,
            human_count((double)params_count(model->params)).text, (long long)params_count(model->params));
     print_layers(arena, model);
     printf("Step        %lld rows of %lld tokens, %lld at a time: %.4g FLOPs\n", (long long)plan->step_rows,

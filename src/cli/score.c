@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "model/export.h"
+#include "train/metrics.h"
 
 static void print_document(const float *logprobs, int64_t count, void *context) {
     Json *line = json_object_new_object();
@@ -26,9 +27,10 @@ bool command_score(Arena *arena, Options *options, Error *err) {
     if (grads && !model_save_gradients(model, grads, err)) return false;
 
     Json *line = json_object_new_object();
-    json_object_object_add(line, "loss", json_new_double(summary.loss));
-    json_object_object_add(line, "perplexity", json_new_double(exp(summary.loss)));
-    json_object_object_add(line, "tokens", json_object_new_int64(summary.tokens));
+    json_object_object_add(line, "loss", json_new_double(loss_mean(summary.losses[0])));
+    json_object_object_add(line, "perplexity", json_new_double(exp(loss_mean(summary.losses[0]))));
+    json_object_object_add(line, "tokens", json_object_new_int64(summary.losses[0].tokens));
+    add_mtp_losses(line, summary.losses, model->config->mtp.depths);
     if (grads) json_object_object_add(line, "grad_norm", json_new_double(summary.grad_norm));
     print_json(line);
     return true;

@@ -42,3 +42,17 @@ void row_pad(Row *row) {
     }
     row->starts[++row->segments] = row->length;
 }
+
+void row_add_loss(const Row *row, int depth, const float *logprobs, Loss *loss) {
+    for (int32_t segment = 0; segment < row->segments; segment++) {
+        for (int32_t t = row->starts[segment]; t + depth < row->starts[segment + 1]; t++) {
+            if (!row->loss_mask[t + depth]) continue;
+            if (logprobs) loss->sum -= logprobs[t];
+            loss->tokens++;
+        }
+    }
+}
+
+double loss_mean(Loss loss) {
+    return loss.sum / (double)max_i64(loss.tokens, 1);
+}

@@ -27,3 +27,16 @@ Row *row_new(Arena *arena, int32_t length);
 void row_clear(Row *row);
 void row_add(Row *row, const Record *record);
 void row_pad(Row *row);
+
+/* A sum of -logprob, and the count of its terms. */
+typedef struct Loss {
+    double sum;
+    int64_t tokens;
+} Loss;
+
+/* Depth d of multi-token prediction learns, at place t, what place t + d of the same segment learns; depth 0 is the
+ * main loss. Adds the row's learnt places to `loss`, with their `logprobs` unless that is NULL. */
+void row_add_loss(const Row *row, int depth, const float *logprobs, Loss *loss);
+
+/* 0 if there are no tokens. */
+double loss_mean(Loss loss);

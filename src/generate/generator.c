@@ -70,7 +70,7 @@ static bool run_batch(Generator *g, Caching caching, int64_t tokens, Error *err)
     };
     while (g->row->starts[g->row->segments] < tokens) add_segment(g, NULL, 1, 0, -1);
     Row batch = *g->row;
-    batch.length = (int32_t)tokens;
+    batch.length = batch.real_tokens = (int32_t)tokens;
     const Row *rows[] = {&batch};
 
     Model *model = g->model;

@@ -49,8 +49,8 @@ static Tensor *claim(Scope *s, Tensor *base, int64_t first, int64_t count) {
 }
 
 static Tensor *param_gradient(Scope *s, const Tensor *weight) {
+    if (!needs_gradient(weight)) return NULL;
     REQUIRE(weight->base == weight);
-    if (!weight->needs_gradient) return NULL;
     Tensor *gradient = new_array(scope_root(s->graph), weight->rows, weight->cols, DTYPE_F32);
     gradient->storage = STORAGE_PARAM;
     gradient->param = weight->param;

@@ -45,3 +45,19 @@ bool buffer_allocate(BufferStore *store, Buffer *buffer, Error *err) {
     arena_free(arena);
     return true;
 }
+
+void buffers_collect_statistics(BufferStore *store) {
+    for (int64_t i = 0; i < store->list.count; i++) {
+        const Buffer *buffer = store->list.items[i];
+        if (!buffer->statistic || !buffer->memory) continue;
+        store->device->download(store->device, buffer->statistic, buffer->memory, buffer->bytes);
+        store->device->clear(store->device, buffer->memory, buffer->bytes);
+    }
+}
+
+const void *buffers_statistic(const BufferStore *store, const char *name) {
+    for (int64_t i = 0; i < store->list.count; i++) {
+        if (strcmp(store->list.items[i]->name, name) == 0) return store->list.items[i]->statistic;
+    }
+    return NULL;
+}

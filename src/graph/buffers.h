@@ -16,6 +16,7 @@ struct Buffer {
     BufferFill fill;     /* NULL: it starts as zeros */
     const void *context; /* for `fill`; it must live as long as the store */
     void *memory;        /* NULL until a program that uses it is loaded */
+    void *statistic;     /* if it is one: the host's copy of its value at the end of the last step */
 };
 
 typedef struct BufferStore {
@@ -32,3 +33,9 @@ Buffer *buffers_declare(BufferStore *store, const char *name, size_t bytes);
 
 /* Does nothing if the buffer has its memory already. */
 bool buffer_allocate(BufferStore *store, Buffer *buffer, Error *err);
+
+/* Queues the copy of every statistic to the host, and then its return to zero. */
+void buffers_collect_statistics(BufferStore *store);
+
+/* The host's copy, after the device's `wait`; NULL if there is no statistic of that name. */
+const void *buffers_statistic(const BufferStore *store, const char *name);

@@ -98,6 +98,7 @@ Tensor *columns(Scope *s, Tensor *x, int64_t first, int64_t count) {
     Tensor *view = ARENA_NEW(s->graph->arena, Tensor);
     *view = (Tensor){.rows = x->rows, .cols = count, .dtype = x->dtype, .base = x->base};
     view->first_col = x->first_col + first;
+    view->detached = x->detached;
     return view;
 }
 
@@ -113,6 +114,12 @@ Tensor *sections(Scope *s, Tensor *x, int first, int last) {
 
 Tensor *section(Scope *s, Tensor *x, int index) {
     return sections(s, x, index, index);
+}
+
+Tensor *detached(Scope *s, Tensor *x) {
+    Tensor *view = columns(s, x, 0, x->cols);
+    view->detached = true;
+    return view;
 }
 
 size_t tensor_bytes(const Tensor *base) {

@@ -23,6 +23,7 @@ struct Tensor {
     Sections sections; /* names for runs of its columns, if it came from a fused projection */
     Tensor *base;      /* the tensor of which these are some columns; a whole tensor is its own base */
     int64_t first_col;
+    bool detached; /* no gradient flows through this view */
 
     /* The rest is set on a base only. */
     int64_t stride;
@@ -89,6 +90,7 @@ Tensor *buffer_tensor(Scope *s, const char *name, int64_t rows, int64_t cols, DT
 Tensor *columns(Scope *s, Tensor *x, int64_t first, int64_t count);
 Tensor *sections(Scope *s, Tensor *x, int first, int last);
 Tensor *section(Scope *s, Tensor *x, int index);
+Tensor *detached(Scope *s, Tensor *x);
 
 size_t tensor_bytes(const Tensor *base);
 
@@ -97,5 +99,5 @@ static inline int64_t width(const Tensor *x) {
 }
 
 static inline bool needs_gradient(const Tensor *x) {
-    return x && x->base->needs_gradient;
+    return x && !x->detached && x->base->needs_gradient;
 }

@@ -43,6 +43,11 @@ Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec
     return param;
 }
 
+void param_carry(Param *param) {
+    param->frozen = true;
+    param->precision = param->dtype = DTYPE_F32;
+}
+
 int64_t params_count(const ParamStore *store) {
     int64_t count = 0;
     for (int64_t i = 0; i < store->list.count; i++) count += store->list.items[i]->count;

@@ -84,6 +84,9 @@ ParamStore *params_new(Arena *arena, Device *device, DType precision);
 Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec);
 Param *params_find(const ParamStore *store, const char *name);
 
+/* For a parameter that no graph will read: it is frozen, and keeps every bit until it is saved again. */
+void param_carry(Param *param);
+
 int64_t params_count(const ParamStore *store);
 size_t params_bytes(const ParamStore *store, ParamNeeds needs);
 

@@ -24,3 +24,11 @@ Tensor *project_by(Scope *s, const char *name, Tensor *x, bool biased, const Par
     if (spec.shard == SHARD_COLUMNS) spec.shard = SHARD_NONE;
     return linear(s, x, matrix, biased ? param_tensor(s, "bias", &spec) : NULL);
 }
+
+const void *review_statistic(const Review *review, const char *name) {
+    return buffers_statistic(review->buffers, arena_printf(review->arena, "%s.%s", review->place.name, name));
+}
+
+Param *review_param(const Review *review, const char *name) {
+    return params_find(review->params, arena_printf(review->arena, "%s.%s", review->place.name, name));
+}

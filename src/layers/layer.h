@@ -20,9 +20,30 @@ typedef struct SharedConfig {
 
 /* Who a layer is. Things that belong to a layer are found by this, never by the order of calls. */
 typedef struct LayerPlace {
-    int index; /* among the symbols of the pattern */
-    int count; /* of those symbols */
+    const char *name; /* of its scope: "decoder.layers.3" */
+    int index;        /* among the symbols of the decoder, or of its MTP block */
+    int count;        /* of the decoder's symbols */
+    int rank_in_kind; /* among the decoder's layers of its own kind; -1 in an MTP block */
+    int mtp_depth;    /* from 1; 0 in the decoder */
+    int runs;         /* in one pass: 1, or for a repeated MTP block, the number of depths */
 } LayerPlace;
+
+/* What a layer is shown at the end of a training step. */
+typedef struct Review {
+    Arena *arena; /* lasts for this review */
+    LayerPlace place;
+    const Options *options;
+    ParamStore *params;
+    const BufferStore *buffers;
+    bool updated; /* false: fp16 overflowed, and the step was skipped */
+    int64_t real_tokens;
+    Json *metrics;       /* the step's line */
+    Json *layer_metrics; /* this layer's own entry in it; NULL without --log-layer-statistics */
+} Review;
+
+/* The layer's statistic or parameter, by its name under the layer's scope; NULL if there is none. */
+const void *review_statistic(const Review *review, const char *name);
+Param *review_param(const Review *review, const char *name);
 
 typedef struct LayerKind {
     char symbol;
@@ -34,6 +55,12 @@ typedef struct LayerKind {
 
     /* x: [tokens, hidden] -> [tokens, hidden] */
     Tensor *(*forward)(Scope *s, const void *config, Tensor *x, const Batch *batch);
+
+    /* Optional: turns the step's statistics into metrics, and into any change of weights outside the optimiser. */
+    bool (*review)(const void *config, const Review *review, Error *err);
+
+    /* Optional: Megatron's count for the layer, where that is not the sum of its operations'. */
+    Flops (*flops)(const void *config);
 } LayerKind;
 
 /* Every kind; ends with NULL. */

@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include "model/pattern.h"
-
 static SharedConfig resolve_shared(Settings *settings) {
     SharedConfig shared = {.hidden = setting_required(settings, "hidden-size", "a model")};
     shared.norm.subtract_mean = setting_is(settings, "normalization", "LayerNorm");
@@ -41,12 +39,48 @@ static void resolve_positions(Settings *settings, ModelConfig *config) {
                    "Give it, or pass --position-embedding-type rope.");
 }
 
+static LayerPlace place_of(Arena *arena, const ModelConfig *config, int number) {
+    LayerPlace place = {.index = number, .count = config->layer_count, .runs = 1};
+    if (number < config->layer_count) {
+        place.name = arena_printf(arena, "decoder.layers.%d", number);
+        for (int i = 0; i < number; i++) place.rank_in_kind += config->pattern[i] == config->pattern[number];
+        return place;
+    }
+    const Mtp *mtp = &config->mtp;
+    const int block = (number - config->layer_count) / mtp->block_length;
+    place.index = (number - config->layer_count) % mtp->block_length;
+    place.name = arena_printf(arena, MTP_PREFIX "%d.transformer_layer.layers.%d", block, place.index);
+    place.rank_in_kind = -1;
+    place.mtp_depth = block + 1;
+    if (mtp->repeated) place.runs = mtp->depths;
+    return place;
+}
+
+static void configure_layers(Settings *settings, ModelConfig *config) {
+    const Mtp *mtp = &config->mtp;
+    config->stored_layer_count = config->layer_count + mtp->stored_blocks * mtp->block_length;
+    config->used_layer_count = config->layer_count + mtp->used_blocks * mtp->block_length;
+    settings_check(settings, mtp->depths == 0 || !config->learned_positions,
+                   "multi-token prediction cannot go with learned positions.\nPass --position-embedding-type rope.");
+    Layer *layers = ARENA_ARRAY(settings->arena, Layer, config->stored_layer_count);
+    for (int i = 0; i < config->stored_layer_count && !settings->failed; i++) {
+        const LayerPlace place = layers[i].place = place_of(settings->arena, config, i);
+        layers[i].kind = layer_kind((place.mtp_depth ? mtp->block : config->pattern)[place.index]);
+        layers[i].config = layers[i].kind->configure(settings, &config->shared, place);
+    }
+    config->layers = layers;
+}
+
 ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t tokenizer_size, Error *err) {
     Settings settings = {arena, options, json_owned(arena, json_object_new_object()), err};
     ModelConfig *config = ARENA_NEW(arena, ModelConfig);
     config->description = settings.description;
-    config->pattern = pattern_resolve(&settings);
+    config->pattern = pattern_resolve(&settings, &config->mtp);
     if (settings.failed) return NULL;
+    config->whole_pattern = config->pattern;
+    for (int depth = 0; depth < config->mtp.depths; depth++) {
+        config->whole_pattern = arena_printf(arena, "%s/%s", config->whole_pattern, config->mtp.block);
+    }
     config->layer_count = (int)strlen(config->pattern);
     config->shared = resolve_shared(&settings);
     config->vocabulary = settle_int(&settings, "padded-vocab-size", padded_vocabulary(options, tokenizer_size));
@@ -62,12 +96,7 @@ ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t 
     config->init.output = (float)(deviation / sqrt(config->layer_count));
     config->init.embedding = (float)setting_number(&settings, "embedding-init-method-std", deviation);
 
-    Layer *layers = ARENA_ARRAY(arena, Layer, config->layer_count);
-    for (int i = 0; i < config->layer_count && !settings.failed; i++) {
-        layers[i].kind = layer_kind(config->pattern[i]);
-        layers[i].config = layers[i].kind->configure(&settings, &config->shared, (LayerPlace){i, config->layer_count});
-    }
-    config->layers = layers;
+    configure_layers(&settings, config);
     return settings.failed ? NULL : config;
 }
 
@@ -111,6 +140,7 @@ ModelConfig *model_config_of_loaded(Arena *arena, const Options *own, const Opti
     if (!stored || !check_counts(stored, user, err)) return NULL;
 
     Options *merged = options_copy(arena, own);
+    if (stored->mtp.stored_blocks > 0) options_derive_int(merged, "mtp-stored-layers", stored->mtp.stored_blocks);
     Json *shape_flags = json_owned(arena, options_to_json(user, TRAIT_SHAPE));
     Json *model_flags = json_owned(arena, options_to_json(user, TRAIT_MODEL));
     json_object_object_foreach(model_flags, name, value) {

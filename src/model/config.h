@@ -3,16 +3,21 @@
 
 #include "graph/initialise.h"
 #include "layers/layer.h"
+#include "model/pattern.h"
 
 typedef struct Layer {
     const LayerKind *kind;
     const void *config;
+    LayerPlace place;
 } Layer;
 
 typedef struct ModelConfig {
-    const char *pattern; /* the symbols alone */
-    int layer_count;
-    const Layer *layers;
+    const char *pattern;       /* the decoder's symbols alone */
+    const char *whole_pattern; /* with the MTP depths in use */
+    int layer_count;           /* of the decoder */
+    Mtp mtp;
+    const Layer *layers; /* the decoder's, then those of each stored MTP block */
+    int stored_layer_count, used_layer_count;
     SharedConfig shared;
     int64_t vocabulary;
     int64_t max_positions; /* 0: no limit is stated */

@@ -107,7 +107,9 @@ bool model_save_gradients(Model *model, const char *path, Error *err) {
     for (int64_t i = 0; i < stored.count; i++) {
         MappedTensor tensor = stored.items[i];
         tensor.stored.type = stored_type(DTYPE_F32);
-        if (!tensor.is_copy && !tensor.pieces.items[0].param->frozen) LIST_PUSH(arena, map, tensor);
+        const Param *param = tensor.pieces.items[0].param;
+        if (!tensor.is_copy && !param->frozen && !text_starts_with(param->name, MTP_PREFIX))
+            LIST_PUSH(arena, map, tensor);
     }
     const bool ok = map_save(model->params, &map, ARRAY_GRADIENT, NULL, path, err);
     arena_free(arena);

@@ -11,5 +11,5 @@ bool model_export(Model *model, const char *directory, Error *err);
  * that loading and exporting it need. */
 bool model_save(Model *model, const char *directory, Error *err);
 
-/* Writes the gradients in fp32, under the names and shapes that the model was read with. */
+/* Writes the gradients, but for MTP's, in fp32, under the names and shapes that the model was read with. */
 bool model_save_gradients(Model *model, const char *path, Error *err);

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "kernels/open.h"
+#include "model/spellings.h"
 
 static bool configure_from_flags(Model *model, const Options *user, Error *err) {
     Options *options = options_copy(model->arena, user);
@@ -27,6 +28,7 @@ static bool configure_from_source(Model *model, const Options *user, Error *err)
 Model *model_open(Arena *arena, const Options *options, const char *name, HubFiles files, Error *err) {
     Model *model = ARENA_NEW(arena, Model);
     *model = (Model){.arena = arena, .seed = (uint64_t)options_int(options, "seed")};
+    model->layer_statistics = options_switch(options, "log-layer-statistics");
     if (name && !model_source_open(arena, name, files, &model->source, err)) return NULL;
     const bool ok = (model->source.options ? configure_from_source : configure_from_flags)(model, options, err);
     return ok && recompute_resolve(options, model->config, &model->recompute, err) ? model : NULL;
@@ -55,8 +57,10 @@ bool model_place(Model *model, const Options *options, bool measure_only, Error 
 }
 
 WeightMap model_source_map(Arena *arena, const Model *model) {
-    if (!model->source.origin_names) return map_megatron(arena, model->params);
-    return origin_map(arena, model->source.origin, model->config, model->params);
+    if (model->source.origin_names) return origin_map(arena, model->source.origin, model->config, model->params);
+    WeightMap map = map_megatron(arena, model->params);
+    map_respell(arena, &map, &model->source.weights);
+    return map;
 }
 
 static bool check_unused(Arena *arena, const Model *model, const WeightMap *map, Error *err) {
@@ -64,7 +68,8 @@ static bool check_unused(Arena *arena, const Model *model, const WeightMap *map,
     if (source->origin_names) return origin_check_unused(arena, source->origin, model->config, map, err);
     for (int64_t i = 0; i < source->weights.count; i++) {
         const StoredTensor *tensor = &source->weights.items[i];
-        if (params_find(model->params, tensor->name) || strstr(tensor->name, "_extra_state")) continue;
+        if (params_find(model->params, own_spelling(arena, tensor->name)) || strstr(tensor->name, "_extra_state"))
+            continue;
         return user_error(err, "%s has the tensor %s, for which the model has no place.", tensor->file, tensor->name);
     }
     return true;

@@ -20,6 +20,7 @@ typedef struct Model {
     BufferStore *buffers;
     Workspace *workspace;
     Recompute recompute;
+    bool layer_statistics;
     LIST(Pass *) passes;
 } Model;
 

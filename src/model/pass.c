@@ -8,33 +8,45 @@ static Tensor *input_by_token(Scope *s, const Pass *pass, DType dtype) {
     return pinned(new_array(s, 1, pass->spec.shape.tokens, dtype));
 }
 
-static void add_head(Scope *s, Pass *pass, Stack stack) {
-    const PassKind kind = pass->spec.kind;
+static void add_prediction(Scope *s, Pass *pass, PassKind kind, Stack stack, Tensor *ids) {
+    Prediction *p = &pass->predictions[pass->prediction_count++];
+    p->ids = ids;
     if (kind == PASS_LOGITS) {
         pass->sampled = pinned(new_array(s, 1, pass->spec.shape.slots, DTYPE_I32));
         pass->logits = pinned(linear_logits(s, embed(s, stack.hidden, pass->sampled), stack.head));
         return;
     }
-    pass->labels = input_by_token(s, pass, DTYPE_I32);
-    if (kind != PASS_SCORE) pass->d_logprob = input_by_token(s, pass, DTYPE_F32);
+    p->labels = input_by_token(s, pass, DTYPE_I32);
+    if (kind != PASS_SCORE) p->d_logprob = input_by_token(s, pass, DTYPE_F32);
     if (kind == PASS_CROSS_ENTROPY) {
-        pass->logprob = pinned(cross_entropy(s, stack.hidden, stack.head, pass->labels, pass->d_logprob));
+        p->logprob = pinned(cross_entropy(s, stack.hidden, stack.head, p->labels, p->d_logprob));
         return;
     }
-    const TokenScores scores = token_scores(s, stack.hidden, stack.head, pass->labels);
-    pass->logprob = pinned(scores.logprob);
-    pass->entropy = pinned(scores.entropy);
+    const TokenScores scores = token_scores(s, stack.hidden, stack.head, p->labels);
+    p->logprob = pinned(scores.logprob);
+    p->entropy = pinned(scores.entropy);
     if (kind == PASS_GRADIENT) {
-        pass->d_entropy = input_by_token(s, pass, DTYPE_F32);
-        add_gradient(s, pass->logprob, pass->d_logprob);
-        add_gradient(s, pass->entropy, pass->d_entropy);
+        p->d_entropy = input_by_token(s, pass, DTYPE_F32);
+        add_gradient(s, p->logprob, p->d_logprob);
+        add_gradient(s, p->entropy, p->d_entropy);
+    }
+}
+
+static void build_pass(Scope *s, const Model *model, Pass *pass) {
+    Stack stack = stack_build(s, model->config, &model->recompute, pass->batch);
+    add_prediction(s, pass, pass->spec.kind, stack, pass->batch->ids);
+    for (int depth = 1; depth <= model->config->mtp.depths && pass->spec.mtp != MTP_UNUSED; depth++) {
+        Tensor *ids = input_by_token(s, pass, DTYPE_I32);
+        stack = stack_build_depth(s, model->config, &model->recompute, pass->batch, depth, stack, ids);
+        add_prediction(s, pass, pass->spec.mtp == MTP_TRAINED ? PASS_CROSS_ENTROPY : PASS_SCORE, stack, ids);
     }
 }
 
 static bool same_spec(const PassSpec *a, const PassSpec *b) {
     const BatchShape *x = &a->shape, *y = &b->shape;
-    return a->kind == b->kind && x->tokens == y->tokens && x->longest == y->longest && x->caching == y->caching &&
-           x->max_positions == y->max_positions && x->slots == y->slots && x->dropout == y->dropout;
+    return a->kind == b->kind && a->mtp == b->mtp && x->tokens == y->tokens && x->longest == y->longest &&
+           x->caching == y->caching && x->max_positions == y->max_positions && x->slots == y->slots &&
+           x->training == y->training && x->layer_statistics == y->layer_statistics;
 }
 
 Pass *model_pass(Model *model, const PassSpec *spec) {
@@ -46,7 +58,7 @@ Pass *model_pass(Model *model, const PassSpec *spec) {
     Scope *s = scope_root(graph_new(arena, model->params, model->buffers, differentiable));
     Pass *pass = ARENA_NEW(arena, Pass);
     *pass = (Pass){.spec = *spec, .batch = batch_new(s, &spec->shape)};
-    add_head(s, pass, stack_build(s, model->config, &model->recompute, pass->batch));
+    build_pass(s, model, pass);
     pass->program = program_compile(s->graph);
     LIST_PUSH(arena, model->passes, pass);
     return pass;
@@ -58,9 +70,10 @@ int64_t pass_capacity(int64_t tokens) {
     return round_up(max_i64(tokens, 1), step);
 }
 
-Pass *model_pass_for_tokens(Model *model, PassKind kind, int64_t tokens) {
+Pass *model_pass_for_tokens(Model *model, PassKind kind, MtpUse mtp, int64_t tokens) {
     const int64_t capacity = pass_capacity(tokens);
-    return model_pass(model, &(PassSpec){kind, {.tokens = capacity, .longest = capacity, .max_positions = capacity}});
+    return model_pass(model,
+                      &(PassSpec){kind, {.tokens = capacity, .longest = capacity, .max_positions = capacity}, mtp});
 }
 
 size_t pass_peak_bytes(const Model *model, const Pass *pass, ParamNeeds needs) {
@@ -94,10 +107,38 @@ static void join_rows(const Pass *pass, const Feed *feed) {
     for (int r = 0; r < feed->count; r++) {
         REQUIRE(filled + feed->rows[r]->length <= batch->length);
         append_row(batch, filled, feed->rows[r]);
-        filled += feed->rows[r]->length;
+        for (int32_t t = 0; t < feed->rows[r]->length; t++) pass->is_real[filled++] = t < feed->rows[r]->real_tokens;
     }
     REQUIRE(!feed->slots || filled == batch->length);
+    for (int32_t t = filled; t < batch->length; t++) pass->is_real[t] = 0;
     pad_batch(batch, filled, pass->spec.shape.longest);
+}
+
+/* Moves every segment's tokens and targets one place to the left, for the next depth. */
+static void shift_row(Row *row) {
+    for (int32_t segment = 0; segment < row->segments; segment++) {
+        const int32_t end = row->starts[segment + 1];
+        for (int32_t t = row->starts[segment]; t < end; t++) {
+            const bool inside = t + 1 < end;
+            row->input_ids[t] = inside ? row->input_ids[t + 1] : 0;
+            row->labels[t] = inside ? row->labels[t + 1] : 0;
+            row->loss_mask[t] = inside && row->loss_mask[t + 1];
+        }
+    }
+}
+
+static void feed_predictions(const Pass *pass, const Feed *feed) {
+    Row *row = pass->row;
+    const size_t bytes = (size_t)row->length * sizeof(int32_t);
+    for (int depth = 0; depth < pass->prediction_count; depth++) {
+        const Prediction *p = &pass->predictions[depth];
+        if (depth > 0) shift_row(row);
+        program_upload(pass->program, p->ids, row->input_ids, bytes);
+        if (p->labels) program_upload(pass->program, p->labels, row->labels, bytes);
+        if (!p->d_logprob) continue;
+        for (int32_t t = 0; t < row->length; t++) pass->weights[t] = row->loss_mask[t] ? -feed->loss_scales[depth] : 0;
+        program_upload(pass->program, p->d_logprob, pass->weights, (size_t)row->length * sizeof(float));
+    }
 }
 
 bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err) {
@@ -107,6 +148,7 @@ bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err) {
     if (!pass->row) {
         pass->row = row_new(model->arena, (int32_t)tokens);
         pass->borders = arena_alloc(model->arena, borders_bytes(tokens));
+        pass->is_real = ARENA_ARRAY(model->arena, int32_t, tokens);
         pass->weights = ARENA_ARRAY(model->arena, float, tokens);
     }
     join_rows(pass, feed);
@@ -115,14 +157,18 @@ bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err) {
 
     const size_t bytes = (size_t)tokens * sizeof(int32_t);
     const DropoutClock clock = {.seed = model->seed, .first_token = (uint64_t)feed->first_token};
-    program_upload(program, pass->batch->ids, row->input_ids, bytes);
+    program_upload(program, pass->batch->is_real, pass->is_real, bytes);
+    program_upload(program, pass->batch->auxiliary_scale, &feed->auxiliary_scale, sizeof(float));
     program_upload(program, pass->batch->positions, row->positions, bytes);
     program_upload(program, pass->batch->borders, pass->borders, borders_bytes(tokens));
     program_upload(program, pass->batch->clock, &clock, sizeof clock);
-    if (pass->labels) program_upload(program, pass->labels, row->labels, bytes);
-    if (pass->spec.kind == PASS_CROSS_ENTROPY) {
-        for (int64_t t = 0; t < tokens; t++) pass->weights[t] = row->loss_mask[t] ? -feed->loss_scale : 0;
-        program_upload(program, pass->d_logprob, pass->weights, (size_t)tokens * sizeof(float));
-    }
+    feed_predictions(pass, feed);
     return true;
+}
+
+void pass_download_logprobs(const Pass *pass, float *logprobs, int64_t tokens, int64_t stride) {
+    for (int depth = 0; depth < pass->prediction_count; depth++) {
+        program_download(pass->program, logprobs + depth * stride, pass->predictions[depth].logprob,
+                         (size_t)tokens * sizeof(float));
+    }
 }

@@ -11,23 +11,38 @@ typedef enum PassKind {
     PASS_LOGITS,        /* the logits of some tokens, for sampling */
 } PassKind;
 
+typedef enum MtpUse {
+    MTP_UNUSED,
+    MTP_SCORED,
+    MTP_TRAINED, /* with PASS_CROSS_ENTROPY */
+} MtpUse;
+
 typedef struct PassSpec {
     PassKind kind;
     BatchShape shape;
+    MtpUse mtp;
 } PassSpec;
+
+/* One prediction of the model: the next token, or at a depth of MTP, one further. Each is [1, tokens], or NULL if the
+ * pass has no use for it. */
+typedef struct Prediction {
+    Tensor *ids, *labels, *d_logprob, *d_entropy; /* inputs */
+    Tensor *logprob, *entropy;
+} Prediction;
 
 struct Pass {
     PassSpec spec;
     Program *program;
     const Batch *batch;
-    Tensor *labels, *d_logprob, *d_entropy; /* inputs, [1, tokens]; those that the kind has no use for are NULL */
-    Tensor *logprob, *entropy;
+    Prediction predictions[MAX_PREDICTIONS]; /* by depth */
+    int prediction_count;
     Tensor *sampled; /* PASS_LOGITS: [1, slots], the tokens whose logits are wanted */
     Tensor *logits;  /* PASS_LOGITS: [slots, vocabulary] */
 
     /* Host memory in which a batch is put together. */
     Row *row;
     void *borders;
+    int32_t *is_real;
     float *weights;
 };
 
@@ -37,8 +52,8 @@ Pass *model_pass(Model *model, const PassSpec *spec);
 /* The capacity to compile for `tokens`: a little more, so that few passes serve all sizes. */
 int64_t pass_capacity(int64_t tokens);
 
-/* A pass without dropout or caches that has room for any documents of `tokens` in all. */
-Pass *model_pass_for_tokens(Model *model, PassKind kind, int64_t tokens);
+/* A pass, not for training and without caches, that has room for any documents of `tokens` in all. */
+Pass *model_pass_for_tokens(Model *model, PassKind kind, MtpUse mtp, int64_t tokens);
 
 /* The device memory that the parameters and this pass need together. */
 size_t pass_peak_bytes(const Model *model, const Pass *pass, ParamNeeds needs);
@@ -47,10 +62,15 @@ size_t pass_peak_bytes(const Model *model, const Pass *pass, ParamNeeds needs);
 typedef struct Feed {
     const Row *const *rows; /* laid end to end; what is left of the capacity becomes padding */
     int count;
-    float loss_scale;            /* PASS_CROSS_ENTROPY: the loss is this times the sum of -logprob over learnt tokens */
+    /* PASS_CROSS_ENTROPY: the loss is the sum over depths of this times the sum of -logprob over learnt tokens. */
+    float loss_scales[MAX_PREDICTIONS];
+    float auxiliary_scale;       /* see Batch */
     int64_t first_token;         /* keys dropout: the tokens of the run before these */
     const int32_t *past, *slots; /* with caches: for each segment, see Document. The rows must fill the capacity. */
 } Feed;
 
 /* Loads the pass and queues the upload of a batch. program_run then runs it. */
 bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err);
+
+/* Queues the download of the first `tokens` log-probabilities of each depth, `stride` apart. */
+void pass_download_logprobs(const Pass *pass, float *logprobs, int64_t tokens, int64_t stride);

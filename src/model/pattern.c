@@ -23,33 +23,96 @@ static const char *transformer_pattern(Settings *settings) {
     return pattern;
 }
 
-const char *pattern_resolve(Settings *settings) {
+/* The layers among the first `length` characters of `text`, which is part of the flag's value `whole`. */
+static const char *read_symbols(Settings *settings, const char *whole, const char *text, size_t length,
+                                bool in_decoder) {
+    char *symbols = ARENA_ARRAY(settings->arena, char, length + 1);
+    int count = 0;
+    for (size_t i = 0; i < length && !settings->failed; i++) {
+        if (text[i] == '|') {
+            settings_check(settings, in_decoder, "the pattern '%s' has a | inside an MTP block.", whole);
+        } else if (layer_kind(text[i])) {
+            symbols[count++] = text[i];
+        } else {
+            settings_check(settings, false,
+                           "the pattern '%s' has '%c', which is no layer that braid has.\nThe layers are %s.", whole,
+                           text[i] > ' ' && text[i] <= '~' ? text[i] : '?', known_symbols(settings->arena));
+        }
+    }
+    settings_check(settings, count <= MAX_LAYERS, "the model has %d layers; the limit is %d.", count, MAX_LAYERS);
+    return symbols;
+}
+
+/* Reads "/B/B...". Empty blocks mean no MTP. */
+static void read_blocks(Settings *settings, const char *whole, const char *text, Mtp *mtp) {
+    if (!*text) return;
+    const size_t length = strcspn(text + 1, "/");
+    int count = 0;
+    for (const char *block = text; *block && !settings->failed; block += length + 1, count++) {
+        settings_check(settings, strcspn(block + 1, "/") == length && strncmp(block, text, length + 1) == 0,
+                       "the pattern '%s' has MTP blocks that differ; every depth must have the same layers.", whole);
+    }
+    settings_check(settings, count <= MAX_MTP_DEPTHS, "the pattern has %d MTP depths; the limit is %d.", count,
+                   MAX_MTP_DEPTHS);
+    if (length == 0) return;
+    mtp->block = read_symbols(settings, whole, text + 1, length, false);
+    mtp->depths = count;
+}
+
+static void resolve_depths(Settings *settings, bool has_pattern, Mtp *mtp) {
+    const Options *options = settings->options;
+    const int stated = (int)options_int(options, "mtp-num-layers");
+    const int in_pattern = mtp->depths;
+    const char *separate = options_text(options, "mtp-hybrid-override-pattern");
+    if (!mtp->block && !separate && !has_pattern) separate = "*-";
+    if (!mtp->block && separate && *separate)
+        mtp->block = read_symbols(settings, separate, separate, strlen(separate), false);
+    if (in_pattern == 0 || (options_has(options, "mtp-num-layers") && stated == 0)) mtp->depths = stated;
+    if (stated > 0 && stated != mtp->depths && options_given(options, "mtp-num-layers")) {
+        log_warning("--mtp-num-layers is %d, but the pattern has %d depths; the pattern wins.", stated, mtp->depths);
+    }
+
+    mtp->repeated = options_switch(options, "mtp-use-repeated-layer");
+    mtp->used_blocks = mtp->repeated ? mtp->depths > 0 : mtp->depths;
+    mtp->stored_blocks = mtp->repeated ? in_pattern + mtp->depths > 0 : (int)max_i64(in_pattern, mtp->depths);
+    if (options_has(options, "mtp-stored-layers")) mtp->stored_blocks = (int)options_int(options, "mtp-stored-layers");
+    settings_check(
+        settings, mtp->block || mtp->depths + mtp->stored_blocks == 0,
+        "--mtp-num-layers needs the layers of a depth.\nPut them after a / in the pattern, as in 'G-*-/*-'.");
+    settings_check(
+        settings, mtp->used_blocks <= mtp->stored_blocks,
+        "the model has weights for %d MTP depths, not %d.\nOne depth can serve several with --mtp-use-repeated-layer.",
+        mtp->stored_blocks, mtp->depths);
+}
+
+static void describe_mtp(Settings *settings, Mtp *mtp) {
+    if (mtp->stored_blocks == 0) {
+        *mtp = (Mtp){0};
+        return;
+    }
+    mtp->block_length = (int)strlen(settle_text(settings, "mtp-hybrid-override-pattern", mtp->block));
+    settle_int(settings, "mtp-num-layers", mtp->depths);
+    settle_int(settings, "mtp-stored-layers", mtp->stored_blocks);
+    settle_switch(settings, "mtp-use-repeated-layer", mtp->repeated);
+    mtp->detached = setting_switch(settings, "mtp-detach-heads");
+    mtp->loss_factor = setting_number(settings, "mtp-loss-scaling-factor", 0);
+}
+
+const char *pattern_resolve(Settings *settings, Mtp *mtp) {
     const char *given = options_text(settings->options, "hybrid-layer-pattern");
     const char *text = given ? given : transformer_pattern(settings);
     const size_t decoder_length = strcspn(text, "/");
-    settings_check(settings, text[decoder_length + strspn(text + decoder_length, "/")] == '\0',
-                   "--hybrid-layer-pattern '%s' has a multi-token prediction block, which braid does not have yet.",
-                   text);
-
-    char *symbols = ARENA_ARRAY(settings->arena, char, decoder_length + 1);
-    int count = 0;
-    for (size_t i = 0; i < decoder_length && !settings->failed; i++) {
-        if (text[i] == '|') continue;
-        if (!layer_kind(text[i])) {
-            settings_check(settings, false,
-                           "--hybrid-layer-pattern '%s': character %zu is no layer that braid has.\n"
-                           "The layers are %s.",
-                           text, i + 1, known_symbols(settings->arena));
-        }
-        symbols[count++] = text[i];
-    }
-    settings_check(settings, count > 0, "--hybrid-layer-pattern '%s' has no layer.", text);
-    settings_check(settings, count <= MAX_LAYERS, "the model has %d layers; the limit is %d.", count, MAX_LAYERS);
+    const char *symbols = read_symbols(settings, text, text, decoder_length, true);
+    settings_check(settings, *symbols, "the pattern '%s' has no decoder layer.", text);
+    read_blocks(settings, text, text + decoder_length, mtp);
+    resolve_depths(settings, given != NULL, mtp);
     if (settings->failed) return NULL;
+    describe_mtp(settings, mtp);
 
     const int64_t stated = options_int(settings->options, "num-layers");
-    if (given && stated > 0 && stated != count) {
-        log_warning("--num-layers is %lld, but the pattern has %d layers; the pattern wins.", (long long)stated, count);
+    if (given && stated > 0 && stated != (int64_t)strlen(symbols)) {
+        log_warning("--num-layers is %lld, but the pattern has %zu layers; the pattern wins.", (long long)stated,
+                    strlen(symbols));
     }
     return settle_text(settings, "hybrid-layer-pattern", symbols);
 }

@@ -26,7 +26,7 @@ bool recompute_resolve(const Options *options, const ModelConfig *config, Recomp
     if (full) {
         const int count = (int)options_int(options, "recompute-num-layers");
         const bool uniform = options_is(options, "recompute-method", "uniform");
-        *recompute = (Recompute){.run = uniform ? count : 1, .layers = uniform ? config->layer_count : count};
+        *recompute = (Recompute){.run = uniform ? count : 1, .layers = uniform ? config->stored_layer_count : count};
     }
     if (selective) recompute->parts = options_list(options, "recompute-modules");
     if (list_has(recompute->parts, "gdn") && list_has(recompute->parts, "gdn_norm_out")) {
@@ -36,7 +36,6 @@ bool recompute_resolve(const Options *options, const ModelConfig *config, Recomp
 }
 
 static Tensor *embed_batch(Scope *s, const ModelConfig *config, Tensor *words, const Batch *batch) {
-    const DType stream_type = config->fp32_residual ? DTYPE_F32 : words->dtype;
     Tensor *places = NULL;
     if (config->learned_positions) {
         Tensor *table = param(s, "position_embeddings.weight", .shape = {config->max_positions, width(words)},
@@ -44,7 +43,7 @@ static Tensor *embed_batch(Scope *s, const ModelConfig *config, Tensor *words, c
         places = embed(s, table, batch->positions);
     }
     Tensor *x = combine(s, embed(s, words, batch->ids), places, words->dtype);
-    return combine(s, dropout(s, x, config->hidden_dropout, batch), NULL, stream_type);
+    return dropout(s, x, config->hidden_dropout, batch);
 }
 
 /* The residual stream is `sum` + `delta`: each layer's addition is left to the norm that follows it. */
@@ -57,35 +56,83 @@ static void add_layer(Scope *s, const ModelConfig *config, const Layer *layer, b
     const NormWeights norm = norm_weights(s, layer->kind->norm_prefix, config->shared.hidden, config->shared.norm);
     Tensor *x = add_norm(scope_part(s, "layernorm"), &stream->sum, stream->delta, &norm);
     if (keep_input) stream->sum->transient = false;
+    const int64_t first_node = s->graph->nodes.count;
     stream->delta = dropout(s, layer->kind->forward(s, layer->config, x, batch), config->hidden_dropout, batch);
+    if (!layer->kind->flops) return;
+    for (int64_t i = first_node; i < s->graph->nodes.count; i++) s->graph->nodes.items[i]->flops = (Flops){0};
+    x->producer->flops = layer->kind->flops(layer->config);
+}
+
+/* Layers [first, first + count) on a stream that starts as `x`, and then the norm that `s` and `norm_prefix` name. */
+static Tensor *run_layers(Scope *s, const ModelConfig *config, const Recompute *recompute, int first, int count,
+                          Tensor *x, const char *norm_prefix, const Batch *batch) {
+    Stream stream = {.sum = combine(s, x, NULL, config->fp32_residual ? DTYPE_F32 : x->dtype)};
+    for (int i = first; i < first + count; i++) {
+        const Layer *layer = &config->layers[i];
+        const bool recomputed = i < recompute->layers;
+        Scope *place = scope_transient(scope_child(scope_root(s->graph), layer->place.name), recomputed);
+        add_layer(place, config, layer, !recomputed || layer->place.index % recompute->run == 0, &stream, batch);
+    }
+    const NormWeights norm = norm_weights(s, norm_prefix, config->shared.hidden, config->shared.norm);
+    return add_norm(s, &stream.sum, stream.delta, &norm);
 }
 
 Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch) {
     s->graph->recomputed_parts = recompute->parts;
     const int64_t hidden = config->shared.hidden;
     Scope *embedding = scope_child(s, "embedding"), *decoder = scope_child(s, "decoder");
-    Tensor *words = param(embedding, "word_embeddings.weight", .shape = {config->vocabulary, hidden},
-                          .shard = SHARD_ROWS, .init = INIT_EMBEDDING);
-
-    Stream stream = {.sum = embed_batch(embedding, config, words, batch)};
-    for (int i = 0; i < config->layer_count; i++) {
-        const bool recomputed = i < recompute->layers;
-        Scope *place = scope_transient(scope_child(decoder, arena_printf(s->graph->arena, "layers.%d", i)), recomputed);
-        add_layer(place, config, &config->layers[i], !recomputed || i % recompute->run == 0, &stream, batch);
-    }
-    const NormWeights final_norm = norm_weights(decoder, "final_norm.", hidden, config->shared.norm);
-
-    Stack stack = {.hidden = add_norm(decoder, &stream.sum, stream.delta, &final_norm), .head = words};
+    Stack stack;
+    stack.words = stack.head = param(embedding, "word_embeddings.weight", .shape = {config->vocabulary, hidden},
+                                     .shard = SHARD_ROWS, .init = INIT_EMBEDDING);
+    Tensor *x = embed_batch(embedding, config, stack.words, batch);
+    stack.hidden = run_layers(decoder, config, recompute, 0, config->layer_count, x, "final_norm.", batch);
     if (!config->tied_head) {
         stack.head = param(s, "output_layer.weight", .shape = {config->vocabulary, hidden}, .shard = SHARD_ROWS);
     }
     return stack;
 }
 
+static Tensor *plain_norm(Scope *s, const ModelConfig *config, const char *prefix, Tensor *x) {
+    const NormWeights norm = norm_weights(s, prefix, width(x), config->shared.norm);
+    return add_norm(s, &x, NULL, &norm);
+}
+
+/* h' = norm(block(eh_proj [enorm(embedding of ids) | hnorm(h)])) */
+static Tensor *mtp_block(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch, int block,
+                         Stack previous, Tensor *ids) {
+    const int64_t hidden = config->shared.hidden;
+    s = scope_child(s, arena_printf(s->graph->arena, MTP_PREFIX "%d", block));
+    Tensor *ahead = dropout(s, embed(s, previous.words, ids), config->hidden_dropout, batch);
+    ahead = plain_norm(s, config, "enorm.", ahead);
+    Tensor *both = join(s, ahead, plain_norm(s, config, "hnorm.", previous.hidden));
+    Tensor *x = project(s, "eh_proj", both, false, .shape = {hidden}, .shard = SHARD_ROWS);
+    x->producer->flops.per_token += 6.0 * (double)hidden; /* Megatron counts these three norms */
+    const int length = config->mtp.block_length;
+    return run_layers(s, config, recompute, config->layer_count + block * length, length, x, "final_layernorm.", batch);
+}
+
+Stack stack_build_depth(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch, int depth,
+                        Stack previous, Tensor *ids) {
+    Stack stack = previous;
+    if (depth == 1 && config->mtp.detached) {
+        stack = (Stack){
+            .hidden = detached(s, stack.hidden), .head = detached(s, stack.head), .words = detached(s, stack.words)};
+    }
+    stack.hidden = mtp_block(s, config, recompute, batch, config->mtp.repeated ? 0 : depth - 1, stack, ids);
+    return stack;
+}
+
 void stack_declare(ParamStore *store, const ModelConfig *config) {
     Arena *arena = arena_new();
     Scope *s = scope_root(graph_new(arena, store, buffers_new(arena, store->device), false));
-    const BatchShape one_token = {.tokens = 1, .longest = 1, .max_positions = 1};
-    stack_build(s, config, &(Recompute){0}, batch_new(s, &one_token));
+    const Batch *batch = batch_new(s, &(BatchShape){.tokens = 1, .longest = 1, .max_positions = 1});
+    const Recompute none = {0};
+    const Stack stack = stack_build(s, config, &none, batch);
+    for (int block = 0; block < config->mtp.stored_blocks; block++) {
+        const int64_t first = store->list.count;
+        mtp_block(s, config, &none, batch, block, stack, batch->ids);
+        for (int64_t i = first; i < store->list.count && block >= config->mtp.used_blocks; i++)
+            param_carry(store->list.items[i]);
+    }
     arena_free(arena);
 }

@@ -15,9 +15,15 @@ bool recompute_resolve(const Options *options, const ModelConfig *config, Recomp
 typedef struct Stack {
     Tensor *hidden; /* [tokens, hidden], after the final norm */
     Tensor *head;   /* [vocabulary, hidden] */
+    Tensor *words;  /* the embedding, of the same shape */
 } Stack;
 
 Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch);
+
+/* One depth of multi-token prediction, from 1. `previous` is the decoder's stack or the depth before, and `ids` are the
+ * tokens `depth` places ahead. */
+Stack stack_build_depth(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch, int depth,
+                        Stack previous, Tensor *ids);
 
 /* Declares every parameter of the model in `store`. */
 void stack_declare(ParamStore *store, const ModelConfig *config);

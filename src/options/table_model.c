@@ -96,11 +96,25 @@ static const Option delta[] = {
     {"linear-plain-out-norm", OPTION_SWITCH, NULL, "Exempt the output norm from --apply-layernorm-1p, as Qwen3.5 does"},
 };
 
+static const Option prediction[] = {
+    {"mtp-num-layers", OPTION_INT, NULL, "The depths; 0 switches a loaded model's off and carries their weights along",
+     .range = "[0, 64]"},
+    {"mtp-hybrid-override-pattern", OPTION_TEXT, NULL, "The layers of a depth, for a pattern that has no /",
+     .placeholder = "PATTERN", .traits = SHAPE},
+    {"mtp-stored-layers", OPTION_INT, NULL, "The depths that have weights, used or not; by default those in use",
+     .range = "[0, 64]", .traits = SHAPE},
+    {"mtp-loss-scaling-factor", OPTION_NUMBER, "0.1", "The weight of the depths' mean loss",
+     .range = RANGE_NOT_NEGATIVE},
+    {"mtp-use-repeated-layer", OPTION_SWITCH, NULL, "One set of weights serves every depth"},
+    {"mtp-detach-heads", OPTION_SWITCH, NULL, "Their loss trains nothing but their own weights"},
+};
+
 const OptionTopic model_topics[] = {
     {"Model", stack, COUNT(stack), COMMANDS_WITH_MODEL, SHAPE},
     {"MLP", mlp, COUNT(mlp), COMMANDS_WITH_MODEL, SHAPE},
     {"Attention", attention, COUNT(attention), COMMANDS_WITH_MODEL, SHAPE},
     {"Positions", positions, COUNT(positions), COMMANDS_WITH_MODEL, SHAPE},
     {"Gated DeltaNet", delta, COUNT(delta), COMMANDS_WITH_MODEL, SHAPE},
+    {"Multi-token prediction", prediction, COUNT(prediction), COMMANDS_WITH_MODEL, TRAIT_MODEL},
     {0},
 };

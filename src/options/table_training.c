@@ -83,6 +83,7 @@ static const Option reports[] = {
      .placeholder = "FILE"},
     {"log-interval", OPTION_INT, "100", "Steps between lines of the log, when it is not a terminal",
      .range = RANGE_SIZE},
+    {"log-layer-statistics", OPTION_SWITCH, NULL, "Add each layer's statistics to the metrics, under its name"},
     {"eval-interval", OPTION_INT, NULL, "Steps between validations; there is then one at the end too",
      .range = RANGE_SIZE},
     {"eval-iters", OPTION_INT, "100", "Batches in a validation; by default no more than the validation data holds",

@@ -53,3 +53,11 @@ bool metrics_append(MetricsFile *file, Json *line, Error *err) {
     fprintf(file->stream, "%s\n", json_line(line));
     return fflush(file->stream) == 0 || errno_error(err, "write", file->path);
 }
+
+void add_mtp_losses(Json *line, const Loss *losses, int depths) {
+    if (depths == 0) return;
+    Json *means = json_object_new_array();
+    for (int depth = 1; depth <= depths; depth++)
+        json_object_array_add(means, json_new_double(loss_mean(losses[depth])));
+    json_object_object_add(line, "mtp_loss", means);
+}

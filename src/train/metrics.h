@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "data/row.h"
 
 typedef struct MetricsFile {
     FILE *stream;
@@ -14,3 +15,6 @@ typedef struct MetricsFile {
 MetricsFile *metrics_open(Arena *arena, const char *path, int64_t iteration, Error *err);
 
 bool metrics_append(MetricsFile *file, Json *line, Error *err);
+
+/* Adds mtp_loss, the means of losses[1..depths], if there are depths. */
+void add_mtp_losses(Json *line, const Loss *losses, int depths);

@@ -13,10 +13,6 @@ static void add_count(Json *line, const char *key, int64_t value) {
     json_object_object_add(line, key, json_object_new_int64(value));
 }
 
-static double mean_loss(const Totals *totals) {
-    return totals->loss / (double)max_i64(totals->learnt_tokens, 1);
-}
-
 static void add_speed(const Run *run, const Totals *totals, double seconds, Json *line) {
     const double flops =
         step_flops(run->stepper->training, (double)totals->real_tokens, totals->squared_lengths) / seconds;
@@ -45,11 +41,11 @@ static bool take_step(Run *run, Json *line, Error *err) {
 
     /* In fp16 an overflow only skips the update, and the loss scale falls. */
     const bool scaled = run->model->params->precision == DTYPE_F16;
-    if (!scaled && !(isfinite(norm) && isfinite(totals.loss))) {
+    if (!scaled && !(isfinite(norm) && isfinite(totals.losses[0].sum))) {
         return system_error(err,
                             "step %lld has a loss of %g and a gradient norm of %g, so the run stops.\n"
                             "A lower --lr or a longer warm-up may help.",
-                            (long long)position->iteration + 1, mean_loss(&totals), norm);
+                            (long long)position->iteration + 1, loss_mean(totals.losses[0]), norm);
     }
     position->iteration++;
     position->rows += rows;
@@ -58,11 +54,13 @@ static bool take_step(Run *run, Json *line, Error *err) {
     if (isfinite(norm)) position->scheduled_rows += batch;
 
     add_count(line, "iteration", position->iteration);
-    add_number(line, "lm_loss", mean_loss(&totals));
+    add_number(line, "lm_loss", loss_mean(totals.losses[0]));
+    add_mtp_losses(line, totals.losses, run->model->config->mtp.depths);
     add_number(line, "grad_norm", norm);
     add_number(line, "learning_rate", rate);
     if (scaled) add_number(line, "loss_scale", loss_scale);
     add_count(line, "tokens_seen", position->tokens);
+    if (!review_layers(run->model, run->options, &totals, isfinite(norm), line, err)) return false;
     add_speed(run, &totals, seconds_now() - started, line);
     return true;
 }
@@ -85,7 +83,7 @@ static bool validate_if_due(Run *run, Json *line, Error *err) {
     Totals totals = {0};
     if (!stepper_validate(run->stepper, first, data->validation_rows, &totals, err)) return false;
     run->position.validation_rows = first + data->validation_rows;
-    add_number(line, "validation_loss", mean_loss(&totals));
+    add_number(line, "validation_loss", loss_mean(totals.losses[0]));
     return true;
 }
 

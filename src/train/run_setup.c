@@ -131,7 +131,7 @@ static bool open_outputs(Arena *arena, Run *run, Error *err) {
 static void announce(const Run *run) {
     const Model *model = run->model;
     const RunData *data = &run->data;
-    log_info("Model:  %s, hidden size %lld, %lld ids, %s parameters", model->config->pattern,
+    log_info("Model:  %s, hidden size %lld, %lld ids, %s parameters", model->config->whole_pattern,
              (long long)model->config->shared.hidden, (long long)model->config->vocabulary,
              human_count((double)params_count(model->params)).text);
     log_info("Device: %s, %s, %s planned", model->device->description, dtype_name(model->params->precision),

@@ -6,15 +6,15 @@ typedef struct Scorer {
     Model *model;
     PassKind kind;
     Row *row;
-    float *logprobs;
+    float *logprobs; /* [depths + 1, the row's length] */
     ScoreObserver observer;
     void *context;
-    ScoreSummary *summary; /* its loss is a sum until the end */
+    ScoreSummary *summary;
 } Scorer;
 
 static void make_room(Scorer *scorer, int64_t tokens) {
     scorer->row = row_new(scorer->model->arena, (int32_t)tokens);
-    scorer->logprobs = ARENA_ARRAY(scorer->model->arena, float, tokens);
+    scorer->logprobs = ARENA_ARRAY(scorer->model->arena, float, (scorer->model->config->mtp.depths + 1) * tokens);
 }
 
 static void report_row(const Scorer *scorer) {
@@ -22,9 +22,8 @@ static void report_row(const Scorer *scorer) {
     for (int32_t d = 0; d < row->segments; d++) {
         scorer->observer(scorer->logprobs + row->starts[d], row->starts[d + 1] - row->starts[d] - 1, scorer->context);
     }
-    for (int32_t t = 0; t < row->real_tokens; t++) {
-        if (row->loss_mask[t]) scorer->summary->loss -= scorer->logprobs[t];
-        scorer->summary->tokens += row->loss_mask[t];
+    for (int depth = 0; depth <= scorer->model->config->mtp.depths; depth++) {
+        row_add_loss(row, depth, scorer->logprobs + (int64_t)depth * row->length, &scorer->summary->losses[depth]);
     }
 }
 
@@ -35,11 +34,11 @@ static bool flush(Scorer *scorer, Error *err) {
     filled.length = filled.real_tokens;
     if (filled.length == 0) return true;
     const Row *rows[] = {&filled};
-    Pass *pass = model_pass_for_tokens(model, scorer->kind, filled.length);
-    if (!pass_feed(model, pass, &(Feed){.rows = rows, .count = 1, .loss_scale = 1}, err)) return false;
+    Pass *pass = model_pass_for_tokens(model, scorer->kind, MTP_SCORED, filled.length);
+    if (!pass_feed(model, pass, &(Feed){.rows = rows, .count = 1, .loss_scales = {1}}, err)) return false;
     program_run(pass->program, FORWARD);
     if (scorer->kind == PASS_CROSS_ENTROPY) program_run(pass->program, BACKWARD);
-    program_download(pass->program, scorer->logprobs, pass->logprob, (size_t)filled.length * sizeof(float));
+    pass_download_logprobs(pass, scorer->logprobs, filled.length, scorer->row->length);
     if (!model->device->wait(model->device, err)) return false;
     report_row(scorer);
     row_clear(scorer->row);
@@ -77,12 +76,11 @@ bool score_records(Model *model, const Options *options, RecordReader *reader, b
         if (!add_record(&scorer, options, record, err)) return false;
     }
     if (!flush(&scorer, err)) return false;
-    if (summary->tokens == 0)
-        return user_error(err, "--data-path has no token to score: a document needs two or more.");
-    summary->loss /= (double)summary->tokens;
+    const int64_t tokens = summary->losses[0].tokens;
+    if (tokens == 0) return user_error(err, "--data-path has no token to score: a document needs two or more.");
     if (!gradient) return true;
 
     /* Only now is the divisor known. */
     Optimiser *optimiser = optimiser_new(model->arena, model->params, options, err);
-    return optimiser && optimiser_scale_gradients(optimiser, 1 / (double)summary->tokens, &summary->grad_norm, err);
+    return optimiser && optimiser_scale_gradients(optimiser, 1 / (double)tokens, &summary->grad_norm, err);
 }

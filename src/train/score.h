@@ -5,15 +5,14 @@
 #include "model/pass.h"
 
 typedef struct ScoreSummary {
-    double loss;    /* the mean over the learnt tokens */
-    int64_t tokens; /* their count */
+    Loss losses[MAX_PREDICTIONS]; /* by depth */
     double grad_norm;
 } ScoreSummary;
 
 /* Is given the log-probabilities of a record's tokens from the second on. */
 typedef void (*ScoreObserver)(const float *logprobs, int64_t count, void *context);
 
-/* With `gradient`, the model must have gradients, all zero; they become those of the summary's loss. A record longer
+/* With `gradient`, the model must have gradients, all zero; they become those of the main loss. A record longer
  * than
  * --seq-length is refused only if the user gave that flag. */
 bool score_records(Model *model, const Options *options, RecordReader *reader, bool gradient, ScoreObserver observer,

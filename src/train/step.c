@@ -1,13 +1,15 @@
 #include "train/step.h"
 
 static Pass *pass_for_rows(Model *model, PassKind kind, int64_t rows, int64_t seq_length) {
+    const bool training = kind == PASS_CROSS_ENTROPY;
     const BatchShape shape = {
         .tokens = rows * seq_length,
         .longest = seq_length,
         .max_positions = seq_length,
-        .dropout = kind == PASS_CROSS_ENTROPY,
+        .training = training,
+        .layer_statistics = training && model->layer_statistics,
     };
-    return model_pass(model, &(PassSpec){kind, shape});
+    return model_pass(model, &(PassSpec){kind, shape, training ? MTP_TRAINED : MTP_UNUSED});
 }
 
 Pass *training_pass(Model *model, int64_t micro_rows, int64_t seq_length) {
@@ -25,7 +27,7 @@ Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t
         .seq_length = seq_length,
         .capacity = capacity,
         .rows = ARENA_ARRAY(model->arena, Row *, capacity),
-        .logprobs = ARENA_ARRAY(model->arena, float, capacity *seq_length),
+        .logprobs = ARENA_ARRAY(model->arena, float, (model->config->mtp.depths + 1) * capacity * seq_length),
     };
     for (int64_t r = 0; r < capacity; r++) stepper->rows[r] = row_new(model->arena, (int32_t)seq_length);
     return stepper;
@@ -40,38 +42,58 @@ static bool fetch_rows(Stepper *stepper, DataPart part, int64_t first, int64_t c
     return true;
 }
 
-static bool queue_rows(Stepper *stepper, Pass *pass, int64_t first_row, float loss_scale, Error *err) {
+/* Each depth's loss is the mean over all its learnt tokens of the step, however the rows are cut into micro-batches. */
+static void weigh_losses(const Stepper *stepper, double loss_scale, Feed *feed) {
+    const Mtp *mtp = &stepper->model->config->mtp;
+    for (int depth = 0; depth <= mtp->depths; depth++) {
+        Loss counted = {0};
+        for (int64_t r = 0; r < stepper->count; r++) row_add_loss(stepper->rows[r], depth, NULL, &counted);
+        const double weight = depth == 0 ? 1 : mtp->loss_factor / mtp->depths;
+        feed->loss_scales[depth] = (float)(loss_scale * weight / (double)max_i64(counted.tokens, 1));
+    }
+}
+
+static double real_tokens(const Stepper *stepper, int64_t first, int64_t count) {
+    int64_t tokens = 0;
+    for (int64_t r = first; r < first + count; r++) tokens += stepper->rows[r]->real_tokens;
+    return (double)tokens;
+}
+
+static bool queue_rows(Stepper *stepper, Pass *pass, int64_t first_row, double loss_scale, Error *err) {
+    const int64_t length = stepper->seq_length;
+    const double step_tokens = real_tokens(stepper, 0, stepper->count);
+    Feed feed = {0};
+    if (pass == stepper->training) weigh_losses(stepper, loss_scale, &feed);
+    stepper->last_pass = pass;
     for (int64_t r = 0; r < stepper->count; r += stepper->micro_rows) {
-        const Feed feed = {
-            .rows = (const Row *const *)stepper->rows + r,
-            .count = (int)min_i64(stepper->micro_rows, stepper->count - r),
-            .loss_scale = loss_scale,
-            .first_token = (first_row + r) * stepper->seq_length,
-        };
+        feed.rows = (const Row *const *)stepper->rows + r;
+        feed.count = (int)min_i64(stepper->micro_rows, stepper->count - r);
+        feed.first_token = (first_row + r) * length;
+        feed.auxiliary_scale =
+            step_tokens > 0 ? (float)(loss_scale * real_tokens(stepper, r, feed.count) / step_tokens) : 0;
         if (!pass_feed(stepper->model, pass, &feed, err)) return false;
         program_run(pass->program, FORWARD);
         if (pass == stepper->training) program_run(pass->program, BACKWARD);
-        const size_t bytes = (size_t)(feed.count * stepper->seq_length) * sizeof(float);
-        program_download(pass->program, stepper->logprobs + r * stepper->seq_length, pass->logprob, bytes);
+        pass_download_logprobs(pass, stepper->logprobs + r * length, feed.count * length, stepper->capacity * length);
     }
     return true;
 }
 
 bool stepper_queue_gradient(Stepper *stepper, int64_t first, int64_t count, double loss_scale, Error *err) {
-    if (!fetch_rows(stepper, PART_TRAIN, first, count, err)) return false;
-    int64_t learnt = 0;
-    for (int64_t r = 0; r < count; r++) {
-        for (int64_t t = 0; t < stepper->seq_length; t++) learnt += stepper->rows[r]->loss_mask[t];
+    if (!fetch_rows(stepper, PART_TRAIN, first, count, err) ||
+        !queue_rows(stepper, stepper->training, first, loss_scale, err)) {
+        return false;
     }
-    return queue_rows(stepper, stepper->training, first, (float)(loss_scale / (double)max_i64(learnt, 1)), err);
+    buffers_collect_statistics(stepper->model->buffers);
+    return true;
 }
 
 void stepper_add_totals(const Stepper *stepper, Totals *totals) {
     for (int64_t r = 0; r < stepper->count; r++) {
         const Row *row = stepper->rows[r];
-        for (int32_t t = 0; t < row->length; t++) {
-            if (row->loss_mask[t]) totals->loss -= stepper->logprobs[r * row->length + t];
-            totals->learnt_tokens += row->loss_mask[t];
+        for (int depth = 0; depth < stepper->last_pass->prediction_count; depth++) {
+            const float *logprobs = stepper->logprobs + (depth * stepper->capacity + r) * row->length;
+            row_add_loss(row, depth, logprobs, &totals->losses[depth]);
         }
         for (int32_t d = 0; d < row->segments && row->starts[d] < row->real_tokens; d++) {
             const double length = row->starts[d + 1] - row->starts[d];
@@ -91,6 +113,33 @@ bool stepper_validate(Stepper *stepper, int64_t first, int64_t count, Totals *to
         stepper_add_totals(stepper, totals);
     }
     return true;
+}
+
+bool review_layers(Model *model, const Options *options, const Totals *totals, bool updated, Json *metrics,
+                   Error *err) {
+    Arena *arena = arena_new();
+    Json *by_layer = json_owned(arena, json_object_new_object());
+    Review review = {arena,
+                     .options = options,
+                     .params = model->params,
+                     .buffers = model->buffers,
+                     .updated = updated,
+                     .real_tokens = totals->real_tokens,
+                     .metrics = metrics};
+    bool ok = true;
+    for (int i = 0; i < model->config->used_layer_count && ok; i++) {
+        const Layer *layer = &model->config->layers[i];
+        if (!layer->kind->review) continue;
+        review.place = layer->place;
+        if (model->layer_statistics) {
+            review.layer_metrics = json_object_new_object();
+            json_object_object_add(by_layer, layer->place.name, review.layer_metrics);
+        }
+        ok = layer->kind->review(layer->config, &review, err);
+    }
+    if (model->layer_statistics) json_object_object_add(metrics, "layers", json_object_get(by_layer));
+    arena_free(arena);
+    return ok;
 }
 
 double step_flops(const Pass *training, double tokens, double squared_lengths) {

@@ -9,15 +9,16 @@ typedef struct Stepper {
     Dataset *dataset;
     Pass *training, *validation;
     int64_t micro_rows, seq_length, capacity;
-    Row **rows;      /* [capacity] */
-    float *logprobs; /* [capacity, seq_length] */
-    int64_t count;   /* of the rows in hand */
+    Row **rows;            /* [capacity] */
+    float *logprobs;       /* [depths + 1, capacity, seq_length] */
+    const Pass *last_pass; /* that the rows in hand went through */
+    int64_t count;         /* of the rows in hand */
 } Stepper;
 
 /* Sums over some rows. */
 typedef struct Totals {
-    double loss; /* of -logprob, over the learnt tokens */
-    int64_t learnt_tokens, real_tokens;
+    Loss losses[MAX_PREDICTIONS]; /* by depth */
+    int64_t real_tokens;
     double squared_lengths; /* of the documents */
 } Totals;
 
@@ -33,6 +34,9 @@ bool stepper_queue_gradient(Stepper *stepper, int64_t first, int64_t count, doub
 void stepper_add_totals(const Stepper *stepper, Totals *totals);
 
 bool stepper_validate(Stepper *stepper, int64_t first, int64_t count, Totals *totals, Error *err);
+
+/* Shows every layer its statistics of the step, after the update: see LayerKind.review. */
+bool review_layers(Model *model, const Options *options, const Totals *totals, bool updated, Json *metrics, Error *err);
 
 /* Megatron's count for a training step on these documents. */
 double step_flops(const Pass *training, double tokens, double squared_lengths);

@@ -9,6 +9,8 @@ Batch *batch_new(Scope *s, const BatchShape *shape) {
     batch->positions = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
     batch->borders = pinned(new_array(s, 1, (int64_t)borders_bytes(shape->tokens), DTYPE_U8));
     batch->clock = pinned(new_array(s, 1, sizeof(DropoutClock), DTYPE_U8));
+    batch->is_real = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
+    batch->auxiliary_scale = pinned(new_array(s, 1, 1, DTYPE_F32));
     return batch;
 }
 
@@ -18,7 +20,7 @@ void reads_borders(Node *node, Borders *field, const Batch *batch) {
 }
 
 void reads_dropout(Node *node, DropoutSite *field, float rate, const Batch *batch) {
-    if (rate == 0 || !batch->shape.dropout) return;
+    if (rate == 0 || !batch->shape.training) return;
     *field = (DropoutSite){.rate = rate, .salt = random_key(0, scope_name(node->scope, node->op->name))};
     reads(node, field->clock, batch->clock);
 }
@@ -26,4 +28,11 @@ void reads_dropout(Node *node, DropoutSite *field, float rate, const Batch *batc
 Tensor *cache_tensor(Scope *s, const char *name, const Batch *batch, int64_t rows, int64_t cols, DType dtype) {
     if (batch->shape.caching == CACHE_NONE) return NULL;
     return buffer_tensor(s, name, batch->shape.slots * rows, cols, dtype);
+}
+
+Tensor *statistic(Scope *s, const char *name, int64_t count, DType dtype, const Batch *batch) {
+    if (!batch->shape.training) return NULL;
+    Tensor *x = buffer_tensor(s, name, 1, count, dtype);
+    if (!x->buffer->statistic) x->buffer->statistic = arena_alloc(s->graph->buffers->arena, x->buffer->bytes);
+    return x;
 }

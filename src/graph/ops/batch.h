@@ -15,7 +15,8 @@ typedef struct BatchShape {
     int64_t max_positions; /* every position is below this; also the capacity of an attention cache */
     Caching caching;
     int64_t slots;
-    bool dropout; /* false: every dropout is left out */
+    bool training;         /* dropout, auxiliary losses and statistics are on */
+    bool layer_statistics; /* so are the statistics that only --log-layer-statistics asks for */
 } BatchShape;
 
 typedef struct Batch {
@@ -23,13 +24,20 @@ typedef struct Batch {
     Tensor *ids, *positions; /* [1, tokens] */
     Tensor *borders;         /* the block of kernels/borders.h */
     Tensor *clock;           /* a DropoutClock */
+    Tensor *is_real;         /* [1, tokens]: 0 for padding */
+    Tensor *auxiliary_scale; /* one float: the loss scale, times this batch's share of the step's real tokens */
 } Batch;
 
 Batch *batch_new(Scope *s, const BatchShape *shape);
 
-/* Bind a node's Borders field; and its DropoutSite, which stays off if the rate is 0 or the batch has no dropout. */
+/* Bind a node's Borders field; and its DropoutSite, which stays off if the rate is 0 or the batch is not for training.
+ */
 void reads_borders(Node *node, Borders *field, const Batch *batch);
 void reads_dropout(Node *node, DropoutSite *field, float rate, const Batch *batch);
 
 /* For a sequence operation: its buffer of [slots * rows, cols], or NULL if the batch has no caches. */
 Tensor *cache_tensor(Scope *s, const char *name, const Batch *batch, int64_t rows, int64_t cols, DType dtype);
+
+/* A buffer of `count` that is zero when a step starts, and that the layer reviews when it ends. Bind it with `updates`.
+ * NULL unless the batch is for training. */
+Tensor *statistic(Scope *s, const char *name, int64_t count, DType dtype, const Batch *batch);

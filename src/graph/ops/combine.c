@@ -31,3 +31,29 @@ Tensor *combine(Scope *s, Tensor *a, Tensor *b, DType dtype) {
     combine_into(s, y, a, b);
     return y;
 }
+
+static void join_run(Launch *launch, const void *operands) {
+    const Combine *c = operands;
+    const Matrix left = matrix_columns(c->y, 0, c->a.cols), right = matrix_columns(c->y, c->a.cols, c->b.cols);
+    launch->device->kernels->combine(launch, &(Combine){.a = c->a, .y = left, .scale = 1});
+    launch->device->kernels->combine(launch, &(Combine){.a = c->b, .y = right, .scale = 1});
+}
+
+static void join_adjoint(Scope *s, const Node *forward) {
+    const Combine *c = forward->operands;
+    Tensor *dy = gradient_of(s, node_tensor(forward, &c->y), false);
+    add_gradient(s, node_tensor(forward, &c->a), columns(s, dy, 0, c->a.cols));
+    add_gradient(s, node_tensor(forward, &c->b), columns(s, dy, c->a.cols, c->b.cols));
+}
+
+static const Op op_join = {.name = "join", .run = join_run, .adjoint = join_adjoint};
+
+Tensor *join(Scope *s, Tensor *a, Tensor *b) {
+    Node *node = NODE_NEW(s, &op_join, Combine, .scale = 1);
+    Combine *c = node->operands;
+    reads(node, c->a, a);
+    reads(node, c->b, b);
+    Tensor *y = writes(node, c->y, new_tensor(s, a->rows, width(a) + width(b), a->dtype));
+    node_add(node);
+    return y;
+}

@@ -8,3 +8,6 @@ Tensor *combine(Scope *s, Tensor *a, Tensor *b, DType dtype);
 
 /* Writes a + b into `y`, which may be `a`. NULL counts as 0. */
 void combine_into(Scope *s, Tensor *y, Tensor *a, Tensor *b);
+
+/* [a | b] */
+Tensor *join(Scope *s, Tensor *a, Tensor *b);
