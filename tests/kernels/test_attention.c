@@ -39,6 +39,10 @@ static const AttentionCase batch_cases[] = {
     {{"128, grouped", LAYOUT_DENSE, .lengths = {135, 21}}, 4, 2, 128, 128},
     {{"192x128", .lengths = {135, 21}}, 2, 2, 192, 128},
     {{"256, grouped", .lengths = {135, 21}}, 2, 1, 256, 256},
+    {{"256, steps that need no mask", .lengths = {330}}, 2, 1, 256, 256},
+    {{"192x128, steps that need no mask", .lengths = {330}}, 1, 1, 192, 128},
+    {{"96, steps that need no mask, between a window's edges", .lengths = {460}}, 2, 1, 96, 96, .window = 300},
+    {{"576x512", .lengths = {70}}, 2, 1, 576, 512},
     {{"320", .lengths = {40}}, 1, 1, 320, 320},
 
     /* Options. */
@@ -77,6 +81,8 @@ static const AttentionCase batch_cases[] = {
     {{"128, 32 heads on 2", .large = true, .lengths = {300, 66, 1, 145}}, 32, 2, 128, 128},
     {{"256, 8 heads on 2", .large = true, .lengths = {520, 66, 1, 257}}, 8, 2, 256, 256},
     {{"192x128, 16 heads", .large = true, .lengths = {400, 66, 1, 257}}, 16, 16, 192, 128},
+    {{"256, keys enough for each job to take all its heads", .large = true, .lengths = {200}, .repeat = 40}, 4, 2,
+     256, 256},
     {{"64, 2100 tokens", .large = true, .lengths = {2100}}, 2, 2, 64, 64},
     {{"128, a window of 512", .large = true, .lengths = {1100, 600}}, 4, 4, 128, 128, .window = 512, .sinks = true},
 };

@@ -32,14 +32,71 @@ inline bool tiles_fit(const Launch *launch, size_t bytes) {
     return bytes + (size_t)round_up(sizeof(Job), 128) <= cuda_device(launch)->shared_limit;
 }
 
-/* load_tile, unrolled for a team of the USUAL size. */
-template <int ROWS, int USUAL, typename T, int COLUMNS>
-__device__ __forceinline__ void load_step(Tile<T, COLUMNS> tile, const Region<T> &source, Team team = whole_block()) {
-    if (team.size == USUAL && source.has_whole_packs()) {
-        load_tile(tile, ROWS, source, {team.rank, USUAL});
-    } else {
-        load_tile(tile, ROWS, source, team);
+/* Each pass compiles its step twice. An edge step takes anything. A plain step has no mask, no dropout, no idle warp
+ * and only whole, aligned loads, so it has almost no branches or arithmetic on addresses, which cost an edge step a
+ * quarter of its time. Both give the same bits. */
+using Plain = std::true_type;
+using Edge = std::false_type;
+
+constexpr int PLAIN_LOADERS = 4 * WARP; /* threads */
+
+/* The places from which a step is plain, if the `ahead` places after it are loaded meanwhile. */
+struct PlainPlaces {
+    int first, last;
+
+    __device__ __forceinline__ PlainPlaces(const Job &job, int height, int step, int ahead, bool allowed)
+        : first(job.low + height - 1),
+          last(allowed && 2 * job.rows > height ? min(job.high + 1, job.end - ahead) - step : -1) {}
+    __device__ __forceinline__ bool have(int place) const {
+        return place >= first && place <= last;
     }
+};
+
+template <int ROWS, typename T, int COLUMNS>
+__device__ __forceinline__ void load_step(Edge, Tile<T, COLUMNS> tile, const Region<T> &source, Team team) {
+    load_tile(tile, ROWS, source, team);
+}
+
+template <int ROWS, typename T, int COLUMNS>
+__device__ __forceinline__ void load_step(Plain, Tile<T, COLUMNS> tile, const Region<T> &source, Team team) {
+    if (team.size > PLAIN_LOADERS && team.rank >= PLAIN_LOADERS) return;
+    constexpr int PANEL = Tile<T, COLUMNS>::PANEL, ACROSS = PANEL / PACK, PASS = PLAIN_LOADERS / ACROSS;
+    const int row = (unsigned)team.rank / ACROSS, column = (unsigned)team.rank % ACROSS * PACK;
+    const Region<T> own = source.from(row, column);
+    T *destination = tile.at(row, column);
+#pragma unroll
+    for (int first = 0; first < ROWS; first += PASS) {
+#pragma unroll
+        for (int panel = 0; panel < COLUMNS; panel += PANEL) {
+            cp_async_16(destination + (first * COLUMNS + 8 * panel), own.from(first, panel).data, panel < own.columns);
+        }
+    }
+}
+
+/* The block, of at most MOST threads. A plain step asks only whether it may have more than PLAIN_LOADERS. */
+template <int MOST, typename Kind>
+__device__ __forceinline__ Team loading_team(Kind) {
+    return Kind::value ? Team{(int)threadIdx.x, MOST} : whole_block();
+}
+
+/* Calls step(kind, place, k, v) for each step of a walk over keys, with the keys and values from that place on. */
+template <typename T, int STEP, typename Step>
+__device__ __forceinline__ void walk_keys(const Attention &op, const Job &job, int height, Step step) {
+    Region<T> k = walked_rows<T>(job, op.k, job.kv_head, op.key_dim, job.begin);
+    Region<T> v = walked_rows<T>(job, op.v, job.kv_head, op.value_dim, job.begin);
+    const bool loads_plainly = k.has_whole_packs() && v.has_whole_packs() && blockDim.x >= PLAIN_LOADERS;
+    const PlainPlaces plain(job, height, STEP, STEP, loads_plainly && op.dropout.rate == 0);
+    for (int place = job.begin; place < job.end; place += STEP, k = k.from(STEP), v = v.from(STEP)) {
+        for (; plain.have(place); place += STEP, k = k.from(STEP), v = v.from(STEP)) step(Plain(), place, k, v);
+        k.rows = v.rows = job.end - place; /* the same, but plain steps need not count them */
+        step(Edge(), place, k, v);
+    }
+}
+
+/* The shuffle shows the compiler that all lanes agree, so that what follows from it goes in the warp's own registers.
+ */
+__device__ __forceinline__ int warp_index() {
+    return __shfl_sync(ALL_LANES, (int)(threadIdx.x / WARP), 0);
 }
 
 __device__ __forceinline__ void await_loads() {

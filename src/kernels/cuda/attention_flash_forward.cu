@@ -13,12 +13,11 @@ namespace {
 template <typename Head>
 struct Forward : Head {
     static constexpr int M = Head::VALUE <= 128 ? 2 : 1, N = 4, STEP = 16 * N;
-    static constexpr int HELD = 0;
-    static constexpr int WARPS = Head::VALUE <= 128 ? 4 : 8, BLOCKS = 8 / WARPS;
-
-    static size_t shared_bytes(int warps) {
-        return STEP * Head::ROW_BYTES + warps * 16 * M * Head::KeyTile::ROW_BYTES;
-    }
+    static constexpr int HELD = Head::KEY == 256 ? 8 : 0;
+    static constexpr int WARPS = 4, BLOCKS = 2;
+    static constexpr int HEIGHT = WARPS * 16 * M;
+    static constexpr size_t SHARED_BYTES = STEP * Head::ROW_BYTES + HEIGHT * Head::KeyTile::ROW_BYTES;
+    static_assert(SHARED_BYTES <= 98 << 10, "every GPU from sm_80 on must have room");
 };
 
 constexpr float MARGIN = 6.0F; /* weights stay below 2^6, well inside fp16 */
@@ -47,6 +46,7 @@ struct Softmax {
         for_sums<M, WIDTH>([&](int m, int n, int i) { o[m][n][i] *= shrink[row_index(m, i)]; });
     }
 
+    /* Moves the references that the products `s` exceed. */
     template <int N, int WIDTH>
     __device__ __forceinline__ void make_room(const Sums (&s)[M][N], Sums (&o)[M][WIDTH], float scale) {
         for_sums<M, N>([&](int m, int n, int i) {
@@ -91,48 +91,46 @@ __global__ void __launch_bounds__(F::WARPS *WARP, F::BLOCKS)
     const typename F::KeyTile keys = {dynamic_shared()};
     const typename F::ValueTile values = {keys.from(STEP).data};
     const typename F::KeyTile queries = {values.from(STEP).data};
-    const int first_row = (int)(threadIdx.x / WARP) * 16 * M;
+    const int first_row = warp_index() * 16 * M;
     const float scale = op.scale * LOG2_E;
-    const auto load_keys = [&](int place) {
-        load_step<STEP, THREADS>(keys, walked_rows<T>(job, op.k, job.kv_head, op.key_dim, place));
-    };
 
     while (next_job(job, op, schedule, STEP)) {
-        load_tile(queries, schedule.height, forward_queries<T>(op, job));
-        load_keys(job.begin);
+        load_tile(queries, F::HEIGHT, forward_queries<T>(op, job));
+        load_tile(keys, STEP, walked_rows<T>(job, op.k, job.kv_head, op.key_dim, job.begin));
         await_loads();
         __syncthreads();
         const OwnRows<T, F::KEY, M, F::HELD> own(queries.from(first_row));
         Sums o[M][F::VALUE / 16] = {};
         Softmax<M> softmax;
 
-        for (int place = job.begin; place < job.end; place += STEP) {
+        walk_keys<T, STEP>(op, job, F::HEIGHT, [&](auto kind, int place, Region<T> k, Region<T> v) {
+            constexpr bool EDGE = !decltype(kind)::value;
             const Patch patch = {first_row, 16 * M, place, STEP};
-            const bool seen = sees_any(job, patch);
+            const bool seen = !EDGE || sees_any(job, patch);
             Sums s[M][F::N];
-            load_step<STEP, THREADS>(values, walked_rows<T>(job, op.v, job.kv_head, op.value_dim, place));
+            load_step<STEP>(kind, values, v, loading_team<THREADS>(kind));
             if (seen) own.dot(s, keys);
             await_loads();
             __syncthreads();
 
-            if (place + STEP < job.end) load_keys(place + STEP);
+            if (!EDGE || k.rows > STEP) load_step<STEP>(kind, keys, k.from(STEP), loading_team<THREADS>(kind));
             if (seen) {
-                hide_unseen(s, job, patch);
+                if (EDGE) hide_unseen(s, job, patch);
                 softmax.make_room(s, o, scale);
-                /* With no branch between them, the exponentials overlap the product. */
-                if (op.dropout.rate == 0) {
-                    softmax.exponentiate(s, scale);
-                    weigh_rows(o, s, values);
-                } else {
+                /* A branch between the exponentials and the product would part them, and spill registers. */
+                if (EDGE && op.dropout.rate > 0) {
                     const uint64_t kept = draw_kept<false, M, F::N>(op.dropout, job, patch, job.head);
                     softmax.exponentiate(s, scale);
                     keep_only(s, kept, op.dropout.rate);
+                    weigh_rows(o, s, values);
+                } else {
+                    softmax.exponentiate(s, scale);
                     weigh_rows(o, s, values);
                 }
             }
             await_loads();
             __syncthreads();
-        }
+        });
 
         softmax.finish(o, op, parts, job, first_row);
         if (job.part >= 0) {
@@ -146,13 +144,10 @@ __global__ void __launch_bounds__(F::WARPS *WARP, F::BLOCKS)
 } // namespace
 
 void flash_forward(Launch *launch, const Attention &op, Owner owner, const DecodedParts &parts) {
-    constexpr int DECODING_WARPS = 4; /* most of which only load: small blocks let more of them wait for memory */
     dispatch_head(op, [&](auto head) {
         using F = Forward<decltype(head)>;
-        int warps = owner == Owner::DECODED_HEADS ? DECODING_WARPS : F::WARPS;
-        while (warps > 1 && !tiles_fit(launch, F::shared_bytes(warps))) warps /= 2;
-        const Schedule schedule = schedule_jobs(launch, op, owner, warps * 16 * F::M);
-        const int blocks = cuda_device(launch)->multiprocessors * F::BLOCKS * F::WARPS / warps;
-        launch_kernel(launch, forward_kernel<F>, blocks, warps * WARP, F::shared_bytes(warps), op, schedule, parts);
+        const Schedule schedule = schedule_jobs(launch, op, owner, F::HEIGHT);
+        launch_kernel(launch, forward_kernel<F>, cuda_device(launch)->multiprocessors * F::BLOCKS, F::WARPS * WARP,
+                      F::SHARED_BYTES, op, schedule, parts);
     });
 }

@@ -55,7 +55,7 @@ struct KeyWalk {
     __device__ __forceinline__ KeyWalk(const Attention &attention, const Job &shared_job, const Schedule &schedule,
                                        KeyBlock block, const float *all_deltas)
         : op(attention), job(shared_job), deltas(all_deltas), run(op.heads / schedule.heads),
-          step(block.slices * SLICE), pair((int)(threadIdx.x / WARP) & (block.pairs - 1)), pairs(block.pairs) {
+          step(block.slices * SLICE), pair(warp_index() & (block.pairs - 1)), pairs(block.pairs) {
         queries = {dynamic_shared()};
         d_outputs = {queries.from(2 * step).data};
         keys = {d_outputs.from(2 * step).data};
@@ -65,29 +65,43 @@ struct KeyWalk {
         handed = reinterpret_cast<uint4 *>(staged_deltas + 2 * step);
     }
 
-    /* A turn is one head's queries from `place`, which lie from row `stage` of the staged tiles. */
+    /* A turn is the queries from `place` of one head, which lie from row `stage` of the staged tiles. */
     struct Turn {
         int place, head, stage;
+        int heads_left; /* at this place */
     };
     __device__ __forceinline__ Turn first_turn() const {
-        return {(job.end - 1) & -step, job.head * run, 0};
+        return {(job.end - 1) & -step, job.head * run, 0, run - 1};
     }
     __device__ __forceinline__ Turn after(Turn turn) const {
-        const bool last_head = turn.head + 1 == (job.head + 1) * run;
-        return {last_head ? turn.place - step : turn.place, last_head ? job.head * run : turn.head + 1,
-                step - turn.stage};
+        if (turn.heads_left > 0) return {turn.place, turn.head + 1, step - turn.stage, turn.heads_left - 1};
+        return {turn.place - step, turn.head + 1 - run, step - turn.stage, run - 1};
+    }
+
+    /* Calls visit(kind, turn) for each turn. A plain turn is never the last, and the one after it is whole. */
+    template <typename Visit>
+    __device__ __forceinline__ void for_turns(Visit visit) const {
+        const bool loads_plainly = pairs * WARP == PLAIN_LOADERS &&
+                                   walked_rows<T>(job, op.q, 0, op.key_dim, 0).has_whole_packs() &&
+                                   walked_rows<T>(job, op.d_o, 0, op.value_dim, 0).has_whole_packs();
+        const PlainPlaces plain(job, pairs * 16 * M, step, 0, loads_plainly && op.dropout.rate == 0);
+        for (Turn turn = first_turn(); turn.place >= job.begin; turn = after(turn)) {
+            for (; plain.have(turn.place); turn = after(turn)) visit(Plain(), turn);
+            visit(Edge(), turn);
+        }
     }
 
     /* For the differentiating warps. */
-    __device__ __forceinline__ void load_queries(Turn turn) const {
-        const Team team = {(int)threadIdx.x - pairs * WARP, pairs * WARP};
+    template <typename Kind>
+    __device__ __forceinline__ void load_queries(Kind kind, Turn turn) const {
+        const int size = Kind::value ? PLAIN_LOADERS : pairs * WARP;
+        const Team team = {(int)threadIdx.x - size, size};
+        Region<T> q = walked_rows<T>(job, op.q, turn.head, op.key_dim, turn.place);
+        Region<T> d_o = walked_rows<T>(job, op.d_o, turn.head, op.value_dim, turn.place);
 #pragma unroll 1
-        for (int first = 0; first < step; first += SLICE) {
-            const int place = turn.place + first, row = turn.stage + first;
-            load_step<SLICE, MOST_PAIRS * WARP>(queries.from(row),
-                                                walked_rows<T>(job, op.q, turn.head, op.key_dim, place), team);
-            load_step<SLICE, MOST_PAIRS * WARP>(d_outputs.from(row),
-                                                walked_rows<T>(job, op.d_o, turn.head, op.value_dim, place), team);
+        for (int row = turn.stage; row < turn.stage + step; row += SLICE, q = q.from(SLICE), d_o = d_o.from(SLICE)) {
+            load_step<SLICE>(kind, queries.from(row), q, team);
+            load_step<SLICE>(kind, d_outputs.from(row), d_o, team);
         }
     }
 
@@ -112,14 +126,14 @@ struct KeyWalk {
         return handed[(channel(first) * M * N + index) * WARP + threadIdx.x % WARP];
     }
 
-    template <typename Own>
+    template <bool EDGE, typename Own>
     __device__ __forceinline__ void weigh(Sums (&dv)[M][K::VALUE / 16], const Own &own_keys, Turn turn, int first,
                                           const Patch &patch) const {
         const int row = turn.stage + first;
         const float scale = op.scale * LOG2_E;
         Sums p[M][N];
         own_keys.dot(p, queries.from(row));
-        hide_unseen(p, job, patch);
+        if (EDGE) hide_unseen(p, job, patch);
         for_sums<M, N>([&](int m, int n, int i) {
             p[m][n][i] = exp2_approx(fmaf(p[m][n][i], scale, -LOG2_E * of_column(staged_log_sums + row, n, i)));
         });
@@ -129,17 +143,17 @@ struct KeyWalk {
             handed_block(first, index) = make_uint4(block.words[0], block.words[1], block.words[2], block.words[3]);
         }
         barrier_arrive(FIRST_PAIR_BARRIER + channel(first), 2 * WARP);
-        drop_out<true>(p, op.dropout, job, patch, turn.head);
+        if (EDGE) drop_out<true>(p, op.dropout, job, patch, turn.head);
         weigh_rows(dv, p, d_outputs.from(row));
     }
 
-    template <typename Own>
+    template <bool EDGE, typename Own>
     __device__ __forceinline__ void differentiate(Sums (&dk)[M][K::KEY / 16], const Own &own_values, Turn turn,
                                                   int first, const Patch &patch) const {
         const int row = turn.stage + first;
         Sums ds[M][N];
         own_values.dot(ds, d_outputs.from(row));
-        drop_out<true>(ds, op.dropout, job, patch, turn.head);
+        if (EDGE) drop_out<true>(ds, op.dropout, job, patch, turn.head);
         barrier_sync(FIRST_PAIR_BARRIER + channel(first), 2 * WARP);
         for_sums<M, N>([&](int m, int n, int i) {
             const uint4 block = handed_block(first, m * N + n);
@@ -151,12 +165,12 @@ struct KeyWalk {
     }
 
     /* Calls visit(first, patch) for each slice of the turn in which the pair sees anything. */
-    template <typename Visit>
+    template <bool EDGE, typename Visit>
     __device__ __forceinline__ void for_slices(Turn turn, Visit visit) const {
 #pragma unroll 1
         for (int first = 0; first < step; first += SLICE) {
             const Patch patch = {pair * 16 * M, 16 * M, turn.place + first, SLICE};
-            if (sees_any(job, patch)) visit(first, patch);
+            if (!EDGE || sees_any(job, patch)) visit(first, patch);
         }
     }
     __device__ __forceinline__ void end_turn() const {
@@ -180,24 +194,26 @@ struct KeyWalk {
         end_turn();
         const OwnRows<T, K::KEY, M, K::HELD> own(keys.from(pair * 16 * M));
         Sums dv[M][K::VALUE / 16] = {};
-        for (Turn turn = first_turn(); turn.place >= job.begin; turn = after(turn)) {
-            if (after(turn).place >= job.begin) load_statistics(after(turn));
-            for_slices(turn, [&](int first, const Patch &patch) { weigh(dv, own, turn, first, patch); });
+        for_turns([&](auto kind, Turn turn) {
+            constexpr bool EDGE = !decltype(kind)::value;
+            if (!EDGE || after(turn).place >= job.begin) load_statistics(after(turn));
+            for_slices<EDGE>(turn, [&](int first, Patch patch) { weigh<EDGE>(dv, own, turn, first, patch); });
             end_turn();
-        }
+        });
         store(op.dv, op.value_dim, dv, values);
     }
 
     __device__ __forceinline__ void walk_differentiating() const {
-        load_queries(first_turn());
+        load_queries(Edge(), first_turn());
         end_turn();
         const OwnRows<T, K::VALUE, M, K::HELD> own(values.from(pair * 16 * M));
         Sums dk[M][K::KEY / 16] = {};
-        for (Turn turn = first_turn(); turn.place >= job.begin; turn = after(turn)) {
-            if (after(turn).place >= job.begin) load_queries(after(turn));
-            for_slices(turn, [&](int first, const Patch &patch) { differentiate(dk, own, turn, first, patch); });
+        for_turns([&](auto kind, Turn turn) {
+            constexpr bool EDGE = !decltype(kind)::value;
+            if (!EDGE || after(turn).place >= job.begin) load_queries(kind, after(turn));
+            for_slices<EDGE>(turn, [&](int first, Patch patch) { differentiate<EDGE>(dk, own, turn, first, patch); });
             end_turn();
-        }
+        });
         for_sums<M, K::KEY / 16>([&](int m, int n, int i) { dk[m][n][i] *= op.scale; });
         store(op.dk, op.key_dim, dk, keys);
     }
@@ -212,7 +228,7 @@ __global__ void __launch_bounds__(2 * MOST_PAIRS * WARP, 1)
     while (next_job(job, op, schedule, walk.step)) {
         load_tile(walk.keys, schedule.height, owned_rows<T>(job, op.k, job.kv_head, op.key_dim));
         load_tile(walk.values, schedule.height, owned_rows<T>(job, op.v, job.kv_head, op.value_dim));
-        if ((int)threadIdx.x < block.pairs * WARP) {
+        if (warp_index() < block.pairs) {
             walk.walk_weighing();
         } else {
             walk.walk_differentiating();

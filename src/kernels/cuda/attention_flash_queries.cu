@@ -13,7 +13,7 @@ template <typename Head>
 struct QueryPass : Head {
     static constexpr int M = Head::KEY <= 128 ? 2 : 1, N = Head::KEY == 128 ? 2 : 4, STEP = 16 * N;
     static constexpr int STAGES = Head::KEY <= 128 ? 2 : 1;
-    static constexpr int HELD_QUERIES = Head::KEY == 192 ? 12 : Head::KEY == 256 ? 4 : 0, HELD_D_OUTPUTS = 0;
+    static constexpr int HELD_QUERIES = Head::KEY == 192 ? 12 : Head::KEY == 256 ? 4 : 0;
     static constexpr int WARPS = Head::KEY <= 128 ? 4 : 8, BLOCKS = 8 / WARPS;
 
     static size_t shared_bytes(int warps) {
@@ -56,47 +56,55 @@ __global__ void __launch_bounds__(Q::WARPS *WARP, Q::BLOCKS)
     const typename Q::ValueTile values = {keys.from(STAGES * STEP).data};
     const typename Q::KeyTile queries = {values.from(STAGES * STEP).data};
     const typename Q::ValueTile d_outputs = {queries.from(schedule.height).data};
-    const int first_row = (int)(threadIdx.x / WARP) * 16 * M;
-    const auto stage_of = [](int place) { return (int)((unsigned)place % (STAGES * STEP)); };
-    const auto load = [&](auto tile, const Matrix &m, int width, int place) {
-        if (place >= job.end) return;
-        load_step<STEP, THREADS>(tile.from(stage_of(place)), walked_rows<T>(job, m, job.kv_head, width, place));
-    };
+    const int first_row = warp_index() * 16 * M;
 
-    while (next_job(job, op, schedule, STEP)) {
+    while (next_job(job, op, schedule, STAGES * STEP)) {
         load_tile(queries, schedule.height, owned_rows<T>(job, op.q, job.head, op.key_dim));
         load_tile(d_outputs, schedule.height, owned_rows<T>(job, op.d_o, job.head, op.value_dim));
-        load(values, op.v, op.value_dim, job.begin);
-        if (STAGES == 2) load(keys, op.k, op.key_dim, job.begin);
+        const Region<T> first_keys = walked_rows<T>(job, op.k, job.kv_head, op.key_dim, job.begin);
+        const Region<T> first_values = walked_rows<T>(job, op.v, job.kv_head, op.value_dim, job.begin);
+        if (STAGES == 2) load_tile(keys, STEP, first_keys);
+        load_tile(values, STEP, first_values);
         RowStatistics rows[2 * M];
         load_statistics(rows, op, deltas, job, first_row);
         await_loads();
         __syncthreads();
         const OwnRows<T, Q::KEY, M, Q::HELD_QUERIES> own_queries(queries.from(first_row));
-        const OwnRows<T, Q::VALUE, M, Q::HELD_D_OUTPUTS> own_d_outputs(d_outputs.from(first_row));
+        const OwnRows<T, Q::VALUE, M, 0> own_d_outputs(d_outputs.from(first_row));
         Sums dq[M][Q::KEY / 16] = {};
 
-        for (int place = job.begin; place < job.end; place += STEP) {
+        const auto step = [&](auto kind, int stage, int place, Region<T> k, Region<T> v) {
+            constexpr bool EDGE = !decltype(kind)::value;
             const Patch patch = {first_row, 16 * M, place, STEP};
-            const bool seen = sees_any(job, patch);
+            const bool seen = !EDGE || sees_any(job, patch);
+            const auto load = [&](auto tile, const Region<T> &source) {
+                if (EDGE && source.rows <= 0) return;
+                load_step<STEP>(kind, tile.from((STAGES - 1) * STEP - stage), source, loading_team<THREADS>(kind));
+            };
             Sums s[M][Q::N], dp[M][Q::N];
-            load(keys, op.k, op.key_dim, place + (STAGES - 1) * STEP);
-            if (seen) own_d_outputs.dot(dp, values.from(stage_of(place)));
+            load(keys, k.from((STAGES - 1) * STEP));
+            if (STAGES == 2) load(values, v.from(STEP));
+            if (seen) own_d_outputs.dot(dp, values.from(stage));
             if (STAGES == 1) {
                 await_loads();
                 __syncthreads();
+                load(values, v.from(STEP));
             }
-            load(values, op.v, op.value_dim, place + STEP);
             if (seen) {
-                drop_out<false>(dp, op.dropout, job, patch, job.head);
-                own_queries.dot(s, keys.from(stage_of(place)));
-                hide_unseen(s, job, patch);
+                if (EDGE) drop_out<false>(dp, op.dropout, job, patch, job.head);
+                own_queries.dot(s, keys.from(stage));
+                if (EDGE) hide_unseen(s, job, patch);
                 differentiate(s, dp, rows, op.scale * LOG2_E);
-                weigh_rows(dq, s, keys.from(stage_of(place)));
+                weigh_rows(dq, s, keys.from(stage));
             }
             await_loads();
             __syncthreads();
-        }
+        };
+        /* Through all stages at once, so that a plain step's addresses are constants. */
+        walk_keys<T, STAGES * STEP>(op, job, schedule.height, [&](auto kind, int place, Region<T> k, Region<T> v) {
+#pragma unroll(decltype(kind)::value ? STAGES : 1)
+            for (int row = 0; row < STAGES * STEP; row += STEP) step(kind, row, place + row, k.from(row), v.from(row));
+        });
 
         for_sums<M, Q::KEY / 16>([&](int m, int n, int i) { dq[m][n][i] *= op.scale; });
         store_rows(owned_rows<T>(job, op.dq, job.head, op.key_dim).from(first_row), dq, own_queries.tile);

@@ -89,7 +89,7 @@ __device__ __forceinline__ void load_tile(Tile<T, COLUMNS> tile, int rows, const
     const int pass = team.size / ACROSS;
     Region<T> rest = source.from(own_row, column);
     for (int first = 0; first < rows; first += pass, rest = rest.from(pass)) {
-        if (rows % pass != 0 && first + own_row >= rows) break;
+        if (first + pass > rows && first + own_row >= rows) break;
         T *destination = pass % 8 == 0 ? tile.from(first).at(own_row, column) : tile.at(first + own_row, column);
 #pragma unroll
         for (int panel = 0; panel < COLUMNS; panel += PANEL) {
