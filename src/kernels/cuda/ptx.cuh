@@ -164,3 +164,20 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
     }
     return product;
 }
+
+/* The inverse of ldmatrix_x4_trans. Before sm_90 it is made of other instructions. */
+__device__ __forceinline__ void stmatrix_x4_trans(void *row, const uint32_t (&r)[4]) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};"
+                 :
+                 : "r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
+#else
+    const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const uint32_t address = __shfl_sync(0xffffffffU, shared_address(row), 8 * i + lane / 4) + lane % 4 * 4;
+        asm volatile("st.shared.b32 [%0], %1;" : : "r"(address), "r"(movmatrix_trans(r[i])) : "memory");
+    }
+#endif
+}

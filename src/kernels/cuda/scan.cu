@@ -4,7 +4,8 @@
 namespace {
 
 bool on_tensor_cores(const Scan &op) {
-    return op.v.dtype != DTYPE_F32 && op.key_dim <= MOST_KEYS && op.borders.longest > 1;
+    return op.v.dtype != DTYPE_F32 && op.key_dim <= MOST_KEYS && op.key_dim % PACK == 0 && op.value_dim % PACK == 0 &&
+           op.borders.longest > 1;
 }
 
 int64_t state_words(const Scan &op) {
@@ -18,9 +19,10 @@ Matrix by_head(const Scan &op, void *data, int width) {
 /* Lays out what the forward pass makes. Without `for_backward`, only what it needs itself. */
 Chunked lay_out(const Scan &op, KeptParts &parts, bool for_backward) {
     const int64_t rows = op.borders.tokens * op.value_heads;
-    Chunked scan = {op, heads_per_key(op)};
+    Chunked scan = {op, heads_per_key(op), slice_count(op)};
     scan.gates = parts.take<Gate>(rows);
-    scan.mixing = by_head(op, parts.take<uint16_t>(rows * CHUNK), CHUNK);
+    const int64_t width = (int64_t)(op.rule == SCAN_ADDITIVE ? op.key_heads : op.value_heads) * CHUNK;
+    scan.mixing = matrix_dense(parts.take<uint16_t>(op.borders.tokens * width), op.borders.tokens, width, op.v.dtype);
     if (!for_backward) return scan;
     scan.states = parts.take<uint32_t>(state_words(op));
     scan.residuals =
@@ -44,29 +46,37 @@ void take_channel_operands(Launch *launch, Chunked &scan) {
     scan.decays = scratch_array<float>(launch, border_places(op) * width);
 }
 
-} // namespace
-
-size_t cuda_scan_kept_bytes(const Scan *op) {
-    return on_tensor_cores(*op) ? laid_out_bytes(*op, true) : general_scan_kept_bytes(*op);
+/* The kernels want aligned rows. This gives `m` itself if it has them, and else as much scratch. */
+Matrix aligned_room(Launch *launch, const Matrix &m) {
+    const size_t element = dtype_size(m.dtype);
+    if (rows_aligned(m) && (size_t)m.stride * element <= UINT32_MAX) return m;
+    return matrix_dense(scratch_take(launch, (size_t)(m.rows * m.cols) * element), m.rows, m.cols, m.dtype);
 }
 
-void cuda_scan(Launch *launch, const Scan *op) {
-    if (!on_tensor_cores(*op)) return general_scan(launch, *op);
-    KeptParts parts = {op->kept ? op->kept : scratch_take(launch, laid_out_bytes(*op, false))};
-    Chunked scan = lay_out(*op, parts, op->kept != nullptr);
-    if (form_of(*op) == CHANNEL_DELTA) take_channel_operands(launch, scan);
-    prepare_chunks(launch, scan, true);
-    walk_chunks(launch, scan, false);
+void copy_if_moved(Launch *launch, const Matrix &from, const Matrix &to) {
+    const Combine copy = {from, {}, to, 1.0F};
+    if (from.data != to.data || from.stride != to.stride) cuda_combine(launch, &copy);
 }
 
-void cuda_scan_backward(Launch *launch, const Scan *op) {
-    if (!on_tensor_cores(*op)) return general_scan_backward(launch, *op);
-    const Form form = form_of(*op);
-    KeptParts parts = {op->kept};
-    Chunked scan = lay_out(*op, parts, true);
-    scan.d_states = scratch_array<uint32_t>(launch, state_words(*op));
-    if (form == ADDITIVE && op->skip && op->d_skip) {
-        scan.skip_products = scratch_array<float>(launch, op->borders.tokens * op->value_heads);
+Matrix aligned_copy(Launch *launch, const Matrix &m) {
+    const Matrix room = aligned_room(launch, m);
+    copy_if_moved(launch, m, room);
+    return room;
+}
+
+Scan with_aligned_inputs(Launch *launch, Scan op) {
+    for (Matrix *input : {&op.q, &op.k, &op.v}) *input = aligned_copy(launch, *input);
+    if (has_channel_gate(op)) op.log_decay = aligned_copy(launch, op.log_decay);
+    return op;
+}
+
+void chunked_backward(Launch *launch, const Scan &op) {
+    const Form form = form_of(op);
+    KeptParts parts = {op.kept};
+    Chunked scan = lay_out(op, parts, true);
+    scan.d_states = scratch_array<uint32_t>(launch, state_words(op));
+    if (form == ADDITIVE && op.skip && op.d_skip) {
+        scan.skip_products = scratch_array<float>(launch, op.borders.tokens * op.value_heads);
     }
     if (form == CHANNEL_DELTA) {
         take_channel_operands(launch, scan);
@@ -78,6 +88,36 @@ void cuda_scan_backward(Launch *launch, const Scan *op) {
     } else {
         scalar_gradients(launch, scan);
     }
-    if (form != ADDITIVE) add_skip_gradients(launch, *op);
-    if (scan.skip_products) add_skip_products(launch, *op, scan.skip_products);
+    if (form != ADDITIVE) add_skip_gradients(launch, op);
+    if (scan.skip_products) add_skip_products(launch, op, scan.skip_products);
+}
+
+} // namespace
+
+size_t cuda_scan_kept_bytes(const Scan *op) {
+    return on_tensor_cores(*op) ? laid_out_bytes(*op, true) : general_scan_kept_bytes(*op);
+}
+
+void cuda_scan(Launch *launch, const Scan *op) {
+    if (!on_tensor_cores(*op)) return general_scan(launch, *op);
+    Scan aligned = with_aligned_inputs(launch, *op);
+    aligned.o = aligned_room(launch, op->o);
+    KeptParts parts = {op->kept ? op->kept : scratch_take(launch, laid_out_bytes(*op, false))};
+    Chunked scan = lay_out(aligned, parts, op->kept != nullptr);
+    if (form_of(*op) == CHANNEL_DELTA) take_channel_operands(launch, scan);
+    prepare_chunks(launch, scan, true);
+    walk_chunks(launch, scan, false);
+    copy_if_moved(launch, aligned.o, op->o);
+}
+
+void cuda_scan_backward(Launch *launch, const Scan *op) {
+    if (!on_tensor_cores(*op)) return general_scan_backward(launch, *op);
+    Scan aligned = with_aligned_inputs(launch, *op);
+    aligned.d_o = aligned_copy(launch, op->d_o);
+    for (Matrix *output : {&aligned.dq, &aligned.dk, &aligned.dv}) *output = aligned_room(launch, *output);
+    if (has_channel_gate(*op)) aligned.d_log_decay = aligned_room(launch, op->d_log_decay);
+    chunked_backward(launch, aligned);
+    for (Matrix Scan::*output : {&Scan::dq, &Scan::dk, &Scan::dv, &Scan::d_log_decay}) {
+        copy_if_moved(launch, aligned.*output, op->*output);
+    }
 }

@@ -21,8 +21,8 @@ __device__ __forceinline__ float inverse_norm(const Scan &op, float sum_of_squar
 }
 
 /* States between the chunks of a document are saved at the place of the chunk that starts at `token` (borders.h). */
-__device__ __forceinline__ int border_place(int token) {
-    return token / CHUNK_TOKENS;
+__device__ __forceinline__ unsigned border_place(int token) {
+    return (unsigned)token / CHUNK_TOKENS;
 }
 
 inline int64_t border_places(const Scan &op) {

@@ -16,10 +16,9 @@ struct alignas(16) Parts {
     float d_beta[KEYS / SIDE][CHUNK]; /* by warp */
 };
 
-/* A warp's channels of one head's chunk. Between scale_state_terms and finish_block, the gradients are those of the
- * rounded operands. */
+/* A warp's channels of one head's chunk. They start as S dO, S dV and dS R, and until the end of
+ * finish_block become gradients of the rounded operands. */
 struct Channels {
-    Sums y[BLOCKS];
     Sums dq[BLOCKS], d_read[BLOCKS], d_write[BLOCKS];
     Fragment written[BLOCKS]; /* w 2^-f */
     float d_log_decay[2];     /* of this lane's two channels: the sum of dy after the blocks that remain */
@@ -55,13 +54,26 @@ __device__ __forceinline__ Sums last_column(const Sums &x) {
 template <typename Visit>
 __device__ __forceinline__ void each_gate(const Scan &op, const Matrix &m, const Chunk &chunk, int head, int block,
                                           Visit visit) {
-    const Region<float> own =
-        head_region<float>(m, chunk, head, op.key_dim).from(sum_column(0), SIDE * warp_index() + sum_row(0));
+    const ChunkRows<float> rows = head_rows<float>(m, chunk, head, op.key_dim);
+    const int column = SIDE * warp_index() + sum_row(0);
 #pragma unroll
     for (int i = 0; i < Sums::VALUES; i++) {
-        const Region<float> element = own.from(SIDE * block + i / 4 * 8 + i % 2, i / 2 % 2 * 8);
-        if (element.rows > 0 && element.columns > 0) visit(i, *element.data);
+        const int t = SIDE * block + sum_column(i), further = i / 2 % 2 * 8;
+        if (rows.has(t, column + further)) visit(i, rows.at(t, column)[further]);
     }
+}
+
+/* y waits in shared memory, since the registers are full. */
+template <typename T, int KEYS>
+__device__ __forceinline__ Sums load_y(const SliceStage<T, KEYS> &stage, int block) {
+    const float4 low = stage.room.y[2 * block][threadIdx.x], high = stage.room.y[2 * block + 1][threadIdx.x];
+    return {{{low.x, low.y, low.z, low.w}, {high.x, high.y, high.z, high.w}}};
+}
+
+template <typename T, int KEYS>
+__device__ __forceinline__ void store_y(SliceStage<T, KEYS> &stage, int block, const Sums &y) {
+    stage.room.y[2 * block][threadIdx.x] = make_float4(y[0], y[1], y[2], y[3]);
+    stage.room.y[2 * block + 1][threadIdx.x] = make_float4(y[4], y[5], y[6], y[7]);
 }
 
 /* Replaces each row of `x` by its running sums, forward or backward, starting from and updating `carry`. */
@@ -85,26 +97,20 @@ __device__ __forceinline__ void run_sums(Sums &x, float (&carry)[2]) {
     }
 }
 
-/* Turns log_decay into y, and S dO, S dV and dS R into gradients. The diagonal of `across` has the row sums of S dS. */
+/* Rounds w, and turns dS R into a gradient. `last` is y_last, and the diagonal of `across` has the row sums of S dS. */
 template <typename T, int KEYS>
-__device__ __forceinline__ void scale_state_terms(Channels &own, const Sums &across, const Factors &factors,
-                                                  KeyStage<T, KEYS> &key) {
-    float last[2] = {};
-#pragma unroll
-    for (int i = 0; i < BLOCKS; i++) {
-        own.y[i] = make_sums([&](int j) { return base_two(own.y[i][j]); });
-        run_sums<false>(own.y[i], last);
-    }
+__device__ __forceinline__ void scale_state_terms(Channels &own, const Sums &across, const float (&last)[2],
+                                                  SliceStage<T, KEYS> &stage, KeyStage<T, KEYS> &key) {
+    const Factors &factors = stage.factors;
     Sums dy_last =
         make_sums([&](int j) { return sum_row(j) == sum_column(j) ? across[j] * exp2_approx(last[j / 2 % 2]) : 0.0F; });
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) {
-        const Sums f = fraction(own.y[i]), n = own.y[i] - f, from_start = power_of_two(n);
+        if (SIDE * i >= stage.chunk.length) break;
+        const Sums y = load_y(stage, i), f = fraction(y), n = y - f;
         const Sums to_end = make_sums([&](int j) { return exp2_approx(last[j / 2 % 2] - n[j]); });
         const Sums weights = by_column(factors.k_norm, i) * by_column(factors.beta, i);
         own.written[i] = to_fragment<T>(to_sums<T>(own_channels(key.k, i)) * weights * power_of_two(-1.0F * f));
-        own.dq[i] = own.dq[i] * from_start;
-        own.d_read[i] = -1.0F * own.d_read[i] * from_start;
         own.d_write[i] = own.d_write[i] * to_end;
         dy_last = dy_last + to_sums<T>(own.written[i]) * own.d_write[i];
     }
@@ -119,7 +125,7 @@ struct PairOperands {
 
 template <typename T, int KEYS>
 __device__ __forceinline__ PairOperands load_pairs(SliceStage<T, KEYS> &stage, int t, int s) {
-    const Tile<T, CHUNK> dp = stage.pairs.dp.tile(), da = stage.pairs.da.tile();
+    const Tile<T, CHUNK> dp = stage.room.dp.tile(), da = stage.room.da.tile();
     return {load_b(dp, SIDE * t, SIDE * s), load_b(da, SIDE * t, SIDE * s), load_b_transposed(dp, SIDE * s, SIDE * t),
             load_b_transposed(da, SIDE * s, SIDE * t)};
 }
@@ -147,8 +153,7 @@ __device__ __forceinline__ void exchange(Channels &own, const Readers &readers, 
 /* Adds the terms of a block's pairs that lie in opposite halves of an aligned run of 2 * HALF tokens. */
 template <typename T, int HALF>
 __device__ __forceinline__ void exchange_halves(Channels &own, const Readers &readers, const PairOperands &pairs,
-                                                int block) {
-    const Sums n = shifted_whole(own.y[block]);
+                                                int block, const Sums &n) {
     float splits[4]; /* for each pair of values, n at the end of the first half */
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -175,21 +180,25 @@ __device__ __forceinline__ void finish_block(const Scan &op, Stages<T, KEYS, Par
     const auto q_factor = [&] { return op.scale * by_column(factors.q_norm, block); };
     const auto q = [&] { return to_sums<T>(own_channels(key.q, block)) * q_factor(); };
     const auto k = [&] { return to_sums<T>(own_channels(key.k, block)) * by_column(factors.k_norm, block); };
-    const Sums up = power_of_two(fraction(own.y[block]));
-    const Readers readers = {to_fragment<T>(q() * up), to_fragment<T>(k() * up)};
+    const Sums y = load_y(taken.slice, block), n = shifted_whole(y), raised = power_of_two(fraction(y));
+    const Readers readers = {to_fragment<T>(q() * raised), to_fragment<T>(k() * raised)};
+
+    const Sums from_start = power_of_two(y - fraction(y));
+    own.dq[block] = own.dq[block] * from_start;
+    own.d_read[block] = -1.0F * own.d_read[block] * from_start;
 
     const PairOperands within = load_pairs(taken.slice, block, block);
-    exchange_halves<T, 1>(own, readers, within, block);
-    exchange_halves<T, 2>(own, readers, within, block);
-    exchange_halves<T, 4>(own, readers, within, block);
-    exchange_halves<T, 8>(own, readers, within, block);
+    exchange_halves<T, 1>(own, readers, within, block, n);
+    exchange_halves<T, 2>(own, readers, within, block, n);
+    exchange_halves<T, 4>(own, readers, within, block, n);
+    exchange_halves<T, 8>(own, readers, within, block, n);
     if (block > 0) {
-        const Sums split = last_column(shifted_whole(own.y[max(block - 1, 0)]));
-        const Sums after = power_of_two(shifted_whole(own.y[block]) - split);
+        const Sums split = last_column(shifted_whole(load_y(taken.slice, block - 1)));
+        const Sums after = power_of_two(n - split);
 #pragma unroll
         for (int s = 0; s < BLOCKS - 1; s++) {
             if (s >= block) continue;
-            const Sums before = power_of_two(split - shifted_whole(own.y[s]));
+            const Sums before = power_of_two(split - shifted_whole(load_y(taken.slice, s)));
             exchange<T>(own, readers, load_pairs(taken.slice, block, s), block, after, s, before);
         }
     }
@@ -200,8 +209,9 @@ __device__ __forceinline__ void finish_block(const Scan &op, Stages<T, KEYS, Par
     each_gate(op, op.d_log_decay, taken.slice.chunk, head, block, [&](int i, float &element) { element = dy[i]; });
 
     const Sums diagonal = by_column(taken.extra.own, block), beta = by_column(factors.beta, block), keys = k();
-    const Sums d_write = own.d_write[block] * power_of_two(-1.0F * fraction(own.y[block])) + diagonal * q();
-    store_column_sums(taken.extra.d_beta[warp_index()] + SIDE * block, keys * d_write);
+    const Sums f = fraction(load_y(taken.slice, block)), up = power_of_two(f);
+    const Sums d_write = own.d_write[block] * power_of_two(-1.0F * f) + diagonal * q();
+    store_column_sums(taken.extra.d_beta[warp_index()] + SIDE * block, add_rows(keys * d_write));
     own.dq[block] = (own.dq[block] * up + diagonal * beta * keys) * q_factor();
     own.d_read[block] = (own.d_read[block] * up + beta * d_write) * by_column(factors.k_norm, block);
 }
@@ -211,13 +221,14 @@ template <typename T, int KEYS>
 __device__ __forceinline__ void add_state_products(Channels &own, Sums &across, SliceStage<T, KEYS> &stage) {
 #pragma unroll
     for (int j = 0; j < SLICE / SIDE; j++) {
-        const Fragment s = load_state_block<KEYS>(stage.states[0], j), ds = load_state_block<KEYS>(stage.states[1], j);
+        const Fragment s = load_state_block<KEYS>(stage.in.states[0], j),
+                       ds = load_state_block<KEYS>(stage.in.states[1], j);
         multiply_add<T>(across, s, as_b(ds));
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) {
-            multiply_add<T>(own.dq[i], s, load_b(stage.values.d_o.tile(), SIDE * i, SIDE * j));
-            multiply_add<T>(own.d_read[i], s, load_b(stage.values.dv.tile(), SIDE * i, SIDE * j));
-            multiply_add<T>(own.d_write[i], ds, load_b(stage.values.r.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(own.dq[i], s, load_b(stage.in.d_o.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(own.d_read[i], s, load_b(stage.in.dv.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(own.d_write[i], ds, load_b(stage.in.r.tile(), SIDE * i, SIDE * j));
         }
     }
 }
@@ -239,21 +250,16 @@ __device__ __forceinline__ void head_gradients(const Scan &op, Feed<T, KEYS, CHA
     constexpr int TURNS = PAIR_BLOCKS<KEYS, CHANNEL_DELTA>;
     const int head = item.key_head * feed.scan.members + member;
     Channels own = {};
-    Sums pairs[TURNS] = {}, across = {};
-    for (int slice = 0; slice < slice_count(op); slice++) {
+    Sums log_decay[BLOCKS] = {}, pairs[TURNS] = {}, across = {};
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) {
+        each_gate(op, op.log_decay, feed.upcoming(), head, i, [&](int j, float element) { log_decay[i][j] = element; });
+    }
+#pragma unroll 1
+    for (int slice = 0; slice < feed.scan.slices; slice++) {
         SliceStage<T, KEYS> &stage = feed.take().slice;
-        if (slice + 1 == slice_count(op)) {
-#pragma unroll
-            for (int i = 0; i < BLOCKS; i++) {
-                each_gate(op, op.log_decay, stage.chunk, head, i, [&](int j, float element) { own.y[i][j] = element; });
-            }
-        }
         add_state_products(own, across, stage);
-#pragma unroll
-        for (int turn = 0; turn < TURNS; turn++) {
-            const PairBlock block = pair_block<KEYS, CHANNEL_DELTA>(turn);
-            if (block.exists) add_value_pairs(pairs[turn], block, stage);
-        }
+        add_value_pairs<CHANNEL_DELTA>(pairs, stage);
     }
     auto &taken = feed.stages(feed.slices_taken - 1);
     KeyStage<T, KEYS> &key = feed.stages(item.count).key;
@@ -263,10 +269,19 @@ __device__ __forceinline__ void head_gradients(const Scan &op, Feed<T, KEYS, CHA
         const PairBlock block = pair_block<KEYS, CHANNEL_DELTA>(turn);
         if (block.exists) share_pairs(taken, block, pairs[turn]);
     }
-    __syncthreads();
-    scale_state_terms(own, across, taken.slice.factors, key);
+    float last[2] = {};
 #pragma unroll
-    for (int block = BLOCKS - 1; block >= 0; block--) finish_block(op, taken, key, head, block, own);
+    for (int i = 0; i < BLOCKS; i++) {
+        Sums y = make_sums([&](int j) { return base_two(log_decay[i][j]); });
+        run_sums<false>(y, last);
+        store_y(taken.slice, i, y);
+    }
+    __syncthreads();
+    scale_state_terms(own, across, last, taken.slice, key);
+#pragma unroll
+    for (int block = BLOCKS - 1; block >= 0; block--) {
+        if (SIDE * block < taken.slice.chunk.length) finish_block(op, taken, key, head, block, own);
+    }
     store_key_gradients(op, taken.slice, key, item.key_head, own.dq, own.d_read, member > 0);
 
     if ((int)threadIdx.x >= taken.slice.chunk.length) return;

@@ -28,7 +28,7 @@ inline int padded_keys(const Scan &op) {
     return op.key_dim <= 64 ? 64 : MOST_KEYS;
 }
 
-__host__ __device__ inline int slice_count(const Scan &op) {
+inline int slice_count(const Scan &op) {
     return (op.value_dim + SLICE - 1) / SLICE;
 }
 
@@ -44,12 +44,15 @@ struct alignas(16) Gate {
     float q_norm, k_norm; /* inverse_norm */
 };
 
-/* What is laid out by token takes the same room however short the chunks are. */
+/* What is laid out by token takes the same room however short the chunks are. The rows of every matrix but those of a
+ * scalar gate and beta are aligned to 16 bytes and less than 2^32 bytes apart, and heads are whole packs wide. */
 struct Chunked {
     Scan op;
-    int members;      /* heads_per_key */
-    Gate *gates;      /* [value_heads, tokens] */
-    Matrix mixing;    /* [tokens, value_heads * CHUNK]: of each chunk, T below the diagonal and P^T on and above it */
+    int members, slices; /* heads_per_key and slice_count */
+    Gate *gates;         /* [value_heads, tokens] */
+    /* [tokens, value_heads * CHUNK]: of each chunk, T below the diagonal and P^T on and above it. Under the additive
+     * rule it is [tokens, key_heads * CHUNK], and lacks E and beta, which cost less to apply than to move. */
+    Matrix mixing;
     Matrix residuals; /* R, like v. Optional in the forward pass. */
     /* S^T and its gradient between chunks, as fragments of a: [border places, value_heads, slices, SLICE / SIDE,
      * KEYS / SIDE, FRAGMENT_WORDS]. Optional in the forward pass. */
@@ -111,22 +114,59 @@ __device__ __forceinline__ float decay_between(float y, float other_y) {
     return exp2_approx(-fabsf(y - other_y));
 }
 
-/* A chunk's rows of one head of `width` columns. */
+/* A chunk's rows of `columns` columns of a matrix. Addresses take one multiplication, which Region's cannot. */
 template <typename T>
-__device__ __forceinline__ Region<T> head_region(const Matrix &m, const Chunk &chunk, int head, int width) {
-    return region_of<T>(m, chunk.start, chunk.length, head * width, width);
+struct ChunkRows {
+    T *corner; /* in the matrix's first row */
+    unsigned row_bytes;
+    int start, length, columns;
+
+    __device__ __forceinline__ T *at(int t, unsigned column) const {
+        return reinterpret_cast<T *>(reinterpret_cast<char *>(corner + column) +
+                                     (uint64_t)(unsigned)(start + t) * row_bytes);
+    }
+    __device__ __forceinline__ bool has(int t, int column) const {
+        return t < length && column < columns;
+    }
+};
+
+template <typename T>
+__device__ __forceinline__ ChunkRows<T> head_rows(const Matrix &m, const Chunk &chunk, int head, int width,
+                                                  int first = 0) {
+    return {static_cast<T *>(m.data) + (unsigned)(head * width + first), (unsigned)m.stride * (unsigned)sizeof(T),
+            chunk.start, chunk.length, width - first};
 }
 
 template <typename T>
-__device__ __forceinline__ Region<T> slice_region(const Scan &op, const Matrix &m, const Chunk &chunk, int head,
-                                                  int slice) {
-    return head_region<T>(m, chunk, head, op.value_dim).from(0, slice * SLICE);
+__device__ __forceinline__ ChunkRows<T> slice_rows(const Scan &op, const Matrix &m, const Chunk &chunk, int head,
+                                                   int slice) {
+    return head_rows<T>(m, chunk, head, op.value_dim, slice * SLICE);
+}
+
+/* Starts to fill a tile, with zeros beyond the source, by a block of THREADS. */
+template <int THREADS, typename T, int COLUMNS>
+__device__ __forceinline__ void load_chunk(Tile<T, COLUMNS> tile, const ChunkRows<T> &source) {
+    constexpr int PANEL = Tile<T, COLUMNS>::PANEL, ACROSS = PANEL / PACK;
+    const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * PACK;
+#pragma unroll
+    for (int t = 0; t < CHUNK; t += THREADS / ACROSS) {
+#pragma unroll
+        for (int panel = 0; panel < COLUMNS; panel += PANEL) {
+            cp_async_16(tile.from(t).at(row, column) + 8 * panel, source.at(t + row, column) + panel,
+                        source.has(t + row, column + panel));
+        }
+    }
 }
 
 template <int KEYS>
-__device__ __forceinline__ uint32_t *slice_state(const Scan &op, uint32_t *states, int token, int head, int slice) {
-    const int64_t index = ((int64_t)border_place(token) * op.value_heads + head) * slice_count(op) + slice;
-    return states + index * (KEYS * SLICE / 2);
+__device__ __forceinline__ uint32_t *slice_state(const Chunked &scan, uint32_t *states, int token, int head,
+                                                 int slice) {
+    const unsigned slices = scan.op.value_heads * scan.slices, own = head * scan.slices + slice;
+    return states + ((uint64_t)(border_place(token)) * slices + own) * (KEYS * SLICE / 2);
+}
+
+__device__ __forceinline__ Gate *head_gates(const Chunked &scan, const Chunk &chunk, int head) {
+    return scan.gates + ((uint64_t)(unsigned)head * (unsigned)scan.op.borders.tokens + (unsigned)chunk.start);
 }
 
 /* Room for a Tile of a chunk's rows. */
@@ -138,10 +178,10 @@ struct alignas(128) ChunkTile {
     }
 };
 
-/* The gates of a chunk, by token, and what turns raw q and k into Q+, K+ and W- / beta under a scalar gate. */
+/* The gates of a chunk, by token, and what turns raw q and k into Q+, K+, W- / beta and W- under a scalar gate. */
 struct alignas(16) Factors {
     float y[CHUNK], beta[CHUNK], q_norm[CHUNK], k_norm[CHUNK];
-    float query[CHUNK], read[CHUNK], write[CHUNK];
+    float query[CHUNK], read[CHUNK], write[CHUNK], written[CHUNK];
     float decay[MOST_KEYS]; /* D: one, or one a channel */
 };
 
@@ -153,7 +193,7 @@ struct PendingGate {
 
     __device__ __forceinline__ void fetch(const Chunked &scan, const Chunk &chunk, int head) {
         if (threadIdx.x >= CHUNK) return;
-        const Gate *gates = scan.gates + head * scan.op.borders.tokens + chunk.start;
+        const Gate *gates = head_gates(scan, chunk, head);
         gate = (int)threadIdx.x < chunk.length ? gates[threadIdx.x] : Gate{};
         last_y = gates[chunk.length - 1].y;
     }
@@ -168,7 +208,9 @@ struct PendingGate {
         factors.k_norm[t] = gate.k_norm;
         factors.query[t] = scale * gate.q_norm * from_start;
         factors.read[t] = gate.k_norm * from_start;
-        factors.write[t] = gate.k_norm * decay_between(last_y, gate.y);
+        const float write = gate.k_norm * decay_between(last_y, gate.y);
+        factors.write[t] = write;
+        factors.written[t] = write * gate.beta;
         if (t == 0) factors.decay[0] = exp2_approx(last_y);
     }
 };
@@ -249,34 +291,29 @@ __device__ __forceinline__ Fragment masked(Fragment b, Keep keep) {
 /* Writes, or adds, the warp's SIDE columns of `destination` from their transpose: fragments of a[column, token].
  * They pass through the same columns of `staging`. */
 template <typename T, int COLUMNS>
-__device__ __forceinline__ void store_columns(const Region<T> &destination, Tile<T, COLUMNS> staging,
+__device__ __forceinline__ void store_columns(const ChunkRows<T> &destination, Tile<T, COLUMNS> staging,
                                               const Fragment (&blocks)[BLOCKS], bool add = false) {
-    const int first = SIDE * warp_index(), row = lane_index() / 2, column = lane_index() % 2 * PACK;
+    const int lane = lane_index(), first = SIDE * warp_index(), row = lane / 2, column = lane % 2 * PACK;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) {
-        Fragment flipped = as_b(blocks[i]);
-#pragma unroll
-        for (uint32_t &word : flipped.words) word = movmatrix_trans(word);
-        store_a(staging, SIDE * i, first, flipped);
+        stmatrix_x4_trans(staging.in_block(SIDE * i, first, lane % 8 + lane / 16 * 8, lane & 8), blocks[i].words);
     }
     __syncwarp();
-    const Region<T> own = destination.from(row, first + column);
-    if (!add && destination.has_whole_packs()) {
+    Pack<T> packs[BLOCKS];
 #pragma unroll
-        for (int t = 0; t < CHUNK; t += SIDE) {
-            const Pack<T> pack = load_aligned_pack(staging.in_block(t, first, row, column));
-            if (t < own.rows && own.columns > 0) store_aligned_pack(own.from(t).data, pack);
+    for (int i = 0; i < BLOCKS; i++) packs[i] = load_aligned_pack(staging.in_block(SIDE * i, first, row, column));
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) {
+        if (!destination.has(SIDE * i + row, first + column)) continue;
+        T *target = destination.at(SIDE * i + row, first + column);
+        if (add) {
+            Floats sum = unpack(load_aligned_pack(target));
+            const Floats own = unpack(packs[i]);
+#pragma unroll
+            for (int j = 0; j < PACK; j++) sum[j] += own[j];
+            packs[i] = to_pack<T>(sum);
         }
-        return;
-    }
-#pragma unroll 1
-    for (int t = 0; t < own.rows; t += SIDE) {
-        const T *source = staging.in_block(t, first, row, column);
-        T *target = own.from(t).data;
-#pragma unroll 1
-        for (int j = 0; j < min(PACK, own.columns); j++) {
-            target[j] = add ? from_float<T>(to_float(target[j]) + to_float(source[j])) : source[j];
-        }
+        store_aligned_pack(target, packs[i]);
     }
 }

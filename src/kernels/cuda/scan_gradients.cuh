@@ -14,28 +14,24 @@
 
 #include "kernels/cuda/scan_chunks.cuh"
 
-/* What a block reads for one slice. */
+/* What a block reads for one slice, and after a barrier, room to finish a head or an item. */
 template <typename T, int KEYS>
 struct SliceStage {
-    static constexpr int WARPS = KEYS / SIDE;
-    struct Values {
+    struct Inputs {
         ChunkTile<T, SLICE> d_o, dv, r;
-    };
-    struct NormSums {
-        float of_warp[2][WARPS][CHUNK], along[2][CHUNK];
-    };
-    struct Pairs {
-        ChunkTile<T, CHUNK> dp, da;
-    };
-    /* The later members of each union reuse the room, after a barrier. */
-    union {
-        Values values;
-        NormSums norm;
-    };
-    union {
         uint32_t states[2][KEYS * SLICE / 2]; /* S and dS */
-        Pairs pairs;
-        ChunkTile<T, KEYS> staging[2];
+    };
+    struct Room {
+        ChunkTile<T, CHUNK> dp, da;
+        union {
+            float4 y[2 * BLOCKS][2 * KEYS]; /* of a channel gate: each thread's own values */
+            ChunkTile<T, KEYS> staging[2];
+        };
+        float warp_along[2][KEYS / SIDE][CHUNK], along[2][CHUNK]; /* q . dq and k . dk */
+    };
+    union {
+        Inputs in;
+        Room room;
     };
     Factors factors;
     Chunk chunk;
@@ -107,9 +103,8 @@ struct Feed {
     /* The slice to fetch next. Its chunk was read an item earlier, so that nobody waits for it. */
     ItemWalk item;
     int member = 0, slice = 0;
-    Chunk chunk, next_chunk;
-    int following, next_following; /* the offset of the chunk after: 0 if this one ends its document */
-    Chunk fetched;
+    /* To spare registers, a lane holds one word of that Chunk and the one after it, and the same of the next item's. */
+    int32_t word, next_word;
     PendingGate gate;
 
     __device__ __forceinline__ Feed(const Chunked &work, int stages_ahead)
@@ -117,10 +112,16 @@ struct Feed {
         look_up(item.index);
         enter_item();
         if (ahead) fetch(0);
+        __syncthreads();
     }
 
     __device__ __forceinline__ Stages<T, KEYS, Extra> &stages(int count) const {
         return dynamic_shared<Stages<T, KEYS, Extra>>()[count & ahead];
+    }
+
+    /* The chunk of the slice that `take` will give. */
+    __device__ __forceinline__ Chunk upcoming() const {
+        return ahead ? stages(slices_taken).slice.chunk : described(0);
     }
 
     /* Waits for the next slice. All threads have then left the one before. */
@@ -138,31 +139,36 @@ struct Feed {
     }
 
   private:
-    __device__ __forceinline__ void look_up(int at) {
-        const Chunk *table = scan.op.borders.chunks;
-        if (at < item.chunks) next_chunk = table[at];
-        next_following = at + 1 < item.chunks ? table[at + 1].offset : 0;
+    static constexpr int CHUNK_WORDS = sizeof(Chunk) / sizeof(int32_t);
+
+    __device__ __forceinline__ void look_up(int index) {
+        const int place = lane_index() % (2 * CHUNK_WORDS);
+        const int32_t *words = reinterpret_cast<const int32_t *>(scan.op.borders.chunks + index);
+        next_word = index + place / CHUNK_WORDS < item.chunks ? words[place] : 0;
+    }
+
+    __device__ __forceinline__ Chunk described(int which) const {
+        const auto field = [&](int i) { return __shfl_sync(ALL_LANES, word, CHUNK_WORDS * which + i); };
+        return {field(0), field(1), field(2), field(3)};
     }
 
     __device__ __forceinline__ void enter_item() {
-        chunk = next_chunk;
-        following = next_following;
+        word = next_word;
         look_up(item.next_index(scan.op));
     }
 
     __device__ __forceinline__ void arrive(SliceStage<T, KEYS> &stage) const {
         gate.publish(stage.factors, scan.op.scale);
-        if (threadIdx.x == 0) stage.chunk = fetched;
         cp_async_wait<0>();
     }
 
-    __device__ __forceinline__ void fetch_state(uint32_t *words, int head, bool gradient) const {
+    __device__ __forceinline__ void fetch_state(uint32_t *words, const Chunk &chunk, int head, bool gradient) const {
         const Scan &op = scan.op;
         const uint32_t *saved = nullptr;
         const float *given = nullptr;
-        if ((gradient ? following : chunk.offset) > 0) {
-            saved = slice_state<KEYS>(op, gradient ? scan.d_states : scan.states, chunk.start + (gradient ? CHUNK : 0),
-                                      head, slice);
+        if ((gradient ? described(1) : chunk).offset > 0) {
+            saved = slice_state<KEYS>(scan, gradient ? scan.d_states : scan.states,
+                                      chunk.start + (gradient ? CHUNK : 0), head, slice);
         } else if (gradient ? op.d_final_state : op.initial_state) {
             given = first_state(op, op.borders.documents[chunk.document], head, gradient);
         }
@@ -172,26 +178,26 @@ struct Feed {
     __device__ __forceinline__ void fetch(int count) {
         if (!item.exists()) return;
         const Scan &op = scan.op;
-        const Team team = {(int)threadIdx.x, 2 * KEYS};
         const int head = item.key_head * scan.members + member;
         SliceStage<T, KEYS> &stage = stages(count).slice;
+        const Chunk chunk = described(0);
         gate.fetch(scan, chunk, head);
-        fetched = chunk;
+        if (threadIdx.x == 0) stage.chunk = chunk;
         if (member == 0 && slice == 0) {
             KeyStage<T, KEYS> &key = stages(item.count).key;
-            load_tile(key.q.tile(), CHUNK, head_region<T>(op.q, chunk, item.key_head, op.key_dim), team);
-            load_tile(key.k.tile(), CHUNK, head_region<T>(op.k, chunk, item.key_head, op.key_dim), team);
+            load_chunk<2 * KEYS>(key.q.tile(), head_rows<T>(op.q, chunk, item.key_head, op.key_dim));
+            load_chunk<2 * KEYS>(key.k.tile(), head_rows<T>(op.k, chunk, item.key_head, op.key_dim));
         }
-        load_tile(stage.values.d_o.tile(), CHUNK, slice_region<T>(op, op.d_o, chunk, head, slice), team);
-        load_tile(stage.values.r.tile(), CHUNK, slice_region<T>(op, scan.residuals, chunk, head, slice), team);
+        load_chunk<2 * KEYS>(stage.in.d_o.tile(), slice_rows<T>(op, op.d_o, chunk, head, slice));
+        load_chunk<2 * KEYS>(stage.in.r.tile(), slice_rows<T>(op, scan.residuals, chunk, head, slice));
         if (FORM != ADDITIVE) {
-            load_tile(stage.values.dv.tile(), CHUNK, slice_region<T>(op, op.dv, chunk, head, slice), team);
+            load_chunk<2 * KEYS>(stage.in.dv.tile(), slice_rows<T>(op, op.dv, chunk, head, slice));
         }
-        fetch_state(stage.states[0], head, false);
-        fetch_state(stage.states[1], head, true);
+        fetch_state(stage.in.states[0], chunk, head, false);
+        fetch_state(stage.in.states[1], chunk, head, true);
         cp_async_commit();
 
-        if (++slice < slice_count(op)) return;
+        if (++slice < scan.slices) return;
         slice = 0;
         if (++member < scan.members) return;
         member = 0;
@@ -203,10 +209,10 @@ struct Feed {
 /* The warp's channels of S or dS, as the a of a product over one block of a slice's columns. */
 template <int KEYS>
 __device__ __forceinline__ Fragment load_state_block(const uint32_t *words, int block) {
-    Fragment flipped;
-    ldmatrix_x4_trans(flipped.words,
-                      words + (block * (KEYS / SIDE) + warp_index()) * FRAGMENT_WORDS + 4 * lane_index());
-    return as_b(flipped);
+    const int lane = lane_index(), row = lane % 8 + (lane & 8) * 2 + (lane & 16) / 2; /* swaps the middle matrices */
+    Fragment a;
+    ldmatrix_x4_trans(a.words, words + (block * (KEYS / SIDE) + warp_index()) * FRAGMENT_WORDS + 4 * row);
+    return a;
 }
 
 /* The blocks on and below the diagonals of dP and dA are dealt out to the warps: PAIR_BLOCKS to each. */
@@ -222,10 +228,13 @@ struct PairBlock {
 
 template <int KEYS, int FORM>
 __device__ __forceinline__ PairBlock pair_block(int turn) {
-    const int index = turn * (KEYS / SIDE) + warp_index(), within = index % TRIANGLE;
-    const int t = (within >= 1) + (within >= 3) + (within >= 6);
-    return {index < (FORM == ADDITIVE ? 1 : 2) * TRIANGLE, FORM != ADDITIVE && index >= TRIANGLE, t,
-            within - t * (t + 1) / 2};
+    constexpr unsigned COUNT = (FORM == ADDITIVE ? 1 : 2) * TRIANGLE, WARPS = KEYS / SIDE;
+    constexpr unsigned T_OF = 0xffa94, S_OF = 0xe4910; /* two bits for each block of a triangle, row after row */
+    /* The shuffle keeps the compiler from holding all that follows from this in registers, across the loops. */
+    const unsigned index = turn * WARPS + __shfl_sync(ALL_LANES, warp_index(), 0) % WARPS;
+    const bool of_a = FORM != ADDITIVE && index >= TRIANGLE;
+    const unsigned shift = 2 * (of_a ? index - TRIANGLE : index);
+    return {index < COUNT, of_a, (int)(T_OF >> shift & 3), (int)(S_OF >> shift & 3)};
 }
 
 /* sums += a block of left right^T. */
@@ -238,16 +247,20 @@ __device__ __forceinline__ void add_pairs(Sums &sums, const PairBlock &block, Ti
     }
 }
 
-/* sums += a slice's share of a block of dP or -dA. */
-template <typename T, int KEYS>
-__device__ __forceinline__ void add_value_pairs(Sums &sums, const PairBlock &block, SliceStage<T, KEYS> &stage) {
-    add_pairs(sums, block, block.of_a ? stage.values.dv.tile() : stage.values.d_o.tile(), stage.values.r.tile());
+/* Adds a slice's share to the warp's blocks of dP and -dA. */
+template <int FORM, typename T, int KEYS, int TURNS>
+__device__ __forceinline__ void add_value_pairs(Sums (&pairs)[TURNS], SliceStage<T, KEYS> &stage) {
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+        const PairBlock block = pair_block<KEYS, FORM>(turn);
+        const Tile<T, SLICE> left = stage.in.d_o.tile().from(block.of_a ? CHUNK : 0); /* dv follows d_o */
+        if (block.exists) add_pairs(pairs[turn], block, left, stage.in.r.tile());
+    }
 }
 
 template <typename T, int KEYS>
 __device__ __forceinline__ void store_pairs(SliceStage<T, KEYS> &stage, const PairBlock &block, const Sums &sums) {
-    store_a(block.of_a ? stage.pairs.da.tile() : stage.pairs.dp.tile(), SIDE * block.t, SIDE * block.s,
-            to_fragment<T>(sums));
+    store_a(stage.room.dp.tile().from(block.of_a ? CHUNK : 0), SIDE * block.t, SIDE * block.s, to_fragment<T>(sums));
 }
 
 /* Of two values, this lane keeps the one that its bit `distance` names, and adds its partner's to it. */
@@ -256,16 +269,21 @@ __device__ __forceinline__ float fold(float low, float high, int distance) {
     return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, distance);
 }
 
-/* Half of the sum of column folded_column() of `x`. The other half is in the lane 4 away. */
+/* Adds a lane's two rows, into values 0, 1, 4 and 5. */
+__device__ __forceinline__ Sums add_rows(const Sums &x) {
+    return make_sums([&](int i) { return x[i & ~2] + x[i | 2]; });
+}
+
+/* From add_rows, half of the sum of column folded_column(). The other half is in the lane 4 away. */
 __device__ __forceinline__ float fold_columns(const Sums &x) {
-    return fold(fold(x[0] + x[2], x[4] + x[6], 16), fold(x[1] + x[3], x[5] + x[7], 16), 8);
+    return fold(fold(x[0], x[4], 16), fold(x[1], x[5], 16), 8);
 }
 
 __device__ __forceinline__ int folded_column() {
     return lane_index() % 4 * 2 + lane_index() / 16 * 8 + lane_index() / 8 % 2;
 }
 
-/* Writes the SIDE column sums of `x`, and those of `y`. */
+/* Writes the SIDE column sums of `x`, and those of `y`. Both come from add_rows. */
 __device__ __forceinline__ void store_column_sums(float *of_x, const Sums &x, float *of_y, const Sums &y) {
     (threadIdx.x & 4 ? of_y : of_x)[folded_column()] = fold(fold_columns(x), fold_columns(y), 4);
 }
@@ -290,8 +308,9 @@ __device__ __forceinline__ void store_key_gradients(const Scan &op, SliceStage<T
     if (op.normalise_qk) {
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) {
-            store_column_sums(stage.norm.of_warp[0][warp] + SIDE * i, dq[i] * to_sums<T>(own_channels(key.q, i)),
-                              stage.norm.of_warp[1][warp] + SIDE * i, dk[i] * to_sums<T>(own_channels(key.k, i)));
+            store_column_sums(
+                stage.room.warp_along[0][warp] + SIDE * i, add_rows(dq[i] * to_sums<T>(own_channels(key.q, i))),
+                stage.room.warp_along[1][warp] + SIDE * i, add_rows(dk[i] * to_sums<T>(own_channels(key.k, i))));
         }
         __syncthreads();
         if (threadIdx.x < 2 * CHUNK) {
@@ -299,8 +318,8 @@ __device__ __forceinline__ void store_key_gradients(const Scan &op, SliceStage<T
             const float norm = of_k ? stage.factors.k_norm[t] : stage.factors.q_norm[t];
             float along = 0;
 #pragma unroll
-            for (int w = 0; w < KEYS / SIDE; w++) along += stage.norm.of_warp[of_k][w][t];
-            stage.norm.along[of_k][t] = along * norm * norm;
+            for (int w = 0; w < KEYS / SIDE; w++) along += stage.room.warp_along[of_k][w][t];
+            stage.room.along[of_k][t] = along * norm * norm;
         }
     }
     __syncthreads();
@@ -308,24 +327,24 @@ __device__ __forceinline__ void store_key_gradients(const Scan &op, SliceStage<T
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) {
         if (op.normalise_qk) {
-            dq[i] = dq[i] - by_column(stage.norm.along[0], i) * to_sums<T>(own_channels(key.q, i));
-            dk[i] = dk[i] - by_column(stage.norm.along[1], i) * to_sums<T>(own_channels(key.k, i));
+            dq[i] = dq[i] - by_column(stage.room.along[0], i) * to_sums<T>(own_channels(key.q, i));
+            dk[i] = dk[i] - by_column(stage.room.along[1], i) * to_sums<T>(own_channels(key.k, i));
         }
         rounded_dq[i] = to_fragment<T>(dq[i]);
         rounded_dk[i] = to_fragment<T>(dk[i]);
     }
     const Chunk chunk = stage.chunk;
-    store_columns(head_region<T>(op.dq, chunk, key_head, op.key_dim), stage.staging[0].tile(), rounded_dq, add);
-    store_columns(head_region<T>(op.dk, chunk, key_head, op.key_dim), stage.staging[1].tile(), rounded_dk, add);
+    store_columns(head_rows<T>(op.dq, chunk, key_head, op.key_dim), stage.room.staging[0].tile(), rounded_dq, add);
+    store_columns(head_rows<T>(op.dk, chunk, key_head, op.key_dim), stage.room.staging[1].tile(), rounded_dk, add);
 }
 
 /* `kernel` takes (Chunked, ahead). */
 template <typename T, int KEYS, typename Extra, typename Kernel>
 void launch_gradients(Launch *launch, Kernel kernel, const Chunked &scan) {
-    constexpr size_t BYTES = sizeof(Stages<T, KEYS, Extra>);
-    static_assert(BYTES <= 99 << 10, "the least that a GPU from sm_80 on lets a block have");
+    constexpr size_t BYTES = sizeof(Stages<T, KEYS, Extra>), STATIC_BYTES = 640;
+    static_assert(BYTES + STATIC_BYTES <= 99 << 10, "the least that a GPU from sm_80 on lets a block have");
     const CudaDevice *device = cuda_device(launch);
-    const int ahead = 2 * BYTES <= device->shared_limit ? 1 : 0;
+    const int ahead = 2 * BYTES + STATIC_BYTES <= device->shared_limit ? 1 : 0;
     const int resident = KEYS < MOST_KEYS && 2 * (1 + ahead) * BYTES < device->shared_limit ? 2 : 1;
     launch_kernel(launch, kernel, device->multiprocessors * resident, 2 * KEYS, (1 + ahead) * BYTES, scan, ahead);
 }

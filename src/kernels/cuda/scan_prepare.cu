@@ -34,13 +34,23 @@ struct Shared {
     float y[BLOCKS][CHUNK], beta[BLOCKS][CHUNK]; /* a copy for each warp */
 };
 
-/* The warp's rows of the mixing matrix. */
+/* The warp's rows of the mixing matrix, from its diagonal block round to the one before it. */
 struct Rows {
     Sums blocks[BLOCKS];
 };
 
-__device__ __forceinline__ bool below_diagonal(int block, int i) {
-    return SIDE * block + sum_column(i) < SIDE * warp_index() + sum_row(i);
+__device__ __forceinline__ int column_block(int turn) {
+    return (warp_index() + turn) % BLOCKS;
+}
+
+/* Whether Rows::blocks[turn] lies wholly below the diagonal. */
+__device__ __forceinline__ bool is_earlier(int turn) {
+    return turn > 0 && warp_index() + turn >= BLOCKS;
+}
+
+/* A diagonal block, from one source below the diagonal and another on and above it. */
+__device__ __forceinline__ Sums join(const Sums &below, const Sums &above) {
+    return make_sums([&](int i) { return sum_column(i) < sum_row(i) ? below[i] : above[i]; });
 }
 
 /* Returns the products of the warp's rows with each other, and leaves their inverse norms in `norms`. */
@@ -59,7 +69,7 @@ __device__ __forceinline__ Sums find_norms(const Scan &op, Tile<T, KEYS> tile, f
     return products;
 }
 
-template <typename T, int KEYS, int FORM>
+template <typename T, int KEYS>
 __device__ __forceinline__ Rows scalar_products(Tile<T, KEYS> q, Tile<T, KEYS> k, const Sums &own_keys) {
     const int warp = warp_index();
     Rows rows = {};
@@ -67,16 +77,11 @@ __device__ __forceinline__ Rows scalar_products(Tile<T, KEYS> q, Tile<T, KEYS> k
     for (int c = 0; c < KEYS; c += SIDE) {
         const Fragment keys = load_a(k, SIDE * warp, c);
 #pragma unroll
-        for (int j = 0; j < BLOCKS; j++) {
-            if (FORM == ADDITIVE && j < warp) continue;
-            multiply_add<T>(rows.blocks[j], keys, load_b(j < warp ? k : q, SIDE * j, c));
+        for (int turn = 0; turn < BLOCKS; turn++) {
+            multiply_add<T>(rows.blocks[turn], keys, load_b(is_earlier(turn) ? k : q, SIDE * column_block(turn), c));
         }
     }
-#pragma unroll
-    for (int j = 0; j < BLOCKS; j++) {
-        if (j != warp) continue;
-        rows.blocks[j] = make_sums([&](int i) { return below_diagonal(j, i) ? own_keys[i] : rows.blocks[j][i]; });
-    }
+    rows.blocks[0] = join(own_keys, rows.blocks[0]);
     return rows;
 }
 
@@ -92,7 +97,7 @@ __device__ __forceinline__ Rows channel_products(Tile<T, KEYS> q, Tile<T, KEYS> 
     constexpr int LEVELS = 4; /* level n has the pairs in opposite halves of a run of 2 << n */
     const int warp = warp_index(), first = SIDE * warp;
     Rows rows = {};
-    Sums levels[LEVELS] = {}, diagonal = {};
+    Sums levels[LEVELS] = {}, &diagonal = rows.blocks[0];
 #pragma unroll 2
     for (int c = 0; c < KEYS / SIDE; c++) {
         const Fragment keys = load_a(k, first, SIDE * c), queries = load_a(q, first, SIDE * c);
@@ -111,15 +116,15 @@ __device__ __forceinline__ Rows channel_products(Tile<T, KEYS> q, Tile<T, KEYS> 
         Sums split;
         Fragment decayed;
 #pragma unroll
-        for (int j = 0; j < BLOCKS; j++) {
-            if (j == warp) continue;
-            if (j == 0 || j == warp + 1) {
+        for (int turn = 1; turn < BLOCKS; turn++) {
+            const int j = column_block(turn);
+            if (turn == 1 || j == 0) {
                 split = by_column(y[j < warp ? first - 1 : first + SIDE - 1], c);
                 decayed = times<T>(keys, to_fragment<T>(decay_between(own_y, split)));
             }
             const Sums decay = decay_between(gather_rows(y, c, [&](int r) { return SIDE * j + r; }), split);
             const Fragment others = load_a(j < warp ? k : q, SIDE * j, SIDE * c);
-            multiply_add<T>(rows.blocks[j], decayed, as_b(times<T>(others, to_fragment<T>(decay))));
+            multiply_add<T>(rows.blocks[turn], decayed, as_b(times<T>(others, to_fragment<T>(decay))));
         }
     }
 #pragma unroll
@@ -127,20 +132,17 @@ __device__ __forceinline__ Rows channel_products(Tile<T, KEYS> q, Tile<T, KEYS> 
         diagonal = make_sums(
             [&](int i) { return (sum_row(i) ^ sum_column(i)) >> level == 1 ? levels[level][i] : diagonal[i]; });
     }
-#pragma unroll
-    for (int j = 0; j < BLOCKS; j++) {
-        if (j == warp) rows.blocks[j] = diagonal;
-    }
     return rows;
 }
 
 __device__ __forceinline__ void normalise(Rows &rows, const float *q_norm, const float *k_norm, float scale) {
     const Sums own = by_row(k_norm, warp_index());
+    rows.blocks[0] =
+        rows.blocks[0] * own * join(by_column(k_norm, warp_index()), scale * by_column(q_norm, warp_index()));
 #pragma unroll
-    for (int j = 0; j < BLOCKS; j++) {
-        const Sums keys = by_column(k_norm, j), queries = scale * by_column(q_norm, j);
-        const Sums others = make_sums([&](int i) { return below_diagonal(j, i) ? keys[i] : queries[i]; });
-        rows.blocks[j] = rows.blocks[j] * own * others;
+    for (int turn = 1; turn < BLOCKS; turn++) {
+        const Sums others = by_column(is_earlier(turn) ? k_norm : q_norm, column_block(turn));
+        rows.blocks[turn] = rows.blocks[turn] * ((is_earlier(turn) ? 1.0F : scale) * own) * others;
     }
 }
 
@@ -202,29 +204,34 @@ __device__ __forceinline__ void invert(Rows &rows, float (*lower)[LOWER_STRIDE])
     const int warp = warp_index(), first = SIDE * warp;
     __syncthreads(); /* the previous head's readers */
 #pragma unroll
-    for (int j = 0; j < BLOCKS; j++) {
+    for (int turn = 0; turn < BLOCKS; turn++) {
+        if (turn > 0 && !is_earlier(turn)) continue;
 #pragma unroll
-        for (int i = 0; i < Sums::VALUES && j <= warp; i += 2) {
-            *reinterpret_cast<float2 *>(&lower[first + sum_row(i)][SIDE * j + sum_column(i)]) =
-                make_float2(rows.blocks[j][i], rows.blocks[j][i + 1]);
+        for (int i = 0; i < Sums::VALUES; i += 2) {
+            *reinterpret_cast<float2 *>(&lower[first + sum_row(i)][SIDE * column_block(turn) + sum_column(i)]) =
+                make_float2(rows.blocks[turn][i], rows.blocks[turn][i + 1]);
         }
     }
     __syncwarp();
     invert_diagonal_block(&lower[first][first]);
     __syncthreads();
-    Sums pending[BLOCKS] = {};
+    Sums pending[BLOCKS] = {}; /* by distance from the diagonal */
 #pragma unroll
-    for (int m = BLOCKS - 1; m >= 0; m--) {
-        if (m > warp) continue;
+    for (int distance = 0; distance < BLOCKS; distance++) {
+        if (distance > warp) break;
+        const int m = SIDE * (warp - distance);
         Sums inverse = {};
-        if (m == warp) {
-            inverse = gather_rows(lower, m, [&](int r) { return first + r; });
+        if (distance == 0) {
+            inverse = gather_rows(lower, warp, [&](int r) { return first + r; });
+            rows.blocks[0] = join(inverse, rows.blocks[0]);
         } else {
-            multiply_add_precisely(inverse, -1.0F * pending[m], &lower[SIDE * m][SIDE * m]);
+            multiply_add_precisely(inverse, -1.0F * pending[distance], &lower[m][m]);
+            rows.blocks[BLOCKS - distance] = inverse;
         }
 #pragma unroll
-        for (int j = m - 1; j >= 0; j--) multiply_add_precisely(pending[j], inverse, &lower[SIDE * m][SIDE * j]);
-        rows.blocks[m] = make_sums([&](int i) { return below_diagonal(m, i) ? inverse[i] : rows.blocks[m][i]; });
+        for (int further = distance + 1; further < BLOCKS; further++) {
+            if (further <= warp) multiply_add_precisely(pending[further], inverse, &lower[m][first - SIDE * further]);
+        }
     }
 }
 
@@ -263,55 +270,72 @@ __device__ __forceinline__ void spread_gates(const LaneGates &gates, float *y, f
     __syncwarp();
 }
 
-/* From the normalised products, which have E already if the gate is by channel, to one head's results. */
+/* Writes the gates of token `t`, from the warp's copy. */
 template <typename T, int KEYS, int FORM>
-__device__ __forceinline__ void finish_head(const Chunked &scan, Shared<T, KEYS, FORM> &shared, const Chunk &chunk,
-                                            int head, Rows rows) {
-    const int warp = warp_index(), first = SIDE * warp, t = first + lane_index();
-    const float *y = shared.y[warp], *beta = shared.beta[warp];
-    if (lane_index() < SIDE && t < chunk.length) {
-        scan.gates[head * scan.op.borders.tokens + chunk.start + t] = {y[t], beta[t], shared.q_norm[t],
-                                                                       shared.k_norm[t]};
-    }
-    const Sums own_y = by_row(y, warp), own_beta = by_row(beta, warp);
-#pragma unroll
-    for (int j = 0; j < BLOCKS; j++) {
-        if (FORM == ADDITIVE && j < warp) continue;
-        const Sums other_beta = by_column(beta, j);
-        Sums weights =
-            make_sums([&](int i) { return FORM != ADDITIVE && below_diagonal(j, i) ? other_beta[i] : own_beta[i]; });
-        if (FORM != CHANNEL_DELTA) weights = weights * decay_between(own_y, by_column(y, j));
-        rows.blocks[j] = rows.blocks[j] * weights;
-    }
-    if (FORM != ADDITIVE) invert(rows, shared.out.lower);
+__device__ __forceinline__ void write_gate(const Chunked &scan, const Shared<T, KEYS, FORM> &shared, const Chunk &chunk,
+                                           int head, int t) {
+    if (t >= chunk.length) return;
+    const int warp = warp_index();
+    head_gates(scan, chunk, head)[t] = {shared.y[warp][t], shared.beta[warp][t], shared.q_norm[t], shared.k_norm[t]};
+}
 
-    const Tile<T, CHUNK> staging = shared.out.mixing.tile().from(first);
+template <typename T>
+__device__ __forceinline__ void write_mixing(const ChunkRows<T> &mixing, Tile<T, CHUNK> staging, const Rows &rows) {
+    const int first = SIDE * warp_index(), column = lane_index() % (CHUNK / PACK) * PACK;
 #pragma unroll
-    for (int j = 0; j < BLOCKS; j++) store_a(staging, 0, SIDE * j, to_fragment<T>(rows.blocks[j]));
+    for (int turn = 0; turn < BLOCKS; turn++) {
+        store_a(staging, first, SIDE * column_block(turn), to_fragment<T>(rows.blocks[turn]));
+    }
     __syncwarp();
-    const Region<T> mixing = head_region<T>(scan.mixing, chunk, head, CHUNK).from(first);
 #pragma unroll
     for (int i = 0; i < SIDE * CHUNK / PACK; i += WARP) {
-        const int row = (i + lane_index()) / (CHUNK / PACK), column = lane_index() % (CHUNK / PACK) * PACK;
-        if (row >= mixing.rows) continue;
-        store_aligned_pack(mixing.from(row, column).data, load_aligned_pack(staging.at(row, column)));
+        const int row = (i + lane_index()) / (CHUNK / PACK);
+        const Pack<T> pack = load_aligned_pack(staging.from(first).at(row, column));
+        if (mixing.has(first + row, column)) store_aligned_pack(mixing.at(first + row, column), pack);
     }
 }
 
-/* Sums a channel gate into `y`, a channel to a thread, and writes D. */
+/* From the normalised products, which have E already if the gate is by channel, to one head's T and P. */
+template <typename T, int KEYS, int FORM>
+__device__ __forceinline__ void finish_delta_head(const Chunked &scan, Shared<T, KEYS, FORM> &shared,
+                                                  const Chunk &chunk, int head, Rows rows) {
+    const int warp = warp_index();
+    const float *y = shared.y[warp], *beta = shared.beta[warp];
+    if (lane_index() < SIDE) write_gate(scan, shared, chunk, head, SIDE * warp + lane_index());
+    const Sums own_y = by_row(y, warp), own_beta = by_row(beta, warp);
+#pragma unroll
+    for (int turn = 0; turn < BLOCKS; turn++) {
+        Sums weights = turn == 0 ? join(by_column(beta, warp), own_beta) : own_beta;
+        if (is_earlier(turn)) weights = by_column(beta, column_block(turn));
+        if (FORM != CHANNEL_DELTA) weights = weights * decay_between(own_y, by_column(y, column_block(turn)));
+        rows.blocks[turn] = rows.blocks[turn] * weights;
+    }
+    invert(rows, shared.out.lower);
+    write_mixing(head_rows<T>(scan.mixing, chunk, head, CHUNK), shared.out.mixing.tile(), rows);
+}
+
+/* Starts to bring a channel gate into `y`. */
+template <int KEYS>
+__device__ __forceinline__ void load_channels(const ChunkRows<float> &source, float (*y)[KEYS + Y_PADDING]) {
+    constexpr int ACROSS = KEYS / 4;
+    const int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 4;
+#pragma unroll
+    for (int first = 0; first < CHUNK; first += THREADS / ACROSS) {
+        cp_async_16(&y[first + row][column], source.at(first + row, column), source.has(first + row, column));
+    }
+}
+
+/* Sums it there, a channel to a thread, and writes D. */
 template <int KEYS>
 __device__ __forceinline__ void sum_channels(const Chunked &scan, const Chunk &chunk, int head,
                                              float (*y)[KEYS + Y_PADDING]) {
     const Scan &op = scan.op;
-    const int channel = (int)threadIdx.x, length = channel < op.key_dim ? chunk.length : 0;
-    if (channel >= KEYS) return;
-    const float *source = element_at<float>(op.log_decay, chunk.start, head * op.key_dim + channel);
-    float log_decay[CHUNK], sum = 0;
+    const int channel = (int)threadIdx.x;
+    if (channel >= op.key_dim) return;
+    float sum = 0;
 #pragma unroll
-    for (int t = 0; t < CHUNK; t++, source += op.log_decay.stride) log_decay[t] = t < length ? *source : 0.0F;
-#pragma unroll
-    for (int t = 0; t < CHUNK; t++) y[t][channel] = sum += base_two(log_decay[t]);
-    if (chunk.offset == 0 || length == 0) return;
+    for (int t = 0; t < CHUNK; t++) y[t][channel] = sum += base_two(y[t][channel]);
+    if (chunk.offset == 0) return;
     scan.decays[((int64_t)border_place(chunk.start) * op.value_heads + head) * op.key_dim + channel] = exp2_approx(sum);
 }
 
@@ -321,7 +345,8 @@ __device__ __forceinline__ void write_operands(const Chunked &scan, Shared<T, KE
                                                const Chunk &chunk, int head) {
     constexpr int ACROSS = KEYS / PACK;
     const Scan &op = scan.op;
-    const int column = threadIdx.x % ACROSS * PACK, count = op.key_dim - column;
+    const int column = threadIdx.x % ACROSS * PACK;
+    if (column >= op.key_dim) return;
     const Floats last_y = unpack(load_aligned_pack(&shared.in.y[CHUNK - 1][column]));
 #pragma unroll 2
     for (int t = threadIdx.x / ACROSS; t < chunk.length; t += THREADS / ACROSS) {
@@ -338,10 +363,9 @@ __device__ __forceinline__ void write_operands(const Chunked &scan, Shared<T, KE
             read[i] = k[i] * k_factor * from_start;
             write[i] = k[i] * w_factor * exp2_approx(last_y[i] - y[i]);
         }
-        const int64_t offset = (chunk.start + t) * scan.queries.stride + head * op.key_dim + column;
-        store_floats(static_cast<T *>(scan.queries.data) + offset, query, count);
-        store_floats(static_cast<T *>(scan.read_keys.data) + offset, read, count);
-        store_floats(static_cast<T *>(scan.write_keys.data) + offset, write, count);
+        store_aligned_pack(head_rows<T>(scan.queries, chunk, head, op.key_dim).at(t, column), to_pack<T>(query));
+        store_aligned_pack(head_rows<T>(scan.read_keys, chunk, head, op.key_dim).at(t, column), to_pack<T>(read));
+        store_aligned_pack(head_rows<T>(scan.write_keys, chunk, head, op.key_dim).at(t, column), to_pack<T>(write));
     }
 }
 
@@ -350,18 +374,23 @@ template <typename T, int KEYS, int FORM>
 __global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA ? 3 : 4) prepare(const Chunked scan, bool mix) {
     auto &shared = *dynamic_shared<Shared<T, KEYS, FORM>>();
     const Scan &op = scan.op;
-    const int members = FORM == CHANNEL_DELTA ? 1 : heads_per_key(op), first_head = blockIdx.x * members;
-    const int key_head = first_head / heads_per_key(op), warp = warp_index();
+    const int members = FORM == CHANNEL_DELTA ? 1 : scan.members, first_head = blockIdx.x * members;
+    const int key_head = FORM == CHANNEL_DELTA ? first_head / scan.members : blockIdx.x, warp = warp_index();
     const Tile<T, KEYS> q = shared.in.q.tile(), k = shared.in.k.tile();
-    const Team team = {(int)threadIdx.x, THREADS};
 
-    for (int index = blockIdx.y; index < op.borders.counts->chunks; index += gridDim.y) {
+    /* A head of the additive rule has only its gates to write, which takes one warp. */
+    constexpr int STEP = FORM == ADDITIVE ? BLOCKS : 1;
+    const int first_member = warp % STEP;
+    const unsigned chunks = op.borders.counts->chunks;
+    for (unsigned index = blockIdx.y; index < chunks; index += gridDim.y) {
         const Chunk chunk = op.borders.chunks[index];
-        load_tile(q, CHUNK, head_region<T>(op.q, chunk, key_head, op.key_dim), team);
-        load_tile(k, CHUNK, head_region<T>(op.k, chunk, key_head, op.key_dim), team);
+        LaneGates gates = load_gates<FORM>(op, chunk, first_head + min(first_member, members - 1));
+        load_chunk<THREADS>(q, head_rows<T>(op.q, chunk, key_head, op.key_dim));
+        load_chunk<THREADS>(k, head_rows<T>(op.k, chunk, key_head, op.key_dim));
+        if constexpr (FORM == CHANNEL_DELTA) {
+            load_channels<KEYS>(head_rows<float>(op.log_decay, chunk, first_head, op.key_dim), shared.in.y);
+        }
         cp_async_commit();
-        LaneGates gates = load_gates<FORM>(op, chunk, first_head);
-        if constexpr (FORM == CHANNEL_DELTA) sum_channels<KEYS>(scan, chunk, first_head, shared.in.y);
         spread_gates(gates, shared.y[warp], shared.beta[warp]);
         cp_async_wait<0>();
         __syncthreads();
@@ -370,22 +399,30 @@ __global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA ? 3 : 4) prepar
         const Sums own_keys = find_norms(op, k, shared.k_norm);
         Rows products = {};
         if constexpr (FORM == CHANNEL_DELTA) {
+            sum_channels<KEYS>(scan, chunk, first_head, shared.in.y);
             __syncthreads();
             write_operands(scan, shared, chunk, first_head);
             if (mix) products = channel_products(q, k, shared.in.y);
         } else {
-            products = scalar_products<T, KEYS, FORM>(q, k, own_keys);
+            products = scalar_products(q, k, own_keys);
         }
         __syncthreads();
         if (!mix) continue;
 
         normalise(products, shared.q_norm, shared.k_norm, op.scale);
-        for (int member = 0; member < members; member++) {
-            if (member > 0) spread_gates(gates, shared.y[warp], shared.beta[warp]);
-            if (member + 1 < members) gates = load_gates<FORM>(op, chunk, first_head + member + 1);
-            finish_head(scan, shared, chunk, first_head + member, products);
+        if (FORM == ADDITIVE)
+            write_mixing(head_rows<T>(scan.mixing, chunk, key_head, CHUNK), shared.out.mixing.tile(), products);
+        for (int member = first_member; member < members; member += STEP) {
+            const int head = first_head + member;
+            if (member > first_member) spread_gates(gates, shared.y[warp], shared.beta[warp]);
+            if (member + STEP < members) gates = load_gates<FORM>(op, chunk, head + STEP);
+            if constexpr (FORM == ADDITIVE) {
+                for (int t = lane_index(); t < CHUNK; t += WARP) write_gate(scan, shared, chunk, head, t);
+            } else {
+                finish_delta_head(scan, shared, chunk, head, products);
+            }
         }
-        __syncthreads();
+        if (index + gridDim.y < chunks) __syncthreads();
     }
 }
 

@@ -9,7 +9,7 @@
 
 namespace {
 
-/* One slice's parts of d_beta and dy, by token. */
+/* One slice's parts of d_beta and dy, by token. Those through dP and dA come with a head's last slice. */
 template <int KEYS>
 struct alignas(16) Parts {
     float reads[KEYS / SIDE][CHUNK];  /* through S: q dq + k dr */
@@ -24,53 +24,65 @@ struct alignas(16) Parts {
     int head, slice;
 };
 
-/* The last warp's sums over a head's slices, two tokens to a lane. */
-struct GateGradients {
-    float log_decay[2], beta[2], skip[2];
+/* The last warp has the fewest blocks of dP and dA. */
+template <int KEYS>
+__device__ __forceinline__ bool is_finisher() {
+    return warp_index() == KEYS / SIDE - 1;
+}
+
+/* The finisher's sums of Parts over a head's slices. */
+struct GateTotals {
+    float reads[CHUNK], writes[CHUNK], across[WARP];
 };
 
 template <int KEYS, int FORM>
-__device__ __forceinline__ void finish_slice(const Chunked &scan, const Parts<KEYS> &parts, GateGradients &total) {
+__device__ __forceinline__ void finish_slice(const Chunked &scan, const Parts<KEYS> &parts, GateTotals &total) {
     const int lane = lane_index();
-    if (parts.slice == 0) total = {};
-    float dy[2], dy_last = lane < KEYS / SIDE ? parts.across[lane] : 0.0F;
+    const bool first = parts.slice == 0, last = parts.slice + 1 == scan.slices;
+    float dy[2], d_beta[2],
+        dy_last = (first ? 0.0F : total.across[lane]) + (lane < KEYS / SIDE ? parts.across[lane] : 0.0F);
+    total.across[lane] = dy_last;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         const int t = WARP * i + lane;
-        float reads = 0, state_writes = 0, pair_writes = 0;
+        float reads = first ? 0.0F : total.reads[t], writes = first ? 0.0F : total.writes[t];
 #pragma unroll
         for (int w = 0; w < KEYS / SIDE; w++) {
             reads += parts.reads[w][t];
-            state_writes += parts.writes[w][t];
+            writes += parts.writes[w][t];
         }
+        total.reads[t] = reads;
+        total.writes[t] = writes;
+        if (!last) continue;
+        dy_last += parts.beta[t] * writes;
 #pragma unroll
         for (int entry = 0; entry <= BLOCKS; entry++) {
             const float part = parts.pairs[0][entry][t] + (FORM == ADDITIVE ? 0.0F : parts.pairs[1][entry][t]);
             reads += entry <= t / SIDE ? part : 0.0F;
-            pair_writes += entry <= t / SIDE ? 0.0F : part;
+            writes += entry <= t / SIDE ? 0.0F : part;
         }
-        dy[i] = reads - parts.beta[t] * (state_writes + pair_writes);
-        dy_last += parts.beta[t] * state_writes;
-        total.beta[i] += state_writes + pair_writes + parts.own[t];
-        total.skip[i] += parts.skip[t];
+        dy[i] = reads - parts.beta[t] * writes;
+        d_beta[i] = writes + parts.own[t];
     }
+    if (!last) return;
     dy_last = warp_sum(dy_last);
 #pragma unroll
-    for (int i = 1; i >= 0; i--) {
+    for (int distance = 1; distance < WARP; distance *= 2) {
 #pragma unroll
-        for (int distance = 1; distance < WARP; distance *= 2) {
-            const float later = __shfl_down_sync(ALL_LANES, dy[i], distance);
-            if (lane + distance < WARP) dy[i] += later;
+        for (float &sum : dy) {
+            const float later = __shfl_down_sync(ALL_LANES, sum, distance);
+            if (lane + distance < WARP) sum += later;
         }
-        total.log_decay[i] += dy[i] + dy_last;
-        dy_last += __shfl_sync(ALL_LANES, dy[i], 0);
-
+    }
+    dy[0] += __shfl_sync(ALL_LANES, dy[1], 0);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
         const Scan &op = scan.op;
-        const int64_t token = parts.chunk.start + WARP * i + lane;
-        if (parts.slice + 1 < slice_count(op) || WARP * i + lane >= parts.chunk.length) continue;
-        *element_at<float>(op.d_log_decay, token, parts.head) = total.log_decay[i];
-        *element_at<float>(op.d_beta, token, parts.head) = total.beta[i];
-        if (scan.skip_products) scan.skip_products[token * op.value_heads + parts.head] = total.skip[i];
+        const int t = WARP * i + lane, token = parts.chunk.start + t;
+        if (t >= parts.chunk.length) continue;
+        *element_at<float>(op.d_log_decay, token, parts.head) = dy[i] + dy_last;
+        *element_at<float>(op.d_beta, token, parts.head) = d_beta[i];
+        if (scan.skip_products) scan.skip_products[(int64_t)token * op.value_heads + parts.head] = parts.skip[t];
     }
 }
 
@@ -84,8 +96,8 @@ __device__ __forceinline__ void add_state_terms(SliceStage<T, KEYS> &stage, KeyS
     Sums across = {};
 #pragma unroll
     for (int j = 0; j < SLICE / SIDE; j++) {
-        s[j] = load_state_block<KEYS>(stage.states[0], j);
-        ds[j] = load_state_block<KEYS>(stage.states[1], j);
+        s[j] = load_state_block<KEYS>(stage.in.states[0], j);
+        ds[j] = load_state_block<KEYS>(stage.in.states[1], j);
         multiply_add<T>(across, s[j], as_b(ds[j]));
     }
     float trace = 0;
@@ -99,32 +111,29 @@ __device__ __forceinline__ void add_state_terms(SliceStage<T, KEYS> &stage, KeyS
         Sums query = {}, read = {}, write = {};
 #pragma unroll
         for (int j = 0; j < SLICE / SIDE; j++) {
-            multiply_add<T>(query, s[j], load_b(stage.values.d_o.tile(), SIDE * i, SIDE * j));
-            if (FORM != ADDITIVE) multiply_add<T>(read, s[j], load_b(stage.values.dv.tile(), SIDE * i, SIDE * j));
-            multiply_add<T>(write, ds[j], load_b(stage.values.r.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(query, s[j], load_b(stage.in.d_o.tile(), SIDE * i, SIDE * j));
+            if (FORM != ADDITIVE) multiply_add<T>(read, s[j], load_b(stage.in.dv.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(write, ds[j], load_b(stage.in.r.tile(), SIDE * i, SIDE * j));
         }
-        const Sums k = to_sums<T>(own_channels(key.k, i));
-        query = query * by_column(factors.query, i);
-        write = write * by_column(factors.write, i);
-        dq[i] = dq[i] + query;
-        dk[i] = dk[i] + write * by_column(factors.beta, i);
-        Sums reads = query * to_sums<T>(own_channels(key.q, i));
+        const Sums q = to_sums<T>(own_channels(key.q, i)), k = to_sums<T>(own_channels(key.k, i));
+        const Sums as_query = by_column(factors.query, i), as_read = by_column(factors.read, i);
+        dq[i] = dq[i] + query * as_query;
+        dk[i] = dk[i] + write * by_column(factors.written, i);
+        Sums reads = add_rows(query * q) * as_query;
         if (FORM != ADDITIVE) {
-            read = read * by_column(factors.read, i);
-            dk[i] = dk[i] - read;
-            reads = reads - read * k;
+            dk[i] = dk[i] - read * as_read;
+            reads = reads - add_rows(read * k) * as_read;
         }
-        store_column_sums(parts.reads[warp] + SIDE * i, reads, parts.writes[warp] + SIDE * i, write * k);
+        store_column_sums(parts.reads[warp] + SIDE * i, reads, parts.writes[warp] + SIDE * i,
+                          add_rows(write * k) * by_column(factors.write, i));
     }
 }
 
-/* Adds a slice's weighted block of dP or dA to `weights`. `products` is that block of the raw q k^T or k k^T. */
+/* Weights a head's block of dP or -dA, and adds it to `weights`. `products` is that of the raw q k^T or k k^T. */
 template <typename T, int KEYS>
 __device__ __forceinline__ void add_pair_terms(SliceStage<T, KEYS> &stage, Parts<KEYS> &parts, const PairBlock &block,
-                                               float scale, const Sums &products, Sums &weights) {
+                                               float scale, const Sums &gradient, const Sums &products, Sums &weights) {
     const Factors &factors = stage.factors;
-    Sums gradient = {};
-    add_value_pairs(gradient, block, stage);
     const Sums readers = (block.of_a ? -1.0F : scale) * by_row(block.of_a ? factors.k_norm : factors.q_norm, block.t);
     Sums weighted = gradient * readers * by_column(factors.k_norm, block.s) *
                     decay_between(by_row(factors.y, block.t), by_column(factors.y, block.s));
@@ -142,17 +151,17 @@ __device__ __forceinline__ void add_pair_terms(SliceStage<T, KEYS> &stage, Parts
     const Sums beta = by_column(factors.beta, block.s), reads = writes * beta;
     weights = weights + weighted * beta;
     float(*entries)[CHUNK] = parts.pairs[block.of_a];
-    store_column_sums(entries[block.t + 1] + SIDE * block.s, writes);
+    store_column_sums(entries[block.t + 1] + SIDE * block.s, add_rows(writes));
     float row_sum = fold(reads[0] + reads[1] + reads[4] + reads[5], reads[2] + reads[3] + reads[6] + reads[7], 2);
     row_sum += __shfl_xor_sync(ALL_LANES, row_sum, 1);
     if (threadIdx.x % 2 == 0) entries[block.s][SIDE * block.t + sum_row(threadIdx.x & 2)] = row_sum;
 }
 
-/* Adds the products of the weights, which are in stage.pairs, with the raw q and k. */
+/* Adds the products of the weights, which are in stage.room, with the raw q and k. */
 template <typename T, int KEYS, int FORM>
 __device__ __forceinline__ void apply_weights(SliceStage<T, KEYS> &stage, KeyStage<T, KEYS> &key, Sums (&dq)[BLOCKS],
                                               Sums (&dk)[BLOCKS]) {
-    const Tile<T, CHUNK> dp = stage.pairs.dp.tile(), da = stage.pairs.da.tile();
+    const Tile<T, CHUNK> dp = stage.room.dp.tile(), da = stage.room.da.tile();
     Fragment k[BLOCKS];
 #pragma unroll
     for (int t = 0; t < BLOCKS; t++) {
@@ -169,55 +178,75 @@ __device__ __forceinline__ void apply_weights(SliceStage<T, KEYS> &stage, KeySta
     }
 }
 
+/* A warp's sums for one item. */
+template <int KEYS, int FORM>
+struct ItemSums {
+    static constexpr int TURNS = PAIR_BLOCKS<KEYS, FORM>;
+    Sums dq[BLOCKS], dk[BLOCKS], weights[TURNS];
+    Sums products[TURNS]; /* kept from head to head only by the additive rule, which has the registers */
+};
+
+template <typename T, int KEYS, int FORM>
+__device__ __forceinline__ void add_head(Feed<T, KEYS, FORM, Parts<KEYS>> &feed, const ItemWalk &item, int member,
+                                         GateTotals &total, ItemSums<KEYS, FORM> &sums) {
+    constexpr int TURNS = PAIR_BLOCKS<KEYS, FORM>;
+    const Chunked &scan = feed.scan;
+    KeyStage<T, KEYS> &key = feed.stages(item.count).key;
+    Sums pairs[TURNS] = {};
+#pragma unroll 1
+    for (int slice = 0; slice < scan.slices; slice++) {
+        auto &taken = feed.take();
+        Parts<KEYS> &parts = taken.extra;
+        if (is_finisher<KEYS>() && feed.slices_taken > 1) {
+            finish_slice<KEYS, FORM>(scan, feed.stages(feed.slices_taken).extra, total);
+        }
+        if (!feed.ahead) __syncthreads(); /* those parts lie where these will */
+        if (threadIdx.x < CHUNK) parts.beta[threadIdx.x] = taken.slice.factors.beta[threadIdx.x];
+        if (threadIdx.x == 0) {
+            parts.chunk = taken.slice.chunk;
+            parts.head = item.key_head * scan.members + member;
+            parts.slice = slice;
+        }
+        add_state_terms<T, KEYS, FORM>(taken.slice, key, parts, sums.dq, sums.dk);
+        add_value_pairs<FORM>(pairs, taken.slice);
+    }
+    auto &taken = feed.stages(feed.slices_taken - 1);
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+        const PairBlock block = pair_block<KEYS, FORM>(turn);
+        if (!block.exists) continue;
+        Sums products = {};
+        if (FORM != ADDITIVE || member == 0) {
+            add_pairs(products, block, block.of_a ? key.k.tile() : key.q.tile(), key.k.tile());
+            if (FORM == ADDITIVE) sums.products[turn] = products;
+        }
+        add_pair_terms(taken.slice, taken.extra, block, scan.op.scale, pairs[turn],
+                       FORM == ADDITIVE ? sums.products[turn] : products, sums.weights[turn]);
+    }
+}
+
 template <typename T, int KEYS, int FORM>
 __global__ void __launch_bounds__(2 * KEYS, 1) gradients(const Chunked scan, int ahead) {
-    constexpr int TURNS = PAIR_BLOCKS<KEYS, FORM>;
+    __shared__ GateTotals total;
     const Scan &op = scan.op;
-    const bool finisher = warp_index() == KEYS / SIDE - 1;
     Feed<T, KEYS, FORM, Parts<KEYS>> feed(scan, ahead);
-    GateGradients total = {};
-
     for (ItemWalk item(op); item.exists(); item.advance(op)) {
-        KeyStage<T, KEYS> &key = feed.stages(item.count).key;
-        Sums dq[BLOCKS] = {}, dk[BLOCKS] = {}, products[TURNS] = {}, weights[TURNS] = {};
-        for (int member = 0; member < scan.members; member++) {
-            for (int slice = 0; slice < slice_count(op); slice++) {
-                auto &taken = feed.take();
-                Parts<KEYS> &parts = taken.extra;
-                if (finisher && feed.slices_taken > 1) {
-                    finish_slice<KEYS, FORM>(scan, feed.stages(feed.slices_taken).extra, total);
-                }
-                if (!ahead) __syncthreads(); /* those parts lie where these will */
-                if (threadIdx.x < CHUNK) parts.beta[threadIdx.x] = taken.slice.factors.beta[threadIdx.x];
-                if (threadIdx.x == 0) {
-                    parts.chunk = taken.slice.chunk;
-                    parts.head = item.key_head * scan.members + member;
-                    parts.slice = slice;
-                }
-                add_state_terms<T, KEYS, FORM>(taken.slice, key, parts, dq, dk);
-#pragma unroll
-                for (int turn = 0; turn < TURNS; turn++) {
-                    const PairBlock block = pair_block<KEYS, FORM>(turn);
-                    if (!block.exists) continue;
-                    if (member == 0 && slice == 0) {
-                        add_pairs(products[turn], block, block.of_a ? key.k.tile() : key.q.tile(), key.k.tile());
-                    }
-                    add_pair_terms(taken.slice, parts, block, op.scale, products[turn], weights[turn]);
-                }
-            }
-        }
+        ItemSums<KEYS, FORM> sums = {};
+#pragma unroll 1
+        for (int member = 0; member < scan.members; member++) add_head(feed, item, member, total, sums);
         SliceStage<T, KEYS> &stage = feed.stages(feed.slices_taken - 1).slice;
+        KeyStage<T, KEYS> &key = feed.stages(item.count).key;
         __syncthreads();
 #pragma unroll
-        for (int turn = 0; turn < TURNS; turn++) {
+        for (int turn = 0; turn < PAIR_BLOCKS<KEYS, FORM>; turn++) {
             const PairBlock block = pair_block<KEYS, FORM>(turn);
-            if (block.exists) store_pairs(stage, block, weights[turn]);
+            if (block.exists) store_pairs(stage, block, sums.weights[turn]);
         }
         __syncthreads();
-        apply_weights<T, KEYS, FORM>(stage, key, dq, dk);
-        store_key_gradients(op, stage, key, item.key_head, dq, dk, false);
+        apply_weights<T, KEYS, FORM>(stage, key, sums.dq, sums.dk);
+        store_key_gradients(op, stage, key, item.key_head, sums.dq, sums.dk, false);
     }
-    if (finisher && feed.slices_taken > 0) {
+    if (is_finisher<KEYS>() && feed.slices_taken > 0) {
         finish_slice<KEYS, FORM>(scan, feed.stages(feed.slices_taken - 1).extra, total);
     }
 }

@@ -34,7 +34,7 @@ struct Stage {
         return FORM == CHANNEL_DELTA ? x : x * by_column(factors.read, block);
     }
     __device__ __forceinline__ Sums as_written(const Sums &x, int block) const {
-        return FORM == CHANNEL_DELTA ? x : x * (by_column(factors.write, block) * by_column(factors.beta, block));
+        return FORM == CHANNEL_DELTA ? x : x * by_column(factors.written, block);
     }
     __device__ __forceinline__ Sums decayed(const Sums &state, int block) const {
         return FORM == CHANNEL_DELTA ? state * by_column(factors.decay, block) : factors.decay[0] * state;
@@ -75,6 +75,23 @@ __device__ __forceinline__ Fragment state_operand(const State<KEYS> &state, int 
         if (saved) saved[FRAGMENT_WORDS * block + WARP * i] = operand.words[i];
     }
     return operand;
+}
+
+/* Completes the additive rule's P^T, by multiplying it with E and beta. A barrier has to follow. */
+template <typename T>
+__device__ __forceinline__ void weigh_mixing(Tile<T, CHUNK> mixing, const Factors &factors) {
+    constexpr int ACROSS = CHUNK / PACK;
+    const int row = threadIdx.x / ACROSS, t = threadIdx.x % ACROSS * PACK;
+    const Floats y = unpack(load_aligned_pack(factors.y + t));
+#pragma unroll
+    for (int first = 0; first < CHUNK; first += THREADS / ACROSS) {
+        T *pack = mixing.from(first).at(row, t);
+        Floats p = unpack(load_aligned_pack(pack));
+        const float own_y = factors.y[first + row], beta = factors.beta[first + row];
+#pragma unroll
+        for (int i = 0; i < PACK; i++) p[i] *= beta * decay_between(y[i], own_y);
+        store_aligned_pack(pack, to_pack<T>(p));
+    }
 }
 
 /* sums += x times a triangle of the mixing matrix: that of T or P, as the formulas of the direction have it. */
@@ -142,17 +159,17 @@ __device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, KEYS
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(r[i]);
     }
+    if (FORM == ADDITIVE) __syncthreads(); /* after weigh_mixing */
     mix<T, false, false>(o, rounded, stage.mixing.tile());
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.as_written(r[i], i), stage.write_keys(), i);
 
     if (FORM != ADDITIVE && scan.residuals.data) {
-        store_columns(slice_region<T>(op, scan.residuals, chunk, place.head, place.slice), stage.values.tile(),
-                      rounded);
+        store_columns(slice_rows<T>(op, scan.residuals, chunk, place.head, place.slice), stage.values.tile(), rounded);
     }
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(o[i]);
-    store_columns(slice_region<T>(op, op.o, chunk, place.head, place.slice), stage.values.tile(), rounded);
+    store_columns(slice_rows<T>(op, op.o, chunk, place.head, place.slice), stage.values.tile(), rounded);
 }
 
 template <typename T, int KEYS, int FORM>
@@ -172,6 +189,7 @@ __device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, KEY
         d_o[i] = load_a_transposed(stage.values.tile(), SIDE * warp_index(), SIDE * i);
         dv[i] = stage.as_written(dv[i], i);
     }
+    if (FORM == ADDITIVE) __syncthreads(); /* after weigh_mixing */
     mix<T, true, false>(dv, d_o, stage.mixing.tile());
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.as_query(to_sums<T>(d_o[i]), i), stage.q.tile(), i);
@@ -182,7 +200,7 @@ __device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, KEY
         /* The delta rule's gradients read dv back, so its skip is added after them. */
         rounded[i] = to_fragment<T>(FORM == ADDITIVE ? dv[i] + place.skip * to_sums<T>(d_o[i]) : dv[i]);
     }
-    store_columns(slice_region<T>(scan.op, scan.op.dv, chunk, place.head, place.slice), stage.values.tile(), rounded);
+    store_columns(slice_rows<T>(scan.op, scan.op.dv, chunk, place.head, place.slice), stage.values.tile(), rounded);
 }
 
 /* D of this thread's channel. That of a document's first chunk is not stored, and matters only if it has a past. */
@@ -208,19 +226,19 @@ struct Loader {
     __device__ __forceinline__ void fetch(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
                                           const Chunk &chunk, const Matrix &values, bool has_past) {
         const Scan &op = scan.op;
-        const Team team = {(int)threadIdx.x, THREADS};
         if (FORM == CHANNEL_DELTA) {
             decay = channel_decay(scan, chunk, place.head, has_past);
-            load_tile(stage.q.tile(), CHUNK, head_region<T>(scan.queries, chunk, place.head, op.key_dim), team);
-            load_tile(stage.read_keys(), CHUNK, head_region<T>(scan.read_keys, chunk, place.head, op.key_dim), team);
-            load_tile(stage.write_keys(), CHUNK, head_region<T>(scan.write_keys, chunk, place.head, op.key_dim), team);
+            load_chunk<THREADS>(stage.q.tile(), head_rows<T>(scan.queries, chunk, place.head, op.key_dim));
+            load_chunk<THREADS>(stage.read_keys(), head_rows<T>(scan.read_keys, chunk, place.head, op.key_dim));
+            load_chunk<THREADS>(stage.write_keys(), head_rows<T>(scan.write_keys, chunk, place.head, op.key_dim));
         } else {
             gate.fetch(scan, chunk, place.head);
-            load_tile(stage.q.tile(), CHUNK, head_region<T>(op.q, chunk, place.key_head, op.key_dim), team);
-            load_tile(stage.read_keys(), CHUNK, head_region<T>(op.k, chunk, place.key_head, op.key_dim), team);
+            load_chunk<THREADS>(stage.q.tile(), head_rows<T>(op.q, chunk, place.key_head, op.key_dim));
+            load_chunk<THREADS>(stage.read_keys(), head_rows<T>(op.k, chunk, place.key_head, op.key_dim));
         }
-        load_tile(stage.values.tile(), CHUNK, slice_region<T>(op, values, chunk, place.head, place.slice), team);
-        load_tile(stage.mixing.tile(), CHUNK, head_region<T>(scan.mixing, chunk, place.head, CHUNK), team);
+        load_chunk<THREADS>(stage.values.tile(), slice_rows<T>(op, values, chunk, place.head, place.slice));
+        const int mixed_head = FORM == ADDITIVE ? place.key_head : place.head;
+        load_chunk<THREADS>(stage.mixing.tile(), head_rows<T>(scan.mixing, chunk, mixed_head, CHUNK));
         cp_async_commit();
     }
 
@@ -241,7 +259,7 @@ __device__ __forceinline__ void walk_document(const Chunked &scan, const Place &
                                               State<KEYS> &state, int ahead) {
     auto *stages = dynamic_shared<Stage<T, KEYS, FORM>>();
     const Scan &op = scan.op;
-    const int count = (document.length + CHUNK - 1) / CHUNK;
+    const int count = (int)((unsigned)(document.length + CHUNK - 1) / CHUNK);
     const auto chunk_at = [&](int step) {
         const int offset = CHUNK * (BACKWARD ? count - 1 - step : step);
         return Chunk{document.start + offset, min(CHUNK, document.length - offset), offset, 0};
@@ -264,9 +282,10 @@ __device__ __forceinline__ void walk_document(const Chunked &scan, const Place &
         const Chunk chunk = chunk_at(step);
         uint32_t *saved = step == 0 ? nullptr : BACKWARD ? scan.d_states : scan.states;
         if (saved) {
-            saved = slice_state<KEYS>(op, saved, chunk.start + (BACKWARD ? CHUNK : 0), place.head, place.slice);
+            saved = slice_state<KEYS>(scan, saved, chunk.start + (BACKWARD ? CHUNK : 0), place.head, place.slice);
             saved += warp_index() * (KEYS / SIDE) * FRAGMENT_WORDS + lane_index();
         }
+        if (FORM == ADDITIVE) weigh_mixing(stage.mixing.tile(), stage.factors);
         if constexpr (BACKWARD) {
             backward_chunk(scan, stage, place, chunk, state, saved);
         } else {
@@ -279,8 +298,8 @@ __device__ __forceinline__ void walk_document(const Chunked &scan, const Place &
 template <typename T, int KEYS, int FORM, bool BACKWARD>
 __global__ void __launch_bounds__(THREADS, 2) walk(const Chunked scan, int ahead) {
     const Scan &op = scan.op;
-    const int head = blockIdx.x / slice_count(op), slice = blockIdx.x % slice_count(op);
-    const Place place = {head, head / heads_per_key(op), slice, op.skip ? op.skip[head] : 0.0F};
+    const int head = blockIdx.x / scan.slices, slice = blockIdx.x % scan.slices;
+    const Place place = {head, head / scan.members, slice, op.skip ? op.skip[head] : 0.0F};
     for (int d = blockIdx.y; d < op.borders.counts->documents; d += gridDim.y) {
         const Document document = op.borders.documents[d];
         State<KEYS> state = {};

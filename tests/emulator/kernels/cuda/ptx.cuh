@@ -91,3 +91,11 @@ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
     const auto widen = std::is_same_v<T, __half> ? f16_to_float : bf16_to_float;
     return pack_pair<T>(widen((uint16_t)a) * widen((uint16_t)b), widen(a >> 16) * widen(b >> 16));
 }
+
+inline void stmatrix_x4_trans(void *row, const uint32_t (&r)[4]) {
+    const int lane = emulator::lane(), offset = (int)(static_cast<char *>(row) - emulator::dynamic_shared());
+    for (int i = 0; i < 4; i++) {
+        char *own_row = emulator::dynamic_shared() + __shfl_sync(0xffffffffU, offset, 8 * i + lane / 4);
+        reinterpret_cast<uint32_t *>(own_row)[lane % 4] = movmatrix_trans(r[i]);
+    }
+}
