@@ -12,6 +12,12 @@ linear-num-key-heads: 4
 linear-num-value-heads: 4
 linear-key-head-dim: 64
 linear-value-head-dim: 64
+mamba-state-dim: 64
+mamba-num-groups: 1
+kv-lora-rank: 128
+qk-head-dim: 64
+qk-pos-emb-head-dim: 32
+v-head-dim: 64
 
 seq-length: 512
 global-batch-size: 8

@@ -14,6 +14,7 @@ static float initial_value(const ParamSpec *spec, InitScales scales, uint64_t ke
     case INIT_ONES: return 1;
     case INIT_UNIFORM: return spec->bound * (float)(2 * random_uniform(key, index) - 1);
     case INIT_A_LOG: return (float)log(1 + 15 * random_uniform(key, index));
+    case INIT_DT_BIAS: return (float)log(expm1(0.001 * pow(100, random_uniform(key, index))));
     case INIT_ZEROS: break;
     }
     return 0;

@@ -25,6 +25,7 @@ typedef enum Init {
     INIT_ONES,
     INIT_UNIFORM, /* in +-bound */
     INIT_A_LOG,   /* log of uniform in [1, 16] */
+    INIT_DT_BIAS, /* its softplus is log-uniform in [0.001, 0.1] */
 } Init;
 
 typedef enum ShardAxis { SHARD_NONE, SHARD_ROWS, SHARD_COLUMNS } ShardAxis;

@@ -45,6 +45,8 @@ struct Kernels {
 
     void (*rope)(Launch *, const Rope *);
     void (*rope_backward)(Launch *, const Rope *);
+    void (*join_heads)(Launch *, const JoinHeads *);
+    void (*join_heads_backward)(Launch *, const JoinHeads *);
     void (*attention)(Launch *, const Attention *);
     void (*attention_backward)(Launch *, const Attention *);
     void (*cache_store)(Launch *, const Attention *);

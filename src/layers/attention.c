@@ -1,18 +1,24 @@
-/* Grouped-query softmax attention, with optional norms on q and k, a rotary embedding and an output gate. */
+/* Grouped-query softmax attention, with optional norms on q and k, a rotary embedding, a sliding window, sinks and an
+ * output gate. */
 #include "graph/ops/attention.h"
 
 #include <math.h>
 
 #include "base/log.h"
 #include "graph/ops/activate.h"
+#include "graph/ops/combine.h"
 #include "layers/rotary.h"
+#include "layers/window.h"
+
+typedef enum Sinks { SINKS_NONE, SINKS_ZERO, SINKS_LEARNT } Sinks;
 
 typedef struct AttentionConfig {
-    int64_t heads, kv_heads, head_dim;
+    int64_t heads, kv_heads, head_dim, value_dim, window;
+    Sinks sinks;
     bool qk_norm, output_gate, qkv_bias, output_bias;
     NormConfig norm;
     Rotary rotary;
-    float dropout;
+    float value_scale, dropout;
 } AttentionConfig;
 
 static int64_t count_kv_heads(Settings *settings, int64_t heads) {
@@ -29,22 +35,39 @@ static int64_t count_kv_heads(Settings *settings, int64_t heads) {
     return settle_int(settings, "num-query-groups", kv_heads);
 }
 
+/* A windowed layer reads the option for such layers, if that has a value. */
+static const char *own_option(const Settings *settings, const AttentionConfig *c, const char *name) {
+    const char *windowed = arena_printf(settings->arena, "window-%s", name);
+    return c->window > 0 && options_has(settings->options, windowed) ? windowed : name;
+}
+
+static Sinks configure_sinks(Settings *settings, const char *option) {
+    if (setting_is(settings, option, "learnable")) return SINKS_LEARNT;
+    return setting_is(settings, option, "off-by-one") ? SINKS_ZERO : SINKS_NONE;
+}
+
 static const void *attention_configure(Settings *settings, const SharedConfig *shared, LayerPlace place) {
     AttentionConfig *c = ARENA_NEW(settings->arena, AttentionConfig);
     c->heads = setting_required(settings, "num-attention-heads", "attention");
+    c->window = window_configure(settings, place);
     c->kv_heads = count_kv_heads(settings, c->heads);
+    if (c->window > 0 && options_has(settings->options, "window-num-query-groups")) {
+        c->kv_heads = setting_int(settings, "window-num-query-groups", 0);
+        settings_check_divides(settings, "window-num-query-groups", c->kv_heads, "num-attention-heads", c->heads);
+    }
     if (!options_has(settings->options, "kv-channels")) {
         settings_check_divides(settings, "num-attention-heads", c->heads, "hidden-size", shared->hidden);
     }
     c->head_dim = setting_int(settings, "kv-channels", shared->hidden / c->heads);
+    c->value_dim = setting_int(settings, "attention-value-head-dim", c->head_dim);
+    c->value_scale = (float)setting_number(settings, "attention-value-scale", 0);
+    c->sinks = configure_sinks(settings, own_option(settings, c, "softmax-type"));
     c->qk_norm = setting_switch(settings, "qk-layernorm");
     c->output_gate = setting_switch(settings, "attention-output-gate");
     c->qkv_bias = shared->qkv_bias;
     c->output_bias = shared->attention_output_bias;
     c->norm = shared->norm;
-    settings_check(settings, !c->qk_norm || !c->norm.subtract_mean,
-                   "--qk-layernorm is built for RMSNorm only.\nPass --normalization RMSNorm.");
-    c->rotary = rotary_configure(settings, c->head_dim);
+    c->rotary = rotary_configure(settings, c->head_dim, own_option(settings, c, "rotary-base"));
     c->dropout = (float)setting_number(settings, "attention-dropout", 0);
     return c;
 }
@@ -60,20 +83,27 @@ static Tensor *place_heads(Scope *s, const AttentionConfig *c, Tensor *x, const 
     return rope(s, x, &inputs, batch);
 }
 
+static Tensor *sink_logits(Scope *s, const AttentionConfig *c) {
+    if (c->sinks == SINKS_NONE) return NULL;
+    if (c->sinks == SINKS_ZERO) return buffer_tensor(scope_root(s->graph), "zero sinks", 1, c->heads, DTYPE_F32);
+    return param(s, "core_attention.softmax_offset", .shape = {c->heads}, .shard = SHARD_ROWS, .fp32 = true);
+}
+
 static Tensor *attention_forward(Scope *s, const void *config, Tensor *x, const Batch *batch) {
     const AttentionConfig *c = config;
-    const int64_t queries = c->heads * c->head_dim, keys = c->kv_heads * c->head_dim;
     enum { Q, GATE, K, V, SECTIONS };
-    const Section fused[SECTIONS] = {{"query", queries, c->heads},
-                                     {"gate", c->output_gate ? queries : 0, c->heads},
-                                     {"key", keys, c->kv_heads},
-                                     {"value", keys, c->kv_heads}};
+    const Section fused[SECTIONS] = {{"query", c->heads * c->head_dim, c->heads},
+                                     {"gate", c->output_gate ? c->heads * c->value_dim : 0, c->heads},
+                                     {"key", c->kv_heads * c->head_dim, c->kv_heads},
+                                     {"value", c->kv_heads * c->value_dim, c->kv_heads}};
     s = scope_child(s, "self_attention");
 
     Tensor *p =
         project(s, "linear_qkv", x, c->qkv_bias, .rows = {fused, SECTIONS}, .interleave = "key", .shard = SHARD_ROWS);
     AttentionInputs inputs = {
-        .v = section(s, p, V),
+        .v = scaled(s, section(s, p, V), c->value_scale),
+        .sinks = sink_logits(s, c),
+        .window = c->window,
         .heads = c->heads,
         .kv_heads = c->kv_heads,
         .scale = 1 / sqrtf((float)c->head_dim),

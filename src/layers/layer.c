@@ -1,6 +1,9 @@
 #include "layers/layer.h"
 
+#include <math.h>
+
 #include "graph/ops/linear.h"
+#include "graph/ops/scan.h"
 
 NormWeights norm_weights(Scope *s, const char *prefix, int64_t size, NormConfig config) {
     Arena *arena = s->graph->arena;
@@ -31,4 +34,12 @@ const void *review_statistic(const Review *review, const char *name) {
 
 Param *review_param(const Review *review, const char *name) {
     return params_find(review->params, arena_printf(review->arena, "%s.%s", review->place.name, name));
+}
+
+Tensor *convolve(Scope *s, Tensor *x, int64_t taps, bool biased, const Batch *batch) {
+    const float bound = 1 / sqrtf((float)taps);
+    const ParamSpec bias = {.rows = x->sections, .shard = SHARD_ROWS, .init = INIT_UNIFORM, .bound = bound};
+    Tensor *weight = param(s, "conv1d.weight", .rows = x->sections, .shape = {0, 1, taps}, .shard = SHARD_ROWS,
+                           .init = INIT_UNIFORM, .bound = bound, .as_array = true);
+    return short_conv(s, x, weight, biased ? param_tensor(s, "conv1d.bias", &bias) : NULL, batch);
 }

@@ -75,3 +75,6 @@ NormWeights norm_weights(Scope *s, const char *prefix, int64_t size, NormConfig 
 /* Declares `name`.weight from a ParamSpec's fields, and with `biased` `name`.bias, and applies them to x. */
 #define project(s, name, x, biased, ...) project_by(s, name, x, biased, &(ParamSpec){__VA_ARGS__})
 Tensor *project_by(Scope *s, const char *name, Tensor *x, bool biased, const ParamSpec *weight);
+
+/* Declares conv1d.weight, with x's sections, and with `biased` conv1d.bias, and applies the short convolution to x. */
+Tensor *convolve(Scope *s, Tensor *x, int64_t taps, bool biased, const Batch *batch);

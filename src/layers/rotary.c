@@ -20,7 +20,7 @@ static void scale_as_llama3(Settings *settings, double *frequencies, int64_t pai
     }
 }
 
-static double yarn_magnitude(double factor, double mscale) {
+double yarn_magnitude(double factor, double mscale) {
     return factor <= 1 ? 1 : 1 + 0.1 * mscale * log(factor);
 }
 
@@ -47,28 +47,34 @@ static double scale_as_yarn(Settings *settings, double *frequencies, int64_t pai
     return setting_number(settings, "yarn-attention-factor", ratio);
 }
 
-Rotary rotary_configure(Settings *settings, int64_t head_dim) {
-    const bool yarn = setting_is(settings, "position-embedding-type", "yarn");
-    if (!yarn && !setting_is(settings, "position-embedding-type", "rope")) return (Rotary){0};
-
-    Rotary rotary = {.magnitude = 1, .interleaved = setting_switch(settings, "rotary-interleaved")};
-    rotary.channels = (int64_t)((double)head_dim * setting_number(settings, "rotary-percent", 0));
+Rotary rotary_angles(Settings *settings, int64_t head_dim, double share, double base, bool yarn) {
+    Rotary rotary = {.channels = (int64_t)((double)head_dim * share), .magnitude = 1};
     settings_check(settings, rotary.channels > 0 && rotary.channels % 2 == 0,
-                   "--rotary-percent of a head of %lld is %lld channels, but they turn in pairs.\n"
-                   "Change it or --kv-channels, so that the count is even and above 0.",
-                   (long long)head_dim, (long long)rotary.channels);
+                   "the rotary embedding has %lld of a head's %lld channels, but they turn in pairs.\n"
+                   "Change --rotary-percent or the head's size, so that the count is even and above 0.",
+                   (long long)rotary.channels, (long long)head_dim);
 
     const int64_t pairs = rotary.channels / 2;
-    const double base = setting_number(settings, "rotary-base", 0);
     const double stretch = setting_number(settings, "rotary-seq-len-interpolation-factor", 0);
     double *frequencies = ARENA_ARRAY(settings->arena, double, pairs);
     for (int64_t i = 0; i < pairs; i++) frequencies[i] = pow(base, -(double)i / (double)pairs) / stretch;
     if (setting_switch(settings, "use-rope-scaling")) {
-        settings_check(settings, !yarn, "--use-rope-scaling and --position-embedding-type yarn exclude each other.");
+        settings_check(settings, !yarn,
+                       "--use-rope-scaling and YaRN exclude each other.\nPass rope to --position-embedding-type, or "
+                       "for + to --rope-type.");
         scale_as_llama3(settings, frequencies, pairs);
     }
     if (yarn) rotary.magnitude = scale_as_yarn(settings, frequencies, pairs, base);
     rotary.frequencies = frequencies;
+    return rotary;
+}
+
+Rotary rotary_configure(Settings *settings, int64_t head_dim, const char *base_option) {
+    const bool yarn = setting_is(settings, "position-embedding-type", "yarn");
+    if (!yarn && !setting_is(settings, "position-embedding-type", "rope")) return (Rotary){0};
+    const double share = setting_number(settings, "rotary-percent", 0);
+    Rotary rotary = rotary_angles(settings, head_dim, share, setting_number(settings, base_option, 0), yarn);
+    rotary.interleaved = setting_switch(settings, "rotary-interleaved");
     return rotary;
 }
 

@@ -11,7 +11,13 @@ typedef struct Rotary {
 } Rotary;
 
 /* For heads of `head_dim` channels, as --position-embedding-type and the --rotary flags say. */
-Rotary rotary_configure(Settings *settings, int64_t head_dim);
+Rotary rotary_configure(Settings *settings, int64_t head_dim, const char *base_option);
+
+/* For a layer that has its own flags for these; it reads only those of the scaling. The pairs are halves. */
+Rotary rotary_angles(Settings *settings, int64_t head_dim, double share, double base, bool yarn);
+
+/* YaRN's correction for a context that is stretched by `factor`. */
+double yarn_magnitude(double factor, double mscale);
 
 /* The table of cosines and sines for the batch's positions, or NULL if nothing turns. Layers with equal angles share
  * one. `rotary` must live as long as the model. */

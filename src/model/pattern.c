@@ -13,13 +13,18 @@ static const char *known_symbols(Arena *arena) {
     return text;
 }
 
+/* What a model without a pattern repeats. */
+static const char *transformer_block(const Options *options) {
+    return options_switch(options, "multi-latent-attention") ? "+-" : "*-";
+}
+
 static const char *transformer_pattern(Settings *settings) {
     const int64_t blocks = options_int(settings->options, "num-layers");
     settings_check(
         settings, blocks > 0,
         "no model is given.\nPass --model, or a pattern: --preset modern --hybrid-layer-pattern 'G-G-G-*-'.");
     char *pattern = ARENA_ARRAY(settings->arena, char, 2 * blocks + 1);
-    for (int64_t i = 0; i < 2 * blocks; i++) pattern[i] = i % 2 ? '-' : '*';
+    for (int64_t i = 0; i < 2 * blocks; i++) pattern[i] = transformer_block(settings->options)[i % 2];
     return pattern;
 }
 
@@ -64,7 +69,7 @@ static void resolve_depths(Settings *settings, bool has_pattern, Mtp *mtp) {
     const int stated = (int)options_int(options, "mtp-num-layers");
     const int in_pattern = mtp->depths;
     const char *separate = options_text(options, "mtp-hybrid-override-pattern");
-    if (!mtp->block && !separate && !has_pattern) separate = "*-";
+    if (!mtp->block && !separate && !has_pattern) separate = transformer_block(options);
     if (!mtp->block && separate && *separate)
         mtp->block = read_symbols(settings, separate, separate, strlen(separate), false);
     if (in_pattern == 0 || (options_has(options, "mtp-num-layers") && stated == 0)) mtp->depths = stated;
@@ -98,6 +103,23 @@ static void describe_mtp(Settings *settings, Mtp *mtp) {
     mtp->loss_factor = setting_number(settings, "mtp-loss-scaling-factor", 0);
 }
 
+static bool has_any(const char *symbols, const Mtp *mtp, const char *wanted) {
+    return strpbrk(symbols, wanted) || (mtp->block && strpbrk(mtp->block, wanted));
+}
+
+/* Flags that would leave their user believing in another kind of attention than the pattern has. */
+static void check_attention_flags(Settings *settings, const char *symbols, const Mtp *mtp) {
+    const Options *options = settings->options;
+    settings_check(settings, !options_switch(options, "multi-latent-attention") || has_any(symbols, mtp, "+WCH"),
+                   "--multi-latent-attention is given, but the pattern has no such layer.\nWrite + in place of *.");
+    const bool latent = has_any(symbols, mtp, "+");
+    settings_check(settings, latent || !options_is(options, "gated-attention-proj-granularity", "headwise"),
+                   "--gated-attention-proj-granularity headwise is for latent attention, and the pattern has no +.");
+    const bool for_plain = options_has(options, "window-size") || !options_is(options, "softmax-type", "vanilla");
+    settings_check(settings, !for_plain || !latent || has_any(symbols, mtp, "*"),
+                   "--window-size and --softmax-type are for * layers, and the pattern has only +.");
+}
+
 const char *pattern_resolve(Settings *settings, Mtp *mtp) {
     const char *given = options_text(settings->options, "hybrid-layer-pattern");
     const char *text = given ? given : transformer_pattern(settings);
@@ -108,6 +130,7 @@ const char *pattern_resolve(Settings *settings, Mtp *mtp) {
     resolve_depths(settings, given != NULL, mtp);
     if (settings->failed) return NULL;
     describe_mtp(settings, mtp);
+    check_attention_flags(settings, symbols, mtp);
 
     const int64_t stated = options_int(settings->options, "num-layers");
     if (given && stated > 0 && stated != (int64_t)strlen(symbols)) {

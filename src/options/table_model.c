@@ -6,9 +6,12 @@ enum { SHAPE = TRAIT_MODEL | TRAIT_SHAPE };
 #define RANGE_WIDTH "[1, 1048576]"
 #define RANGE_HEADS "[1, 8192]"
 #define RANGE_HEAD_SIZE "[1, 1024]"
+#define RANGE_TAPS "[1, 16]"
+#define SOFTMAX_TYPES "vanilla off-by-one learnable"
 
 static const Option stack[] = {
-    {"hybrid-layer-pattern", OPTION_TEXT, NULL, "The layers, a letter each: G Gated DeltaNet, * attention, - MLP",
+    {"hybrid-layer-pattern", OPTION_TEXT, NULL,
+     "The layers, a letter each: M Mamba-2, G Gated DeltaNet, K KDA, * attention, + MLA, - MLP",
      .placeholder = "PATTERN", .aliases = "hybrid-override-pattern"},
     {"num-layers", OPTION_INT, NULL, "Without a pattern: this many blocks of attention and an MLP",
      .range = "[1, 4096]"},
@@ -51,10 +54,47 @@ static const Option attention[] = {
      .range = RANGE_HEAD_SIZE},
     {"group-query-attention", OPTION_SWITCH, NULL, "Share keys and values between query heads", .traits = TRAIT_MODEL},
     {"num-query-groups", OPTION_INT, "1", "Key and value heads, with --group-query-attention", .range = RANGE_HEADS},
-    {"qk-layernorm", OPTION_SWITCH, NULL, "A norm on each head of the queries and keys"},
+    {"qk-layernorm", OPTION_SWITCH, NULL, "A norm on each head of the queries and keys; in MLA, on the latents"},
     {"attention-output-gate", OPTION_SWITCH, NULL, "A sigmoid gate on attention's output"},
+    {"attention-value-head-dim", OPTION_INT, NULL, "The size of a value head; by default --kv-channels",
+     .range = RANGE_HEAD_SIZE},
+    {"attention-value-scale", OPTION_NUMBER, "1", "Multiply the values by this", .range = RANGE_POSITIVE},
+    {"softmax-type", OPTION_TEXT, "vanilla", "A sink in the softmax's denominator: none, 1, or learnt for each head",
+     .choices = SOFTMAX_TYPES},
     {"attention-dropout", OPTION_NUMBER, "0.1", "Dropout of attention's weights", .range = RANGE_BELOW_ONE,
      .traits = TRAIT_MODEL},
+};
+
+static const Option windows[] = {
+    {"window-size", OPTION_TEXT, NULL, "A token sees only itself and the L before it", .placeholder = "L,0"},
+    {"window-attn-skip-freq", OPTION_TEXT, NULL, "Every Nth layer has no window; or a list with 1 for those that have",
+     .placeholder = "N|LIST"},
+    {"window-attn-by-block", OPTION_SWITCH, NULL,
+     "That flag counts blocks of two layers, as it does without a pattern"},
+    {"window-attn-in-mtp", OPTION_SWITCH, NULL, "Attention in an MTP block has the window, whatever that flag says"},
+    {"window-num-query-groups", OPTION_INT, NULL, "In place of --num-query-groups in layers with a window",
+     .range = RANGE_HEADS},
+    {"window-rotary-base", OPTION_NUMBER, NULL, "In place of --rotary-base in layers with a window",
+     .range = "(1, inf)"},
+    {"window-softmax-type", OPTION_TEXT, NULL, "In place of --softmax-type in layers with a window",
+     .choices = SOFTMAX_TYPES},
+};
+
+static const Option latent[] = {
+    {"multi-latent-attention", OPTION_SWITCH, NULL, "Without a pattern, the blocks' attention is MLA; + implies it"},
+    {"q-lora-rank", OPTION_INT, NULL, "The width of the queries' latent; by default they have none",
+     .range = RANGE_WIDTH},
+    {"kv-lora-rank", OPTION_INT, "32", "The width of the latent of keys and values", .range = RANGE_WIDTH},
+    {"qk-head-dim", OPTION_INT, "128", "The channels of a query or key head that do not turn", .range = "[1, 768]"},
+    {"qk-pos-emb-head-dim", OPTION_INT, "64", "Those that turn", .range = "[1, 256]"},
+    {"v-head-dim", OPTION_INT, "128", "The size of a value head", .range = RANGE_HEAD_SIZE},
+    {"rope-type", OPTION_TEXT, "yarn", "How they turn, whatever --position-embedding-type says",
+     .choices = "yarn rope none"},
+    {"mla-rotary-halves", OPTION_SWITCH, NULL, "Turn the two halves together, not neighbouring channels"},
+    {"mla-norm-epsilon", OPTION_NUMBER, NULL, "That of the latents' norms; by default --norm-epsilon",
+     .range = RANGE_POSITIVE},
+    {"gated-attention-proj-granularity", OPTION_TEXT, "elementwise",
+     "With --attention-output-gate: a gate for each channel, or for each head", .choices = "elementwise headwise"},
 };
 
 static const Option positions[] = {
@@ -92,8 +132,30 @@ static const Option delta[] = {
     {"linear-num-value-heads", OPTION_INT, "32", "Value heads, a multiple of the key heads", .range = RANGE_HEADS},
     {"linear-key-head-dim", OPTION_INT, "128", "The size of a key head", .range = RANGE_HEAD_SIZE},
     {"linear-value-head-dim", OPTION_INT, "128", "The size of a value head", .range = RANGE_HEAD_SIZE},
-    {"linear-conv-kernel-dim", OPTION_INT, "4", "The width of the short convolution", .range = "[1, 16]"},
+    {"linear-conv-kernel-dim", OPTION_INT, "4", "The width of the short convolution", .range = RANGE_TAPS},
     {"linear-plain-out-norm", OPTION_SWITCH, NULL, "Exempt the output norm from --apply-layernorm-1p, as Qwen3.5 does"},
+    {"kda-low-rank-gates", OPTION_SWITCH, NULL, "KDA: the decay and the output gate pass through one head's width"},
+    {"kda-lower-bound", OPTION_NUMBER, NULL, "KDA: the log-decay is a sigmoid between this and 0",
+     .range = "(-inf, 0)"},
+    {"kda-safe-gate", OPTION_SWITCH, NULL, "KDA: insist on a --kda-lower-bound of at least -5, which is faster",
+     .traits = TRAIT_MODEL},
+};
+
+static const Option mamba[] = {
+    {"mamba-num-heads", OPTION_INT, NULL, "Heads; by default twice --hidden-size over --mamba-head-dim",
+     .range = RANGE_HEADS},
+    {"mamba-head-dim", OPTION_INT, "64", "The size of a head", .range = RANGE_HEAD_SIZE},
+    {"mamba-state-dim", OPTION_INT, "128", "The size of B and C, and so the rows of a head's state",
+     .range = RANGE_HEAD_SIZE},
+    {"mamba-num-groups", OPTION_INT, "8", "Groups of heads that share B and C", .range = RANGE_HEADS},
+    {"mamba-conv-kernel-dim", OPTION_INT, "4", "The width of the short convolution", .range = RANGE_TAPS},
+    {"disable-mamba-conv-bias", OPTION_SWITCH, NULL, "No bias in the convolution"},
+    {"add-mamba-bias", OPTION_SWITCH, NULL, "Biases on the input and output projections"},
+    {"mamba-dt-limit-min", OPTION_NUMBER, "0", "Clamp the step from below", .range = RANGE_NOT_NEGATIVE},
+    {"mamba-dt-limit-max", OPTION_NUMBER, NULL, "Clamp the step from above", .range = RANGE_POSITIVE},
+    {"mamba-norm-groups", OPTION_INT, NULL, "The gated norm's groups; by default --mamba-num-groups",
+     .range = RANGE_HEADS},
+    {"mamba-norm-epsilon", OPTION_NUMBER, "1e-5", "The gated norm's epsilon", .range = RANGE_POSITIVE},
 };
 
 static const Option prediction[] = {
@@ -113,8 +175,11 @@ const OptionTopic model_topics[] = {
     {"Model", stack, COUNT(stack), COMMANDS_WITH_MODEL, SHAPE},
     {"MLP", mlp, COUNT(mlp), COMMANDS_WITH_MODEL, SHAPE},
     {"Attention", attention, COUNT(attention), COMMANDS_WITH_MODEL, SHAPE},
+    {"Sliding windows", windows, COUNT(windows), COMMANDS_WITH_MODEL, SHAPE},
+    {"Multi-head latent attention", latent, COUNT(latent), COMMANDS_WITH_MODEL, SHAPE},
     {"Positions", positions, COUNT(positions), COMMANDS_WITH_MODEL, SHAPE},
-    {"Gated DeltaNet", delta, COUNT(delta), COMMANDS_WITH_MODEL, SHAPE},
+    {"Gated DeltaNet and KDA", delta, COUNT(delta), COMMANDS_WITH_MODEL, SHAPE},
+    {"Mamba-2", mamba, COUNT(mamba), COMMANDS_WITH_MODEL, SHAPE},
     {"Multi-token prediction", prediction, COUNT(prediction), COMMANDS_WITH_MODEL, TRAIT_MODEL},
     {0},
 };

@@ -27,12 +27,17 @@ static void rope_adjoint(Scope *s, const Node *forward) {
 static const Op op_rope = {.name = "rope", .run = rope_run, .adjoint = rope_adjoint};
 
 Tensor *rope(Scope *s, Tensor *x, const RopeInputs *inputs, const Batch *batch) {
-    if (!inputs->turns && !inputs->norm) return x;
+    const NormWeights *norm = inputs->norm;
+    if (norm && norm->bias) { /* the kernel has only RMSNorm folded in */
+        x = head_norm(s, x, norm);
+        norm = NULL;
+    }
+    if (!inputs->turns && !norm) return x;
     Node *node = NODE_NEW(s, &op_rope, Rope, .head_dim = (int)inputs->head_dim, .first = (int)inputs->first,
                           .rotary_dim = inputs->turns ? (int)width(inputs->turns) : 0,
-                          .interleaved = inputs->interleaved, .normalise = inputs->norm != NULL);
+                          .interleaved = inputs->interleaved, .normalise = norm != NULL);
     Rope *r = node->operands;
-    if (inputs->norm) reads_gain(node, &r->gain, inputs->norm);
+    if (norm) reads_gain(node, &r->gain, norm);
     reads(node, r->positions, batch->positions);
     reads(node, r->turns, inputs->turns);
     reads(node, r->x, x);
@@ -74,7 +79,7 @@ static void attention_adjoint(Scope *s, const Node *forward) {
     gives_gradient(node, a->dq, a->q);
     gives_gradient(node, a->dk, a->k);
     gives_gradient(node, a->dv, a->v);
-    gives_gradient(node, a->d_sinks, a->sinks);
+    if (needs_gradient(forward_tensor(node, a->sinks))) gives_gradient(node, a->d_sinks, a->sinks);
     node_add(node);
 }
 

@@ -8,7 +8,7 @@ typedef struct RopeInputs {
     int64_t head_dim, first;
     Tensor *turns; /* [max_positions, rotary channels]; NULL: nothing turns */
     bool interleaved;
-    const NormWeights *norm; /* optional: RMSNorm of each head, first */
+    const NormWeights *norm; /* optional: of each head, first */
 } RopeInputs;
 
 /* Returns `x` itself if there is nothing to do. */

@@ -57,3 +57,25 @@ Tensor *join(Scope *s, Tensor *a, Tensor *b) {
     node_add(node);
     return y;
 }
+
+static const Op op_scale_backward = {.name = "scale_backward", .run = combine_run};
+
+static void scale_adjoint(Scope *s, const Node *forward) {
+    Node *node = node_like(s, &op_scale_backward, forward);
+    Combine *c = node->operands;
+    reads_gradient(node, c->a, c->y);
+    gives_gradient(node, c->y, c->a);
+    node_add(node);
+}
+
+static const Op op_scale = {.name = "scale", .run = combine_run, .adjoint = scale_adjoint};
+
+Tensor *scaled(Scope *s, Tensor *x, float factor) {
+    if (factor == 1) return x;
+    Node *node = NODE_NEW(s, &op_scale, Combine, .scale = factor);
+    Combine *c = node->operands;
+    reads(node, c->a, x);
+    Tensor *y = writes(node, c->y, new_like(s, x));
+    node_add(node);
+    return y;
+}

@@ -11,3 +11,6 @@ void combine_into(Scope *s, Tensor *y, Tensor *a, Tensor *b);
 
 /* [a | b] */
 Tensor *join(Scope *s, Tensor *a, Tensor *b);
+
+/* factor * x. Returns `x` itself if the factor is 1. */
+Tensor *scaled(Scope *s, Tensor *x, float factor);

@@ -1,6 +1,7 @@
 #include "graph/ops/norm.h"
 
 #include "graph/adjoint.h"
+#include "graph/ops/combine.h"
 
 void reads_gain(Node *node, Gain *field, const NormWeights *weights) {
     *field = (Gain){.zero_centred = weights->zero_centred, .eps = weights->eps};
@@ -12,12 +13,31 @@ void gain_adjoint(Node *node, Gain *field) {
     gives_gradient(node, field->d_weight, field->weight);
 }
 
+/* With several heads the matrices have no padding, so that the kernel can take each head for a row. */
+typedef struct NormOperands {
+    Norm norm;
+    int64_t heads;
+} NormOperands;
+
+static Norm with_heads_as_rows(const NormOperands *operands) {
+    Norm n = operands->norm;
+    Matrix *const matrices[] = {&n.x, &n.y, &n.dy, &n.dx};
+    for (size_t i = 0; i < COUNT(matrices) && operands->heads > 1; i++) {
+        Matrix *m = matrices[i];
+        REQUIRE(m->stride == m->cols);
+        *m = matrix_dense(m->data, m->rows * operands->heads, m->cols / operands->heads, m->dtype);
+    }
+    return n;
+}
+
 static void norm_run(Launch *launch, const void *operands) {
-    launch->device->kernels->norm(launch, operands);
+    const Norm n = with_heads_as_rows(operands);
+    launch->device->kernels->norm(launch, &n);
 }
 
 static void norm_backward_run(Launch *launch, const void *operands) {
-    launch->device->kernels->norm_backward(launch, operands);
+    const Norm n = with_heads_as_rows(operands);
+    launch->device->kernels->norm_backward(launch, &n);
 }
 
 static const Op op_norm_backward = {.name = "norm_backward", .run = norm_backward_run};
@@ -55,13 +75,30 @@ static void norm_simplify_copy(Node *copy) {
 static const Op op_norm = {
     .name = "norm", .run = norm_run, .adjoint = norm_adjoint, .simplify_copy = norm_simplify_copy};
 
-Tensor *add_norm(Scope *s, Tensor **stream, Tensor *delta, const NormWeights *weights) {
-    Tensor *x = *stream;
-    Node *node = NODE_NEW(s, &op_norm, Norm, .subtract_mean = weights->bias != NULL);
+static Node *norm_node(Scope *s, Tensor *x, const NormWeights *weights) {
+    Node *node = NODE_NEW(s, &op_norm, NormOperands, .norm.subtract_mean = weights->bias != NULL,
+                          .heads = width(x) / width(weights->weight));
     Norm *n = node->operands;
     reads_gain(node, &n->gain, weights);
     reads(node, n->bias, weights->bias);
     reads(node, n->x, x);
+    return node;
+}
+
+Tensor *head_norm(Scope *s, Tensor *x, const NormWeights *weights) {
+    Tensor *unpadded = new_array(s, x->rows, x->cols, x->dtype);
+    combine_into(s, unpadded, x, NULL);
+    Node *node = norm_node(s, unpadded, weights);
+    Norm *n = node->operands;
+    Tensor *y = writes(node, n->y, new_like(s, unpadded));
+    node_add(node);
+    return y;
+}
+
+Tensor *add_norm(Scope *s, Tensor **stream, Tensor *delta, const NormWeights *weights) {
+    Tensor *x = *stream;
+    Node *node = norm_node(s, x, weights);
+    Norm *n = node->operands;
     reads(node, n->delta, delta);
     if (delta) *stream = writes(node, n->sum, new_like(s, x));
     Tensor *y = writes(node, n->y, new_tensor(s, x->rows, x->cols, s->graph->params->activations));

@@ -14,6 +14,9 @@ typedef struct NormWeights {
 /* Adds `delta`, unless it is NULL, to `*stream`, which it replaces, and returns the norm of the sum. */
 Tensor *add_norm(Scope *s, Tensor **stream, Tensor *delta, const NormWeights *weights);
 
+/* The norm of each run of columns that is as wide as the weight. */
+Tensor *head_norm(Scope *s, Tensor *x, const NormWeights *weights);
+
 /* See GatedNorm. */
 Tensor *gated_norm(Scope *s, Tensor *x, Tensor *z, const NormWeights *weights, int64_t group, Activation gate,
                    bool gate_first);

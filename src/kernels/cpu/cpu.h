@@ -27,6 +27,8 @@ void cpu_scan(Launch *launch, const Scan *op) PER_ISA(cpu_scan);
 void cpu_scan_backward(Launch *launch, const Scan *op) PER_ISA(cpu_scan_backward);
 void cpu_rope(Launch *launch, const Rope *op) PER_ISA(cpu_rope);
 void cpu_rope_backward(Launch *launch, const Rope *op) PER_ISA(cpu_rope_backward);
+void cpu_join_heads(Launch *launch, const JoinHeads *op) PER_ISA(cpu_join_heads);
+void cpu_join_heads_backward(Launch *launch, const JoinHeads *op) PER_ISA(cpu_join_heads_backward);
 void cpu_attention(Launch *launch, const Attention *op) PER_ISA(cpu_attention);
 void cpu_attention_backward(Launch *launch, const Attention *op) PER_ISA(cpu_attention_backward);
 void cpu_cache_store(Launch *launch, const Attention *op) PER_ISA(cpu_cache_store);

@@ -29,6 +29,8 @@ static Kernels filled_table() {
     /* Attention */
     table.rope = cuda_rope;
     table.rope_backward = cuda_rope_backward;
+    table.join_heads = cuda_join_heads;
+    table.join_heads_backward = cuda_join_heads_backward;
     table.attention = cuda_attention;
     table.attention_backward = cuda_attention_backward;
     table.cache_store = cuda_cache_store;

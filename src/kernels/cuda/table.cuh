@@ -30,6 +30,8 @@ void cuda_scan_backward(Launch *launch, const Scan *op);
 
 void cuda_rope(Launch *launch, const Rope *op);
 void cuda_rope_backward(Launch *launch, const Rope *op);
+void cuda_join_heads(Launch *launch, const JoinHeads *op);
+void cuda_join_heads_backward(Launch *launch, const JoinHeads *op);
 void cuda_attention(Launch *launch, const Attention *op);
 void cuda_attention_backward(Launch *launch, const Attention *op);
 void cuda_cache_store(Launch *launch, const Attention *op);

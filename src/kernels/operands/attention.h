@@ -17,6 +17,13 @@ typedef struct Rope {
     Matrix dy, dx;
 } Rope;
 
+/* Head i of y is head i of `own`, followed by all of `shared`. */
+typedef struct JoinHeads {
+    int heads, own_dim, shared_dim;
+    Matrix own, shared, y; /* the backward pass reads none of these */
+    Matrix dy, d_own, d_shared;
+} JoinHeads;
+
 /* Causal attention inside each document. Query head i reads KV head i / (heads / kv_heads). Over the visible j,
  * which are t - window < j <= t, with s_tj = scale * q_t . k_j:
  *     log_sum[t] = log(sum of exp(s_tj) + exp(sink));    o_t = sum of exp(s_tj - log_sum[t]) v_j

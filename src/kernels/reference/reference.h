@@ -99,6 +99,8 @@ void reference_scan(Launch *launch, const Scan *s);
 void reference_scan_backward(Launch *launch, const Scan *s);
 void reference_rope(Launch *launch, const Rope *r);
 void reference_rope_backward(Launch *launch, const Rope *r);
+void reference_join_heads(Launch *launch, const JoinHeads *j);
+void reference_join_heads_backward(Launch *launch, const JoinHeads *j);
 void reference_attention(Launch *launch, const Attention *a);
 void reference_attention_backward(Launch *launch, const Attention *a);
 void reference_cache_store(Launch *launch, const Attention *a);
