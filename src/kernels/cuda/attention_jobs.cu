@@ -3,18 +3,19 @@
 
 constexpr int SORT_BUCKETS = 256; /* and threads */
 
-/* Calls visit(strip) for each strip that begins in the chunk. */
+/* Calls visit(strip, count) for the strips that begin in the chunk. The `count` from `strip` on walk equally far. */
 template <typename Visit>
 static __device__ void visit_strips(const Attention &op, const Schedule &schedule, const Chunk &chunk, Visit visit) {
     const Document document = op.borders.documents[chunk.document];
-    int first = (chunk.offset + schedule.height - 1) / schedule.height;
-    int end = (chunk.offset + chunk.length + schedule.height - 1) / schedule.height;
-    if (schedule.owner == Owner::CACHED_QUERIES && (document.slot < 0 || document.length == 1)) return;
     if (schedule.owner == Owner::DECODED_HEADS) {
-        if (document.slot < 0 || document.length > 1) return;
-        end = decoded_cut(op, document).parts;
+        if (document.slot >= 0 && document.length == 1) visit({chunk.document, 0}, decoded_cut(op, document).parts);
+        return;
     }
-    for (int index = first; index < end; index++) visit(Strip{chunk.document, index});
+    if (schedule.owner == Owner::CACHED_QUERIES && (document.slot < 0 || document.length == 1)) return;
+    const int first = (chunk.offset + schedule.height - 1) / schedule.height;
+    for (int index = first; index * schedule.height < chunk.offset + chunk.length; index++) {
+        visit({chunk.document, index}, 1);
+    }
 }
 
 static __global__ void list_strips_kernel(Attention op, Schedule schedule, int bucket_span) {
@@ -27,7 +28,8 @@ static __global__ void list_strips_kernel(Attention op, Schedule schedule, int b
     counts[own] = 0;
     __syncthreads();
     for (int c = own; c < chunks; c += SORT_BUCKETS) {
-        visit_strips(op, schedule, op.borders.chunks[c], [&](Strip strip) { atomicAdd(&counts[bucket_of(strip)], 1); });
+        visit_strips(op, schedule, op.borders.chunks[c],
+                     [&](Strip strip, int count) { atomicAdd(&counts[bucket_of(strip)], count); });
     }
     __syncthreads();
 
@@ -37,8 +39,10 @@ static __global__ void list_strips_kernel(Attention op, Schedule schedule, int b
     if (own == SORT_BUCKETS - 1) *schedule.counters = {before + counts[own], 0};
     __syncthreads();
     for (int c = own; c < chunks; c += SORT_BUCKETS) {
-        visit_strips(op, schedule, op.borders.chunks[c],
-                     [&](Strip strip) { schedule.strips[atomicAdd(&next[bucket_of(strip)], 1)] = strip; });
+        visit_strips(op, schedule, op.borders.chunks[c], [&](Strip strip, int count) {
+            Strip *listed = schedule.strips + atomicAdd(&next[bucket_of(strip)], count);
+            for (int i = 0; i < count; i++) listed[i] = {strip.document, strip.index + i};
+        });
     }
 }
 
