@@ -40,13 +40,11 @@ add_executable(braid ${cli_sources})
 target_link_libraries(braid PRIVATE braid_core)
 
 file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.c)
-if(api_sources)
-  add_library(braid_shared SHARED ${api_sources})
-  set_target_properties(braid_shared PROPERTIES OUTPUT_NAME braid C_VISIBILITY_PRESET default)
-  target_link_libraries(braid_shared PRIVATE braid_core)
-  target_link_options(braid_shared PRIVATE
-    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
-endif()
+add_library(braid_shared SHARED ${api_sources})
+set_target_properties(braid_shared PROPERTIES OUTPUT_NAME braid C_VISIBILITY_PRESET default)
+target_link_libraries(braid_shared PRIVATE braid_core)
+target_link_options(braid_shared PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 
 if(BRAID_TESTS)
   include(cmake/tests.cmake)

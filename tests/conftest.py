@@ -32,6 +32,14 @@ class Braid:
     def json_lines(self, *arguments, **settings):
         return [json.loads(line) for line in self(*arguments, **settings).stdout.split("\n") if line]
 
+    def peak_memory(self, *arguments):
+        """The most resident bytes of a command that must succeed."""
+        process = subprocess.Popen([str(word) for word in (self.path, *arguments)], cwd=ROOT)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        assert process.returncode == 0
+        return usage.ru_maxrss * 1024
+
     def refused(self, *arguments, **settings):
         """The message of a command that must end as the user's error."""
         return self(*arguments, status=2, **settings).stderr

@@ -95,6 +95,14 @@ bool directory_create(const char *path, Error *err) {
     return ok;
 }
 
+bool directory_check_unused(const char *path, Error *err) {
+    Arena *arena = arena_new();
+    StringList names = {0};
+    const bool listed = !path_exists(path) || directory_list(arena, path, &names, err);
+    arena_free(arena);
+    return listed && (names.count == 0 || user_error(err, "%s is not empty.\nName a new directory.", path));
+}
+
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
     return remove(path);
 }

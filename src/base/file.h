@@ -30,6 +30,9 @@ bool directory_list(Arena *arena, const char *path, StringList *names, Error *er
 /* Creates the directory and its missing parents. */
 bool directory_create(const char *path, Error *err);
 
+/* Refuses a path that is a file, or a directory with anything in it. */
+bool directory_check_unused(const char *path, Error *err);
+
 /* Removes a file, or a directory and all in it, following no link. A missing path is no error. */
 bool path_remove(const char *path, Error *err);
 

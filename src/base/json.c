@@ -45,11 +45,7 @@ static bool is_ascii(const char *text, size_t size) {
     return bits < 0x80;
 }
 
-Json *json_parse(const char *text, size_t size, int64_t *line, Error *err) {
-    if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
-        text += 3;
-        size -= 3;
-    }
+static Json *parse_strictly(const char *text, size_t size, int64_t *line, Error *err) {
     const bool faulty = json_c_version_num() >> 8 == 18;
     if (!faulty || size > INT_MAX || is_ascii(text, size))
         return parse_with(JSON_TOKENER_STRICT, text, size, line, err);
@@ -64,6 +60,47 @@ Json *json_parse(const char *text, size_t size, int64_t *line, Error *err) {
     if (!checked) return NULL;
     json_object_put(checked);
     return parse_with(0, text, size, line, err);
+}
+
+/* The value of the escape \\uXXXX at `text`, or 0. */
+static uint32_t escaped_unit(const char *text, const char *end) {
+    char digits[5] = {0};
+    if (end - text < 6 || text[0] != '\\' || text[1] != 'u') return 0;
+    memcpy(digits, text + 2, 4);
+    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? (uint32_t)strtoul(digits, NULL, 16) : 0;
+}
+
+/* Copies `text`, with each escaped surrogate pair as UTF-8, and returns the new size. json-c 0.16 reads the pairs of
+ * U+nD800 to U+nDFFF as U+FFFD. */
+static size_t unescape_pairs(char *copy, const char *text, const char *end) {
+    char *next = copy;
+    while (text < end) {
+        const uint32_t high = escaped_unit(text, end), low = high >> 10 == 0x36 ? escaped_unit(text + 6, end) : 0;
+        if (low >> 10 == 0x37) {
+            const uint32_t point = 0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff));
+            *next++ = (char)(0xf0 | point >> 18);
+            for (int shift = 12; shift >= 0; shift -= 6) *next++ = (char)(0x80 | (point >> shift & 0x3f));
+            text += 12;
+            continue;
+        }
+        if (*text == '\\' && text + 1 < end) *next++ = *text++; /* what it escapes starts no escape */
+        *next++ = *text++;
+    }
+    return (size_t)(next - copy);
+}
+
+Json *json_parse(const char *text, size_t size, int64_t *line, Error *err) {
+    if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
+        text += 3;
+        size -= 3;
+    }
+    if (size < 12 || !(memmem(text, size, "\\ud", 3) || memmem(text, size, "\\uD", 3)))
+        return parse_strictly(text, size, line, err);
+    char *copy = malloc(size);
+    REQUIRE(copy);
+    Json *json = parse_strictly(copy, unescape_pairs(copy, text, text + size), line, err);
+    free(copy);
+    return json;
 }
 
 static void release(void *json) {

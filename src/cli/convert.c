@@ -5,9 +5,7 @@
 bool command_convert(Arena *arena, Options *options, Error *err) {
     const char *output = options_text(options, "output");
     if (!output || !options_has(options, "model")) return user_error(err, "convert needs --model and --output.");
-    StringList present = {0};
-    if (path_exists(output) && !directory_list(arena, output, &present, err)) return false;
-    if (present.count > 0) return user_error(err, "--output %s is not empty.\nName a new directory.", output);
+    if (!directory_check_unused(output, err)) return error_context(err, "--output");
     if (options_switch(options, "bf16") || options_switch(options, "fp16")) {
         log_warning("convert keeps every tensor's dtype; the precision is for computing only.");
     }

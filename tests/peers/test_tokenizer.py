@@ -118,7 +118,6 @@ def test_long_runs(braid, trained, tmp_path):
     assert_same_ids(braid, tmp_path / "tokenizer.json", runs, tmp_path)
 
 
-@pytest.mark.xfail(reason="json-c 0.16 reads the escapes of U+nD800 to U+nDFFF as U+FFFD")
 def test_escaped_characters_whose_low_half_looks_like_a_surrogate(braid, tmp_path):
     path, text = FIXTURES / "gpt2.json", "\U0001d800 \U0002dc00"
     assert braid_ids(braid, path, [text], tmp_path, escaped=True) == [Tokenizer.from_file(str(path)).encode(text).ids]

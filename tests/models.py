@@ -1,0 +1,61 @@
+"""Small models made from flags, and ways to run them."""
+
+import numpy as np
+from files import Stored, read_lines, read_tensors, read_values, write_documents, write_tensors
+
+VOCABULARY = 256
+
+
+def flags(pattern, *more, head=16, hidden=32):
+    """`head` is the size of every kind of head."""
+    return (
+        *("--preset", "modern", "--hybrid-layer-pattern", pattern, "--hidden-size", hidden, "--ffn-hidden-size", 48),
+        *("--num-attention-heads", 2, "--kv-channels", head, "--linear-num-key-heads", 2, "--linear-num-value-heads", 2),
+        *("--linear-key-head-dim", head, "--linear-value-head-dim", head, "--init-method-std", 0.15, *more),
+    )
+
+
+def documents(lengths, seed=0):
+    generator = np.random.default_rng(seed)
+    return [generator.integers(1, VOCABULARY, length).tolist() for length in lengths]
+
+
+def fresh_weights(braid, folder, model_flags, *more):
+    """Returns a checkpoint that holds the model's initial weights under Megatron's names."""
+    run = ("--mock-data", "--seq-length", 8, "--global-batch-size", 1, "--train-iters", 1, "--eval-iters", 0)
+    braid("train", *model_flags, *run, "--lr", 0, "--device", "cpu", "--save", folder, *more)
+    return folder / "iter_0000001"
+
+
+def edit_weights(checkpoint, change):
+    """`change(name, values)` gives a tensor's new values, or None."""
+    tensors = read_tensors(checkpoint)
+    for name, tensor in tensors.items():
+        values = change(name, tensor.values())
+        if values is not None:
+            tensors[name] = Stored.of(np.broadcast_to(values, tensor.shape))
+    write_tensors(checkpoint / "model.safetensors", tensors)
+
+
+def score(braid, folder, model_flags, ids, *more):
+    """Each document's log-probabilities, and the summary."""
+    data = write_documents(folder / "score.jsonl", ids)
+    *lines, summary = braid.json_lines("score", *model_flags, "--data-path", data, *more)
+    return [line["logprobs"] for line in lines], summary
+
+
+def gradients(braid, folder, model_flags, ids, *more):
+    """Each document's log-probabilities, and the gradient of the summed loss."""
+    path = folder / "gradients.safetensors"
+    logprobs, summary = score(braid, folder, model_flags, ids, "--grads", path, *more)
+    return logprobs, {name: values * summary["tokens"] for name, values in read_values(path).items()}
+
+
+def train(braid, folder, *run_flags):
+    """The metrics of a run saved in `folder`."""
+    braid("train", *run_flags, "--save", folder)
+    return read_lines(folder / "metrics.jsonl")
+
+
+def files_of(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
