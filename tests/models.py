@@ -10,7 +10,16 @@ def flags(pattern, *more, head=16, hidden=32):
     """`head` is the size of every kind of head."""
     return (
         *("--preset", "modern", "--hybrid-layer-pattern", pattern, "--hidden-size", hidden, "--ffn-hidden-size", 48),
-        *("--num-attention-heads", 2, "--kv-channels", head, "--linear-num-key-heads", 2, "--linear-num-value-heads", 2),
+        *(
+            "--num-attention-heads",
+            2,
+            "--kv-channels",
+            head,
+            "--linear-num-key-heads",
+            2,
+            "--linear-num-value-heads",
+            2,
+        ),
         *("--linear-key-head-dim", head, "--linear-value-head-dim", head, "--init-method-std", 0.15, *more),
     )
 

@@ -12,7 +12,9 @@ LLAMA = DATA / "models/llama"
 
 
 def test_the_reference_page_is_current(braid):
-    assert braid("flags").stdout == (DATA.parent.parent / "docs/flags.md").read_text(), "run: braid flags > docs/flags.md"
+    assert braid("flags").stdout == (DATA.parent.parent / "docs/flags.md").read_text(), (
+        "run: braid flags > docs/flags.md"
+    )
 
 
 def test_plan_lists_the_tensors_that_a_checkpoint_holds(braid, tmp_path):
@@ -39,7 +41,11 @@ def test_one_safetensors_file_beside_its_flags_is_a_model(braid, tmp_path):
     alone = shutil.copy(checkpoint / "model.safetensors", tmp_path)
     ids = models.documents([30])
     from_file = models.score(braid, tmp_path, (*model, "--model", alone), ids)
-    assert from_file == models.score(braid, tmp_path, ("--model", checkpoint), ids) != models.score(braid, tmp_path, model, ids)
+    assert (
+        from_file
+        == models.score(braid, tmp_path, ("--model", checkpoint), ids)
+        != models.score(braid, tmp_path, model, ids)
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,18 @@ def test_samples_follow_the_models_distribution(braid, tmp_path, temperature, to
     order = order[: np.searchsorted(np.cumsum(weights[order]), top_p * weights[order].sum()) + 1]
     expected = weights[order] / weights[order].sum()
 
-    flags = ("--temperature", temperature, "--top-k", top_k, "--top-p", top_p, "--max-new-tokens", 1, "--json", "--fp32")
+    flags = (
+        "--temperature",
+        temperature,
+        "--top-k",
+        top_k,
+        "--top-p",
+        top_p,
+        "--max-new-tokens",
+        1,
+        "--json",
+        "--fp32",
+    )
     prompts = write_documents(tmp_path / "prompts.jsonl", [prompt] * draws)
     answers = braid.json_lines("generate", "--model", LLAMA, "--data-path", prompts, *flags, "--max-batch-size", 500)
     counts = collections.Counter(answer["output_ids"][0] for answer in answers)

@@ -142,7 +142,9 @@ def test_recomputation_saves_memory_and_changes_no_bit(braid, device, tmp_path, 
 
 
 def test_fine_tuning_defaults_to_one_pass(braid, tmp_path):
-    data = write_lines(tmp_path / "pairs.jsonl", [{"prompt": f"{i} + 1 =", "completion": f" {i + 1}"} for i in range(40)])
+    data = write_lines(
+        tmp_path / "pairs.jsonl", [{"prompt": f"{i} + 1 =", "completion": f" {i + 1}"} for i in range(40)]
+    )
     model = ("--model", DATA / "models/llama", "--data-path", data, "--seq-length", 32, "--global-batch-size", 4)
     braid("train", *model, "--metrics-file", tmp_path / "metrics.jsonl")
     steps = read_lines(tmp_path / "metrics.jsonl")
@@ -153,5 +155,7 @@ def test_fine_tuning_defaults_to_one_pass(braid, tmp_path):
 def test_a_run_that_diverges_stops_and_one_that_cannot_fit_never_starts(braid, tmp_path):
     run = (*models.flags("G-"), "--mock-data", "--train-iters", 20, "--seq-length", 16)
     assert "so the run stops" in braid("train", *run, "--lr", 1e30, status=1).stderr
-    message = braid.refused("train", *run, "--seq-length", 65536, "--micro-batch-size", 16384, "--save", tmp_path / "no")
+    message = braid.refused(
+        "train", *run, "--seq-length", 65536, "--micro-batch-size", 16384, "--save", tmp_path / "no"
+    )
     assert "--micro-batch-size" in message and not (tmp_path / "no").exists()
