@@ -1,5 +1,6 @@
 /* Gated DeltaNet (Yang et al., 2024) and Kimi Delta Attention (Kimi Team, 2025): a short convolution, the gated delta
  * rule, and a gated norm on each head. The first has a decay for each head, and the second for each key channel. */
+#include <float.h>
 #include <math.h>
 
 #include "graph/ops/scan.h"
@@ -98,6 +99,8 @@ static const void *kda_configure(Settings *settings, const SharedConfig *shared,
 
     const double bound = setting_number(settings, "kda-lower-bound", 0);
     c->lower_bound = (float)bound;
+    settings_check(settings, bound == 0 || c->lower_bound <= -FLT_MIN,
+                   "--kda-lower-bound is %g, too near 0 for float32.", bound);
     if (setting_switch(settings, "kda-safe-gate")) {
         settings_check(settings, bound < 0, "--kda-safe-gate needs --kda-lower-bound.\nGive it a value in [-5, 0).");
         settings_check(settings, bound >= SAFE_LOG_DECAY,

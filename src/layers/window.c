@@ -67,8 +67,9 @@ static Marks read_marks(Reader *reader, int nesting) {
 /* `number` counts from 0. */
 static bool is_windowed(Settings *settings, const char *skips, int64_t number) {
     Reader reader = {settings->arena, skips};
-    const int64_t period = isdigit((unsigned char)skips[0]) ? read_count(&reader) : 0;
-    const Marks marks = period > 0 ? (Marks){0} : read_marks(&reader, 0);
+    const bool periodic = skips[0] >= '1' && skips[0] <= '9';
+    const int64_t period = periodic ? read_count(&reader) : 0;
+    const Marks marks = periodic ? (Marks){0} : read_marks(&reader, 0);
     if (!settings_check(settings, take(&reader, '\0'),
                         "--window-attn-skip-freq is '%s', which is neither a number above 0 nor a list of 0 and 1.\n"
                         "Write it as 4, as '[1,1,1,0]' or as '([1]*3+[0])*2'.",

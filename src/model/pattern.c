@@ -107,17 +107,15 @@ static bool has_any(const char *symbols, const Mtp *mtp, const char *wanted) {
     return strpbrk(symbols, wanted) || (mtp->block && strpbrk(mtp->block, wanted));
 }
 
-/* Flags that would leave their user believing in another kind of attention than the pattern has. */
-static void check_attention_flags(Settings *settings, const char *symbols, const Mtp *mtp) {
-    const Options *options = settings->options;
-    settings_check(settings, !options_switch(options, "multi-latent-attention") || has_any(symbols, mtp, "+WCH"),
-                   "--multi-latent-attention is given, but the pattern has no such layer.\nWrite + in place of *.");
-    const bool latent = has_any(symbols, mtp, "+");
-    settings_check(settings, latent || !options_is(options, "gated-attention-proj-granularity", "headwise"),
+/* Flags of latent attention, in a pattern that has none. */
+static void check_latent_flags(Settings *settings, const char *symbols, const Mtp *mtp) {
+    if (has_any(symbols, mtp, "+")) return;
+    const bool asked = options_switch(settings->options, "multi-latent-attention"), plain = has_any(symbols, mtp, "*");
+    if (asked && plain)
+        log_warning("--multi-latent-attention does not change the pattern's * layers; write + for MLA.");
+    const bool headwise = options_is(settings->options, "gated-attention-proj-granularity", "headwise");
+    settings_check(settings, !headwise || (asked && !plain),
                    "--gated-attention-proj-granularity headwise is for latent attention, and the pattern has no +.");
-    const bool for_plain = options_has(options, "window-size") || !options_is(options, "softmax-type", "vanilla");
-    settings_check(settings, !for_plain || !latent || has_any(symbols, mtp, "*"),
-                   "--window-size and --softmax-type are for * layers, and the pattern has only +.");
 }
 
 const char *pattern_resolve(Settings *settings, Mtp *mtp) {
@@ -130,7 +128,7 @@ const char *pattern_resolve(Settings *settings, Mtp *mtp) {
     resolve_depths(settings, given != NULL, mtp);
     if (settings->failed) return NULL;
     describe_mtp(settings, mtp);
-    check_attention_flags(settings, symbols, mtp);
+    check_latent_flags(settings, symbols, mtp);
 
     const int64_t stated = options_int(settings->options, "num-layers");
     if (given && stated > 0 && stated != (int64_t)strlen(symbols)) {
