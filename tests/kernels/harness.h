@@ -86,7 +86,8 @@ typedef enum Role {
     ROLE_TABLE,   /* bytes that must not change */
 } Role;
 
-typedef enum Storage { STORED_AS_PRECISION, STORED_FP32, STORED_FP64 } Storage;
+/* The harness holds every value as a float, so integers must be below 2^24. */
+typedef enum Storage { STORED_AS_PRECISION, STORED_FP32, STORED_FP64, STORED_INT32 } Storage;
 typedef enum Accuracy { ACCURATE_TO_PRECISION, ACCURATE_TO_FP32, ACCURATE_EXACTLY } Accuracy;
 
 typedef struct Spec {
@@ -127,6 +128,8 @@ Matrix trial_operand(Trial *t, const Spec *spec);
 #define UPDATED(t, name, rows, ...) OPERAND(t, name, ROLE_UPDATED, rows, __VA_ARGS__)
 #define FLOATS(t, name, role, ...) ((float *)OPERAND(t, name, role, __VA_ARGS__, STORED_FP32_ARRAY).data)
 #define STORED_FP32_ARRAY .storage = STORED_FP32, .array = true
+#define INTEGERS(t, name, role, ...) ((int32_t *)OPERAND(t, name, role, __VA_ARGS__, EXACT_INT32, .array = true).data)
+#define EXACT_INT32 .storage = STORED_INT32, .accuracy = ACCURATE_EXACTLY
 #define PARAMETER(t, name, ...) FLOATS(t, name, ROLE_INPUT, 1, __VA_ARGS__)
 
 /* The gradient that arrives at an output; that of an input; and that of a parameter, which is added to. */

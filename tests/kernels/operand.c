@@ -75,22 +75,30 @@ static size_t image_offset(const Operand *o, int64_t row) {
 }
 
 static void encode_row(const Operand *o, char *stored, const float *values) {
-    if (o->spec.storage != STORED_FP64) {
+    if (o->spec.storage == STORED_FP64) {
+        for (int64_t j = 0; j < o->matrix.cols; j++) memcpy(stored + 8 * j, &(double){values[j]}, 8);
+    } else if (o->spec.storage == STORED_INT32) {
+        for (int64_t j = 0; j < o->matrix.cols; j++) memcpy(stored + 4 * j, &(int32_t){(int32_t)values[j]}, 4);
+    } else {
         floats_to(stored, o->matrix.dtype, values, o->matrix.cols);
-        return;
     }
-    for (int64_t j = 0; j < o->matrix.cols; j++) memcpy(stored + 8 * j, &(double){values[j]}, 8);
 }
 
 static void decode_row(const Operand *o, float *values, const char *stored) {
-    if (o->spec.storage != STORED_FP64) {
+    if (o->spec.storage == STORED_FP64) {
+        for (int64_t j = 0; j < o->matrix.cols; j++) {
+            double value;
+            memcpy(&value, stored + 8 * j, 8);
+            values[j] = (float)value;
+        }
+    } else if (o->spec.storage == STORED_INT32) {
+        for (int64_t j = 0; j < o->matrix.cols; j++) {
+            int32_t value;
+            memcpy(&value, stored + 4 * j, 4);
+            values[j] = (float)value;
+        }
+    } else {
         floats_from(values, stored, o->matrix.dtype, o->matrix.cols);
-        return;
-    }
-    for (int64_t j = 0; j < o->matrix.cols; j++) {
-        double value;
-        memcpy(&value, stored + 8 * j, 8);
-        values[j] = (float)value;
     }
 }
 

@@ -97,7 +97,8 @@ Matrix trial_operand(Trial *t, const Spec *spec) {
         o->spec.array = o->primal->spec.array;
         if (spec->storage == STORED_AS_PRECISION) o->spec.storage = o->primal->spec.storage;
     }
-    const DType dtype = o->spec.storage != STORED_AS_PRECISION || t->device->is_host ? DTYPE_F32 : t->precision;
+    DType dtype = o->spec.storage != STORED_AS_PRECISION || t->device->is_host ? DTYPE_F32 : t->precision;
+    if (o->spec.storage == STORED_INT32) dtype = DTYPE_I32;
     o->matrix = matrix_dense(NULL, o->spec.rows, o->spec.cols, dtype);
     o->element_bytes = o->spec.storage == STORED_FP64 ? sizeof(double) : dtype_size(dtype);
     o->before = starting_values(t, o);
