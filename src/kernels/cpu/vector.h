@@ -9,14 +9,17 @@
 
 #if defined(__AVX512F__)
 enum { LANES = 16 };
+#define SLEEF_LOG "Sleef_logf16_u10avx512f"
 #define SLEEF_LOG1P "Sleef_log1pf16_u10avx512f"
 #define SLEEF_ERF "Sleef_erff16_u10avx512f"
 #elif defined(__AVX2__)
 enum { LANES = 8 };
+#define SLEEF_LOG "Sleef_logf8_u10avx2"
 #define SLEEF_LOG1P "Sleef_log1pf8_u10avx2"
 #define SLEEF_ERF "Sleef_erff8_u10avx2"
 #else
 enum { LANES = 4 };
+#define SLEEF_LOG "Sleef_logf4_u10"
 #define SLEEF_LOG1P "Sleef_log1pf4_u10"
 #define SLEEF_ERF "Sleef_erff4_u10"
 #endif
@@ -33,6 +36,7 @@ typedef uint32_t VecBits __attribute__((vector_size(sizeof(Vec))));
 typedef float UnalignedVec __attribute__((vector_size(sizeof(Vec)), aligned(sizeof(float))));
 typedef float Quad __attribute__((vector_size(4 * sizeof(float))));
 
+Vec vec_log(Vec x) __asm__(SLEEF_LOG);
 Vec vec_log1p(Vec x) __asm__(SLEEF_LOG1P);
 Vec vec_erf(Vec x) __asm__(SLEEF_ERF);
 

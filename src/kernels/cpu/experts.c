@@ -1,0 +1,235 @@
+/* The experts. Each one's pairs are cut into blocks, and a task takes a block from the gather to its terms while it is
+ * in the cache. A weight's gradient is cut by rows instead, and each piece walks all its expert's pairs in order. */
+#include "kernels/cpu/activation.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/sgemm.h"
+
+enum {
+    BLOCK_PAIRS = 256,   /* the most in a block; the library packs the expert's weights again for each */
+    GRADIENT_ROWS = 256, /* of a piece of a weight's gradient */
+};
+
+typedef struct Block {
+    int32_t expert, first, count;
+} Block;
+
+typedef struct Job {
+    const Experts *op;
+    int64_t width, inner, fused; /* the columns of x, of the activation and of `hidden` */
+    int64_t block_pairs;
+    Block *blocks;
+    int64_t block_count;
+    Matrix terms;              /* [pairs, width], by place: of y, or of dx */
+    Matrix weighted, d_hidden; /* backward, by place: w a, and the gradient of `hidden` */
+} Job;
+
+static Matrix scratch_matrix(Launch *launch, int64_t rows, int64_t cols) {
+    return matrix_dense(scratch_floats(launch, rows * cols), rows, cols, DTYPE_F32);
+}
+
+/* An expert's blocks are of nearly equal size, so that none is a sliver. */
+static Job job_new(Launch *launch, const Experts *op) {
+    const int64_t pairs = op->x.rows * op->top_k;
+    Job job = {op, op->x.cols, op->w2.cols, op->w1.rows / op->experts, min_i64(BLOCK_PAIRS, pairs)};
+    job.blocks = scratch_take(launch, (size_t)(pairs / BLOCK_PAIRS + op->experts) * sizeof(Block));
+    job.terms = scratch_matrix(launch, pairs, job.width);
+    for (int32_t e = 0; e < op->experts && !launch->measuring; e++) {
+        const int32_t end = op->starts[e + 1];
+        for (int32_t first = op->starts[e]; first < end;) {
+            const int32_t count = (int32_t)ceil_div(end - first, ceil_div(end - first, BLOCK_PAIRS));
+            job.blocks[job.block_count++] = (Block){e, first, count};
+            first += count;
+        }
+    }
+    return job;
+}
+
+static Matrix of_expert(Matrix stack, const Experts *op, int64_t expert) {
+    const int64_t rows = stack.rows / op->experts;
+    return matrix_rows(stack, expert * rows, rows);
+}
+
+/* The rows of `by_token` for `count` places from `first`, side by side in `memory`. */
+static Matrix gather(const Experts *op, Matrix by_token, int64_t first, int64_t count, float *memory) {
+    const Matrix rows = matrix_dense(memory, count, by_token.cols, DTYPE_F32);
+    for (int64_t i = 0; i < count; i++) {
+        const float *source = float_row(by_token, op->pair_at[first + i] / op->top_k);
+        memcpy(float_row(rows, i), source, (size_t)rows.cols * sizeof(float));
+    }
+    return rows;
+}
+
+static float weight_at(const Experts *op, int64_t place) {
+    return op->weights[op->pair_at[place]];
+}
+
+/* A vector of activations, and their derivatives by the gate (or the only input) and by `up`. */
+typedef struct Units {
+    Vec value, by_gate, by_up;
+} Units;
+
+SPECIALISED Units units_at(const Experts *op, const float *hidden, int64_t j) {
+    const int64_t inner = op->w2.cols;
+    const float limit = op->clamp > 0 ? op->clamp : INFINITY;
+    const Vec gate = vec_load_part(hidden + j, inner - j);
+    const Activated f = vec_activate(op->function, vec_min(gate, vec_splat(limit)));
+    const Vec slope = vec_keep(~(gate > limit), f.slope);
+    if (!op->gated) return (Units){f.value, slope};
+    const Vec raw = vec_load_part(hidden + inner + j, inner - j), up = vec_clamp(raw, -limit, limit);
+    return (Units){f.value * up, slope * up, vec_keep(raw == up, f.value)};
+}
+
+static void forward_block(const void *arguments, const Task *task) {
+    const Job *job = arguments;
+    const Experts *op = job->op;
+    const Block block = job->blocks[task->index];
+    const int64_t inner = job->inner;
+    const Matrix x = gather(op, op->x, block.first, block.count, task->workspace);
+    const Matrix weighted = matrix_dense(float_row(x, block.count), block.count, inner, DTYPE_F32);
+    const Matrix hidden = op->hidden.data
+                              ? matrix_rows(op->hidden, block.first, block.count)
+                              : matrix_dense(float_row(weighted, block.count), block.count, job->fused, DTYPE_F32);
+    sgemm(&(Matmul){x, of_expert(op->w1, op, block.expert), hidden, .transpose_b = true});
+    for (int64_t i = 0; op->b1 && i < block.count; i++) {
+        row_add(float_row(hidden, i), op->b1 + block.expert * job->fused, 1, job->fused);
+    }
+    if (!op->y.data) return;
+
+    for (int64_t i = 0; i < block.count; i++) {
+        const float weight = weight_at(op, block.first + i);
+        for (int64_t j = 0; j < inner; j += LANES) {
+            vec_store_part(float_row(weighted, i) + j, weight * units_at(op, float_row(hidden, i), j).value, inner - j);
+        }
+    }
+    const Matrix terms = matrix_rows(job->terms, block.first, block.count);
+    sgemm(&(Matmul){weighted, of_expert(op->w2, op, block.expert), terms, .transpose_b = true});
+    for (int64_t i = 0; op->b2 && i < block.count; i++) {
+        row_add(float_row(terms, i), op->b2 + block.expert * job->width, weight_at(op, block.first + i), job->width);
+    }
+}
+
+typedef struct TermSum {
+    const Job *job;
+    Matrix base, total;
+} TermSum;
+
+static void sum_token_terms(const void *arguments, const Task *task) {
+    const TermSum *sum = arguments;
+    const Experts *op = sum->job->op;
+    const int64_t width = sum->total.cols;
+    for (int64_t t = task->first; t < task->end; t++) {
+        float *total = float_row(sum->total, t);
+        if (sum->base.data) {
+            row_scale(total, float_row(sum->base, t), 1, width);
+        } else {
+            row_clear(total, width);
+        }
+        for (int64_t pair = t * op->top_k; pair < (t + 1) * op->top_k; pair++) {
+            if (op->place_of[pair] >= 0) row_add(total, float_row(sum->job->terms, op->place_of[pair]), 1, width);
+        }
+    }
+}
+
+static void sum_terms(Launch *launch, const Job *job, Matrix base, Matrix total) {
+    const Work work = work_on_rows(total.rows, total.cols * job->op->top_k);
+    run_tasks(launch, work, sum_token_terms, &(TermSum){job, base, total});
+}
+
+void cpu_experts(Launch *launch, const Experts *op) {
+    const Job job = job_new(launch, op);
+    const Work blocks = {.items = job.block_count, .workspace = job.block_pairs * (job.width + job.inner + job.fused)};
+    run_tasks(launch, blocks, forward_block, &job);
+    if (op->y.data) sum_terms(launch, &job, op->base, op->y);
+}
+
+/* The place's row of `weighted` holds u = w2^T dy, and is left holding w a. Returns u . a. */
+static float activation_backward(const Job *job, int64_t place) {
+    const Experts *op = job->op;
+    const float weight = weight_at(op, place), *hidden = float_row(op->hidden, place);
+    float *weighted = float_row(job->weighted, place), *d_hidden = float_row(job->d_hidden, place);
+    Vec product = {0};
+    for (int64_t j = 0; j < job->inner; j += LANES) {
+        const int64_t left = job->inner - j;
+        const Units units = units_at(op, hidden, j);
+        const Vec u = vec_load_part(weighted + j, left);
+        product += u * units.value;
+        vec_store_part(weighted + j, weight * units.value, left);
+        vec_store_part(d_hidden + j, weight * u * units.by_gate, left);
+        if (op->gated) vec_store_part(d_hidden + job->inner + j, weight * u * units.by_up, left);
+    }
+    return vec_sum(product);
+}
+
+static void backward_block(const void *arguments, const Task *task) {
+    const Job *job = arguments;
+    const Experts *op = job->op;
+    const Block block = job->blocks[task->index];
+    const Matrix dy = gather(op, op->dy, block.first, block.count, task->workspace);
+    sgemm(&(Matmul){dy, of_expert(op->w2, op, block.expert), matrix_rows(job->weighted, block.first, block.count)});
+    for (int64_t i = 0; i < block.count; i++) {
+        float d_weight = activation_backward(job, block.first + i);
+        if (op->b2) d_weight += row_dot(float_row(dy, i), op->b2 + block.expert * job->width, job->width);
+        op->d_weights[op->pair_at[block.first + i]] = d_weight;
+    }
+    sgemm(&(Matmul){matrix_rows(job->d_hidden, block.first, block.count), of_expert(op->w1, op, block.expert),
+                    matrix_rows(job->terms, block.first, block.count)});
+}
+
+/* Rows from `row` of one expert's d_w1 and d_b1. */
+static void first_gradient(const Job *job, int64_t row, Block block, float *workspace) {
+    const Experts *op = job->op;
+    const int64_t rows = min_i64(GRADIENT_ROWS, job->fused - row);
+    const Matrix d_hidden = matrix_columns(matrix_rows(job->d_hidden, block.first, block.count), row, rows);
+    for (int64_t i = 0; op->d_b1 && i < block.count; i++) {
+        row_add(op->d_b1 + block.expert * job->fused + row, float_row(d_hidden, i), 1, rows);
+    }
+    if (!op->d_w1.data) return;
+    sgemm(&(Matmul){d_hidden, gather(op, op->x, block.first, block.count, workspace),
+                    matrix_rows(op->d_w1, block.expert * job->fused + row, rows), .transpose_a = true,
+                    .accumulate = true});
+}
+
+/* Rows from `row` of one expert's d_w2 and d_b2. */
+static void second_gradient(const Job *job, int64_t row, Block block, float *workspace) {
+    const Experts *op = job->op;
+    const int64_t rows = min_i64(GRADIENT_ROWS, job->width - row);
+    const Matrix dy = gather(op, matrix_columns(op->dy, row, rows), block.first, block.count, workspace);
+    for (int64_t i = 0; op->d_b2 && i < block.count; i++) {
+        row_add(op->d_b2 + block.expert * job->width + row, float_row(dy, i), weight_at(op, block.first + i), rows);
+    }
+    if (!op->d_w2.data) return;
+    sgemm(&(Matmul){dy, matrix_rows(job->weighted, block.first, block.count),
+                    matrix_rows(op->d_w2, block.expert * job->width + row, rows), .transpose_a = true,
+                    .accumulate = true});
+}
+
+static int64_t pieces_per_expert(const Job *job) {
+    return ceil_div(job->fused, GRADIENT_ROWS) + ceil_div(job->width, GRADIENT_ROWS);
+}
+
+static void gradient_piece(const void *arguments, const Task *task) {
+    const Job *job = arguments;
+    const int64_t expert = task->index / pieces_per_expert(job), piece = task->index % pieces_per_expert(job);
+    const int64_t first_pieces = ceil_div(job->fused, GRADIENT_ROWS);
+    for (int64_t b = 0; b < job->block_count; b++) {
+        const Block block = job->blocks[b];
+        if (block.expert != expert) continue;
+        if (piece < first_pieces) {
+            first_gradient(job, piece * GRADIENT_ROWS, block, task->workspace);
+        } else {
+            second_gradient(job, (piece - first_pieces) * GRADIENT_ROWS, block, task->workspace);
+        }
+    }
+}
+
+void cpu_experts_backward(Launch *launch, const Experts *op) {
+    Job job = job_new(launch, op);
+    job.weighted = scratch_matrix(launch, job.terms.rows, job.inner);
+    job.d_hidden = scratch_matrix(launch, job.terms.rows, job.fused);
+    const int64_t workspace = job.block_pairs * job.width;
+    if (!launch->measuring) row_clear(op->d_weights, job.terms.rows);
+    run_tasks(launch, (Work){.items = job.block_count, .workspace = workspace}, backward_block, &job);
+    run_tasks(launch, (Work){.items = op->experts * pieces_per_expert(&job), .workspace = workspace}, gradient_piece,
+              &job);
+    sum_terms(launch, &job, (Matrix){0}, op->dx);
+}
