@@ -3,7 +3,7 @@
 #include <math.h>
 
 const char *dtype_name(DType dtype) {
-    static const char *const names[] = {"float32", "bfloat16", "float16", "int32", "uint8"};
+    static const char *const names[] = {"float32", "bfloat16", "float16", "int32", "uint8", "int64"};
     return names[dtype];
 }
 
@@ -32,9 +32,26 @@ uint16_t float_to_f16(float value) {
     return sign | (uint16_t)((bits >> 13) - ((127 - 15) << 10));
 }
 
+static float integer_at(const char *stored, DType dtype) {
+    int32_t narrow;
+    int64_t wide;
+    if (dtype == DTYPE_I32) return (float)*(int32_t *)memcpy(&narrow, stored, sizeof narrow);
+    return (float)*(int64_t *)memcpy(&wide, stored, sizeof wide);
+}
+
+static void store_integer(char *stored, DType dtype, float value) {
+    const int32_t narrow = (int32_t)value;
+    const int64_t wide = narrow;
+    memcpy(stored, dtype == DTYPE_I32 ? (const void *)&narrow : &wide, dtype_size(dtype));
+}
+
 void floats_from(float *values, const void *stored, DType dtype, int64_t count) {
     if (dtype == DTYPE_F32) {
         memcpy(values, stored, (size_t)count * sizeof(float));
+        return;
+    }
+    if (dtype == DTYPE_I32 || dtype == DTYPE_I64) {
+        for (int64_t i = 0; i < count; i++) values[i] = integer_at((const char *)stored + i * dtype_size(dtype), dtype);
         return;
     }
     REQUIRE(dtype == DTYPE_BF16 || dtype == DTYPE_F16);
@@ -48,6 +65,10 @@ void floats_from(float *values, const void *stored, DType dtype, int64_t count) 
 void floats_to(void *stored, DType dtype, const float *values, int64_t count) {
     if (dtype == DTYPE_F32) {
         memcpy(stored, values, (size_t)count * sizeof(float));
+        return;
+    }
+    if (dtype == DTYPE_I32 || dtype == DTYPE_I64) {
+        for (int64_t i = 0; i < count; i++) store_integer((char *)stored + i * dtype_size(dtype), dtype, values[i]);
         return;
     }
     REQUIRE(dtype == DTYPE_BF16 || dtype == DTYPE_F16);

@@ -7,14 +7,15 @@
 
 C_LINKAGE_BEGIN
 
-typedef enum DType { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_I32, DTYPE_U8 } DType;
+typedef enum DType { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_I32, DTYPE_U8, DTYPE_I64 } DType;
 
 PORTABLE_INLINE size_t dtype_size(DType dtype) {
     if (dtype == DTYPE_U8) return 1;
+    if (dtype == DTYPE_I64) return 8;
     return dtype == DTYPE_BF16 || dtype == DTYPE_F16 ? 2 : 4;
 }
 
-/* "float32", "bfloat16", "float16", "int32", "uint8". */
+/* "float32", "bfloat16", "float16", "int32", "uint8", "int64". */
 const char *dtype_name(DType dtype);
 
 static inline float bf16_to_float(uint16_t bits) {
@@ -41,7 +42,7 @@ static inline float round_to_dtype(float value, DType dtype) {
     return dtype == DTYPE_F16 ? f16_to_float(float_to_f16(value)) : value;
 }
 
-/* `dtype` is a floating-point type. The stored side need not be aligned. */
+/* `dtype` is not DTYPE_U8. Integers are exact up to 2^24. The stored side need not be aligned. */
 void floats_from(float *values, const void *stored, DType dtype, int64_t count);
 void floats_to(void *stored, DType dtype, const float *values, int64_t count);
 

@@ -11,14 +11,16 @@ typedef struct Plan {
     size_t peak_bytes;
 } Plan;
 
-static Json *tensors_json(const ParamStore *params) {
+static Json *tensors_json(const Model *model) {
+    const WeightMap map = map_megatron(model->arena, model->params);
     Json *tensors = json_object_new_array();
-    for (int64_t i = 0; i < params->list.count; i++) {
-        const Param *param = params->list.items[i];
+    for (int64_t i = 0; i < map.count; i++) {
+        const StoredTensor *stored = &map.items[i].stored;
+        const Param *param = map.items[i].pieces.items[0].param;
         Json *tensor = json_object_new_object(), *shape = json_object_new_array();
-        for (int axis = 0; axis < param->rank; axis++)
-            json_object_array_add(shape, json_object_new_int64(param->spec.shape[axis]));
-        json_object_object_add(tensor, "name", json_object_new_string(param->name));
+        for (int axis = 0; axis < stored->rank; axis++)
+            json_object_array_add(shape, json_object_new_int64(stored->shape[axis]));
+        json_object_object_add(tensor, "name", json_object_new_string(stored->name));
         json_object_object_add(tensor, "shape", shape);
         json_object_object_add(tensor, "dtype", json_object_new_string(dtype_name(param->precision)));
         json_object_array_add(tensors, tensor);
@@ -31,21 +33,22 @@ static void print_as_json(const Plan *plan) {
     Json *json = json_object_new_object();
     json_object_object_add(json, "pattern", json_object_new_string(model->config->whole_pattern));
     json_object_object_add(json, "parameters", json_object_new_int64(params_count(model->params)));
-    json_object_object_add(json, "active_parameters", json_object_new_int64(params_count(model->params)));
+    json_object_object_add(json, "active_parameters", json_object_new_int64(params_active_count(model->params)));
     json_object_object_add(json, "flops_per_step",
                            plan->flops < 0x1p63 ? json_object_new_int64((int64_t)plan->flops)
                                                 : json_new_double(plan->flops));
     json_object_object_add(json, "peak_memory_bytes", json_object_new_int64((int64_t)plan->peak_bytes));
     json_object_object_add(json, "device", json_object_new_string(model->device->kind));
     json_object_object_add(json, "options", json_object_get(model->config->description));
-    json_object_object_add(json, "tensors", tensors_json(model->params));
+    json_object_object_add(json, "tensors", tensors_json(model));
     print_json(json);
 }
 
 static int64_t count_under(const ParamStore *params, const char *prefix) {
     int64_t count = 0;
     for (int64_t i = 0; i < params->list.count; i++) {
-        if (text_starts_with(params->list.items[i]->name, prefix)) count += params->list.items[i]->count;
+        const Param *param = params->list.items[i];
+        if (!param->spec.untrained && text_starts_with(param->name, prefix)) count += param->count;
     }
     return count;
 }
@@ -75,6 +78,9 @@ static void print_as_text(Arena *arena, const Plan *plan) {
     printf("Pattern     %s\nParameters  %s (%lld)\n", model->config->whole_pattern,
            human_count((double)params_count(model->params)).text, (long long)params_count(model->params));
     print_layers(arena, model);
+    const int64_t active = params_active_count(model->params);
+    if (active < params_count(model->params))
+        printf("Active      %s for each token\n", human_count((double)active).text);
     printf("Step        %lld rows of %lld tokens, %lld at a time: %.4g FLOPs\n", (long long)plan->step_rows,
            (long long)plan->seq_length, (long long)plan->micro_rows, plan->flops);
     printf("Device      %s, %s\n", device->description, dtype_name(model->params->precision));

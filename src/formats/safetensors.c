@@ -7,7 +7,8 @@
 enum { MAX_HEADER_BYTES = 100 * 1000 * 1000, WIDEST_ELEMENT = 8 };
 
 static const char *const own_types[] = {
-    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", [DTYPE_I32] = "I32", [DTYPE_U8] = "U8",
+    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16",
+    [DTYPE_I32] = "I32", [DTYPE_U8] = "U8",     [DTYPE_I64] = "I64",
 };
 
 /* 0 for an unknown type. */

@@ -15,6 +15,10 @@ static float initial_value(const ParamSpec *spec, InitScales scales, uint64_t ke
     case INIT_UNIFORM: return spec->bound * (float)(2 * random_uniform(key, index) - 1);
     case INIT_A_LOG: return (float)log(1 + 15 * random_uniform(key, index));
     case INIT_DT_BIAS: return (float)log(expm1(0.001 * pow(100, random_uniform(key, index))));
+    case INIT_CYCLIC: {
+        const uint64_t columns = (uint64_t)spec->shape[1];
+        return (float)((index / columns + index % columns) % (uint64_t)spec->index_limit);
+    }
     case INIT_ZEROS: break;
     }
     return 0;

@@ -35,9 +35,12 @@ Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec
         param->count *= param->spec.shape[param->rank++];
     }
     REQUIRE(param->rank > 0);
+    param->count *= max_i64(1, spec->stacked);
 
     param->precision = spec->fp32 ? DTYPE_F32 : store->precision;
     param->dtype = spec->fp32 || spec->as_array || param->rank == 1 ? DTYPE_F32 : store->activations;
+    if (spec->index_limit > 0) param->precision = param->dtype = DTYPE_I32;
+    param->frozen = spec->untrained;
     param->decays = param->rank > 1;
     LIST_PUSH(store->arena, store->list, param);
     return param;
@@ -50,7 +53,19 @@ void param_carry(Param *param) {
 
 int64_t params_count(const ParamStore *store) {
     int64_t count = 0;
-    for (int64_t i = 0; i < store->list.count; i++) count += store->list.items[i]->count;
+    for (int64_t i = 0; i < store->list.count; i++) {
+        if (!store->list.items[i]->spec.untrained) count += store->list.items[i]->count;
+    }
+    return count;
+}
+
+int64_t params_active_count(const ParamStore *store) {
+    int64_t count = params_count(store);
+    for (int64_t i = 0; i < store->list.count; i++) {
+        const Param *param = store->list.items[i];
+        const int experts = param->spec.stacked;
+        if (experts > 0) count -= param->count / experts * (experts - param->spec.stacked_active);
+    }
     return count;
 }
 

@@ -24,6 +24,7 @@ typedef enum Init {
     INIT_ZEROS,
     INIT_ONES,
     INIT_UNIFORM, /* in +-bound */
+    INIT_CYCLIC,  /* (row + column) mod index_limit */
     INIT_A_LOG,   /* log of uniform in [1, 16] */
     INIT_DT_BIAS, /* its softplus is log-uniform in [0.001, 0.1] */
 } Init;
@@ -39,8 +40,12 @@ typedef struct ParamSpec {
     ShardAxis shard;        /* under tensor parallelism; rows go section by section */
     Init init;
     float bound;
-    bool fp32;     /* keeps every bit at any precision */
-    bool as_array; /* kernels read it as an fp32 array, as they do every vector, and not in a product */
+    bool fp32;           /* keeps every bit at any precision */
+    bool as_array;       /* kernels read it as an fp32 array, as they do every vector, and not in a product */
+    bool untrained;      /* saved like the rest, but it has no gradient and is not counted as a parameter */
+    int32_t index_limit; /* above 0: an untrained table of int32, each in [0, index_limit) */
+    int stacked;         /* above 0: this many experts lie end to end, each with the shape and sections above */
+    int stacked_active;  /* how many of them a token meets */
 } ParamSpec;
 
 /* The flat arrays that a parameter can have. All but the working copy are fp32. */
@@ -57,7 +62,7 @@ typedef struct Param {
     const char *name; /* Megatron's */
     ParamSpec spec;
     int rank;
-    int64_t count;
+    int64_t count;   /* of elements, in all its experts if it is stacked */
     DType precision; /* of the working copy's values */
     DType dtype;     /* of the working copy's storage */
     bool decays;
@@ -88,7 +93,10 @@ Param *params_find(const ParamStore *store, const char *name);
 /* For a parameter that no graph will read: it is frozen, and keeps every bit until it is saved again. */
 void param_carry(Param *param);
 
+/* Elements, but for untrained ones: all, and those that one token meets. */
 int64_t params_count(const ParamStore *store);
+int64_t params_active_count(const ParamStore *store);
+
 size_t params_bytes(const ParamStore *store, ParamNeeds needs);
 
 /* Once, after the last declaration. Every array starts as zeros. */

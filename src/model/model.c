@@ -58,7 +58,7 @@ bool model_place(Model *model, const Options *options, bool measure_only, Error 
 
 WeightMap model_source_map(Arena *arena, const Model *model) {
     if (model->source.origin_names) return origin_map(arena, model->source.origin, model->config, model->params);
-    WeightMap map = map_megatron(arena, model->params);
+    WeightMap map = map_megatron_files(arena, model->params, &model->source.weights);
     map_respell(arena, &map, &model->source.weights);
     return map;
 }
@@ -66,10 +66,10 @@ WeightMap model_source_map(Arena *arena, const Model *model) {
 static bool check_unused(Arena *arena, const Model *model, const WeightMap *map, Error *err) {
     const ModelSource *source = &model->source;
     if (source->origin_names) return origin_check_unused(arena, source->origin, model->config, map, err);
+    const TensorSet used = map_tensors(arena, map);
     for (int64_t i = 0; i < source->weights.count; i++) {
         const StoredTensor *tensor = &source->weights.items[i];
-        if (params_find(model->params, own_spelling(arena, tensor->name)) || strstr(tensor->name, "_extra_state"))
-            continue;
+        if (tensor_set_find(&used, tensor->name) || strstr(tensor->name, "_extra_state")) continue;
         return user_error(err, "%s has the tensor %s, for which the model has no place.", tensor->file, tensor->name);
     }
     return true;

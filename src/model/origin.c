@@ -27,9 +27,13 @@ WeightMap origin_map(Arena *arena, const Origin *origin, const ModelConfig *conf
         MappedTensor tensor = all.items[i];
         const StoredTensor *found = tensor_set_find(&origin->tensors, tensor.stored.name);
         if (tensor.is_copy && !found) continue;
-        DType dtype = tensor.pieces.items[0].param->spec.fp32 ? DTYPE_F32 : stated_dtype(origin->config);
+        const ParamSpec *spec = &tensor.pieces.items[0].param->spec;
+        const bool is_table = spec->index_limit > 0;
+        DType dtype = spec->fp32 ? DTYPE_F32 : stated_dtype(origin->config);
+        if (is_table) dtype = DTYPE_I64;
         DType stored;
-        if (found && stored_dtype(found->type, &stored) && stored <= DTYPE_F16) dtype = stored;
+        if (found && stored_dtype(found->type, &stored) && (is_table ? stored == DTYPE_I32 : stored <= DTYPE_F16))
+            dtype = stored;
         tensor.stored.type = stored_type(dtype);
         LIST_PUSH(arena, map, tensor);
     }
@@ -37,9 +41,8 @@ WeightMap origin_map(Arena *arena, const Origin *origin, const ModelConfig *conf
 }
 
 TensorSet origin_carried(Arena *arena, const Origin *origin, const WeightMap *map) {
-    TensorSet made = {0}, carried = {0};
-    for (int64_t i = 0; i < map->count; i++) LIST_PUSH(arena, made, map->items[i].stored);
-    tensor_set_sort(&made);
+    const TensorSet made = map_tensors(arena, map);
+    TensorSet carried = {0};
     for (int64_t i = 0; i < origin->tensors.count; i++) {
         const StoredTensor *tensor = &origin->tensors.items[i];
         if (tensor->data && !tensor_set_find(&made, tensor->name)) LIST_PUSH(arena, carried, *tensor);

@@ -13,23 +13,26 @@ static bool names_section(const char *names, const char *section) {
 }
 
 static void add_rows(Arena *arena, MappedTensor *tensor, Param *param, int64_t first_row, int64_t rows) {
-    const int64_t row_elements = param->count / param->spec.shape[0];
+    const int64_t row_elements = param->count / max_i64(1, param->spec.stacked) / param->spec.shape[0];
     tensor->stored.shape[0] += rows;
     if (rows > 0) LIST_PUSH(arena, tensor->pieces, (Piece){param, first_row * row_elements, rows * row_elements});
 }
 
-MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *sections, const char *interleave) {
-    MappedTensor tensor = {.stored = {.name = name, .type = stored_type(DTYPE_F32), .rank = param->rank}};
+MappedTensor map_expert(Arena *arena, const char *name, Param *param, int expert, const char *sections,
+                        const char *interleave) {
+    const DType dtype = param->spec.index_limit > 0 ? DTYPE_I32 : DTYPE_F32;
+    const int64_t first_row = expert * param->spec.shape[0];
+    MappedTensor tensor = {.stored = {.name = name, .type = stored_type(dtype), .rank = param->rank}};
     for (int axis = 1; axis < param->rank; axis++) tensor.stored.shape[axis] = param->spec.shape[axis];
     const Sections all = param->spec.rows;
-    if (all.count == 0) add_rows(arena, &tensor, param, 0, param->spec.shape[0]);
+    if (all.count == 0) add_rows(arena, &tensor, param, first_row, param->spec.shape[0]);
 
     int64_t turns = 1;
     for (int i = 0; i < all.count && interleave; i++) {
         if (strcmp(all.items[i].name, interleave) == 0) turns = all.items[i].heads;
     }
     for (int64_t turn = 0; turn < turns; turn++) {
-        int64_t start = 0;
+        int64_t start = first_row;
         for (int i = 0; i < all.count; i++) {
             const int64_t rows = all.items[i].size / turns;
             if (!sections || names_section(sections, all.items[i].name)) {
@@ -41,22 +44,96 @@ MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *
     return tensor;
 }
 
-WeightMap map_megatron(Arena *arena, const ParamStore *store) {
+MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *sections, const char *interleave) {
+    MappedTensor tensor = map_expert(arena, name, param, 0, sections, interleave);
+    if (param->spec.stacked == 0) return tensor;
+    for (int expert = 1; expert < param->spec.stacked; expert++) {
+        const MappedTensor next = map_expert(arena, name, param, expert, sections, interleave);
+        for (int64_t p = 0; p < next.pieces.count; p++) LIST_PUSH(arena, tensor.pieces, next.pieces.items[p]);
+    }
+    StoredTensor *stored = &tensor.stored;
+    memmove(stored->shape + 1, stored->shape, (size_t)stored->rank++ * sizeof *stored->shape);
+    stored->shape[0] = param->spec.stacked;
+    return tensor;
+}
+
+/* ...experts.linear_fc1.weight with `part` after "experts." */
+static const char *within_experts(Arena *arena, const char *name, const char *part) {
+    static const char module[] = ".experts.";
+    const char *found = strstr(name, module);
+    REQUIRE(found);
+    const char *rest = found + strlen(module);
+    return arena_printf(arena, "%.*s%s.%s", (int)(rest - name), name, part, rest);
+}
+
+static void map_megatron_experts(Arena *arena, WeightMap *map, Param *param, const TensorSet *files) {
+    const char *whole = within_experts(arena, param->name, "experts");
+    if (tensor_set_find(files, whole)) {
+        LIST_PUSH(arena, *map, map_rows(arena, whole, param, NULL, NULL));
+        return;
+    }
+    const bool local = tensor_set_find(files, within_experts(arena, param->name, "local_experts.0")) != NULL;
+    for (int expert = 0; expert < param->spec.stacked; expert++) {
+        const char *name = local ? within_experts(arena, param->name, arena_printf(arena, "local_experts.%d", expert))
+                                 : arena_printf(arena, "%s%d", param->name, expert);
+        LIST_PUSH(arena, *map, map_expert(arena, name, param, expert, NULL, NULL));
+    }
+}
+
+WeightMap map_megatron_files(Arena *arena, const ParamStore *store, const TensorSet *files) {
     WeightMap map = {0};
     for (int64_t i = 0; i < store->list.count; i++) {
         Param *param = store->list.items[i];
-        LIST_PUSH(arena, map, map_rows(arena, param->name, param, NULL, param->spec.interleave));
+        if (param->spec.stacked > 0) {
+            map_megatron_experts(arena, &map, param, files);
+        } else {
+            LIST_PUSH(arena, map, map_rows(arena, param->name, param, NULL, param->spec.interleave));
+        }
     }
     return map;
 }
 
-static bool check_stored(Arena *arena, const StoredTensor *found, const StoredTensor *wanted, DType *dtype,
+WeightMap map_megatron(Arena *arena, const ParamStore *store) {
+    return map_megatron_files(arena, store, &(TensorSet){0});
+}
+
+TensorSet map_tensors(Arena *arena, const WeightMap *map) {
+    TensorSet set = {0};
+    for (int64_t i = 0; i < map->count; i++) LIST_PUSH(arena, set, map->items[i].stored);
+    tensor_set_sort(&set);
+    return set;
+}
+
+static bool has_array(const MappedTensor *tensor, ParamArray array) {
+    return array == ARRAY_MASTER || !tensor->pieces.items[0].param->frozen;
+}
+
+static bool check_indices(const StoredTensor *found, int32_t limit, DType *dtype, Error *err) {
+    if (!stored_dtype(found->type, dtype) || (*dtype != DTYPE_I32 && *dtype != DTYPE_I64)) {
+        return user_error(err, "%s: %s has the dtype %s; braid reads a table of indices in I32 and I64.", found->file,
+                          found->name, found->type);
+    }
+    const int64_t count = stored_count(found);
+    for (int64_t i = 0; i < count; i++) {
+        float entry;
+        floats_from(&entry, (const char *)found->data + (size_t)i * dtype_size(*dtype), *dtype, 1);
+        if (entry >= 0 && entry < (float)limit) continue;
+        return user_error(err, "%s: row %lld of %s holds %.0f, but its entries must be 0 to %d.", found->file,
+                          (long long)(i / found->shape[found->rank - 1]), found->name, entry, limit - 1);
+    }
+    return true;
+}
+
+static bool check_stored(Arena *arena, const StoredTensor *found, const MappedTensor *tensor, DType *dtype,
                          Error *err) {
+    const StoredTensor *wanted = &tensor->stored;
     if (found->rank != wanted->rank ||
         memcmp(found->shape, wanted->shape, (size_t)found->rank * sizeof(int64_t)) != 0) {
         return user_error(err, "%s: %s has the shape %s, but the model's configuration gives it %s.", found->file,
                           found->name, stored_shape_text(arena, found), stored_shape_text(arena, wanted));
     }
+    const int32_t index_limit = tensor->pieces.items[0].param->spec.index_limit;
+    if (index_limit > 0) return check_indices(found, index_limit, dtype, err);
     if (!stored_dtype(found->type, dtype) || *dtype > DTYPE_F16) {
         return user_error(err, "%s: %s has the dtype %s; braid reads weights in F32, BF16 and F16.", found->file,
                           found->name, found->type);
@@ -84,10 +161,10 @@ bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const T
     bool ok = true;
     for (int64_t i = 0; i < map->count && ok; i++) {
         const MappedTensor *tensor = &map->items[i];
-        if (tensor->is_copy) continue;
+        if (tensor->is_copy || !has_array(tensor, array)) continue;
         const StoredTensor *found = tensor_set_find(set, tensor->stored.name);
         DType dtype = DTYPE_F32;
-        ok = found ? check_stored(arena, found, &tensor->stored, &dtype, err)
+        ok = found ? check_stored(arena, found, tensor, &dtype, err)
                    : user_error(err, "%s has no tensor %s, which the model's configuration calls for.", where,
                                 tensor->stored.name);
         if (ok) load_tensor(store, tensor, array, found->data, dtype, values);
@@ -128,9 +205,14 @@ bool map_save(ParamStore *store, const WeightMap *map, ParamArray array, const T
               Error *err) {
     Arena *arena = arena_new();
     TensorSet set = {0};
-    for (int64_t i = 0; i < map->count; i++) LIST_PUSH(arena, set, map->items[i].stored);
+    WeightMap present = {0};
+    for (int64_t i = 0; i < map->count; i++) {
+        if (!has_array(&map->items[i], array)) continue;
+        LIST_PUSH(arena, present, map->items[i]);
+        LIST_PUSH(arena, set, map->items[i].stored);
+    }
     for (int64_t i = 0; carried && i < carried->count; i++) LIST_PUSH(arena, set, carried->items[i]);
-    Saving saving = {store, map, array, ARENA_ARRAY(arena, float, TRANSFER_ELEMENTS)};
+    Saving saving = {store, &present, array, ARENA_ARRAY(arena, float, TRANSFER_ELEMENTS)};
     const bool ok = safetensors_write(path, &set, produce_tensor, &saving, err);
     arena_free(arena);
     return ok;

@@ -21,14 +21,25 @@ typedef struct MappedTensor {
 typedef LIST(MappedTensor) WeightMap;
 
 /* The rows of `param` that the space-separated `sections` name (NULL: all), as one fp32 tensor. With `interleave` the
- * sections alternate, once for each head of that section. It has no pieces if the parameter has no such rows. */
+ * sections alternate, once for each head of that section. It has no pieces if the parameter has no such rows.
+ * The experts of a stacked parameter lie along a new first axis. */
 MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *sections, const char *interleave);
 
-/* Every parameter under its own name and in Megatron's order of rows. */
+/* The same rows of one expert of a stacked parameter. */
+MappedTensor map_expert(Arena *arena, const char *name, Param *param, int expert, const char *sections,
+                        const char *interleave);
+
+/* Every parameter under its own name and in Megatron's order of rows. An expert's number follows the name. */
 WeightMap map_megatron(Arena *arena, const ParamStore *store);
 
+/* The same, but with experts in whichever of Megatron's spellings `files` has. */
+WeightMap map_megatron_files(Arena *arena, const ParamStore *store, const TensorSet *files);
+
+/* The names, shapes and types of what the map makes. */
+TensorSet map_tensors(Arena *arena, const WeightMap *map);
+
 /* Fills one array of the parameters. Every tensor of the map, copies aside, must be in `set` with its shape.
- * `where` names the files for messages. */
+ * An array that a frozen parameter lacks is passed over, here and in saving. `where` names the files for messages. */
 bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *set, const char *where,
               Error *err);
 

@@ -23,7 +23,8 @@ typedef struct ConfigRule {
 } ConfigRule;
 
 /* A list of these ends with a zeroed rule. A final "*" stands for both "weight" and "bias". A rule whose parameter or
- * sections the model lacks is passed over. */
+ * sections the model lacks is passed over. For stacked experts, a "#" in `stored` stands for an expert's number, and
+ * gives a tensor for each; without one the rule names the whole stack, [experts, rows, columns]. */
 typedef struct NameRule {
     const char *stored, *param;
     const char *sections, *interleave; /* see map_rows */

@@ -17,6 +17,11 @@ static const char *full_name(Arena *arena, const char *prefix, const char *name,
     return arena_printf(arena, "%s%.*s%s", prefix, (int)strlen(name) - starred, name, starred ? leaf : "");
 }
 
+static void add_tensor(Mapping *mapping, const NameRule *rule, MappedTensor tensor) {
+    tensor.is_copy = rule->copy;
+    if (tensor.pieces.count > 0) LIST_PUSH(mapping->arena, mapping->map, tensor);
+}
+
 static void map_leaf(Mapping *mapping, const NameRule *rule, Prefixes prefixes, const char *leaf) {
     Arena *arena = mapping->arena;
     Param *param = params_find(mapping->store, full_name(arena, prefixes.param, rule->param, leaf));
@@ -25,9 +30,12 @@ static void map_leaf(Mapping *mapping, const NameRule *rule, Prefixes prefixes, 
     for (int64_t i = 0; rule->copy && i < mapping->map.count; i++) {
         if (strcmp(mapping->map.items[i].stored.name, name) == 0) return; /* it is a parameter of its own there */
     }
-    MappedTensor tensor = map_rows(arena, name, param, rule->sections, rule->interleave);
-    tensor.is_copy = rule->copy;
-    if (tensor.pieces.count > 0) LIST_PUSH(arena, mapping->map, tensor);
+    const char *mark = strchr(name, '#');
+    if (!mark) add_tensor(mapping, rule, map_rows(arena, name, param, rule->sections, rule->interleave));
+    for (int expert = 0; mark && expert < param->spec.stacked; expert++) {
+        const char *numbered = arena_printf(arena, "%.*s%d%s", (int)(mark - name), name, expert, mark + 1);
+        add_tensor(mapping, rule, map_expert(arena, numbered, param, expert, rule->sections, rule->interleave));
+    }
 }
 
 static void map_rules(Mapping *mapping, const NameRule *rules, Prefixes prefixes) {
@@ -58,6 +66,7 @@ WeightMap family_map(Arena *arena, const Family *family, const char *prefix, con
     for (int64_t i = 0; i < mapping.map.count; i++) {
         if (!mapping.map.items[i].is_copy) covered += stored_count(&mapping.map.items[i].stored);
     }
-    REQUIRE(covered == params_count(store));
+    for (int64_t i = 0; i < store->list.count; i++) covered -= store->list.items[i]->count;
+    REQUIRE(covered == 0);
     return mapping.map;
 }
