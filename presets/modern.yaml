@@ -18,6 +18,9 @@ kv-lora-rank: 128
 qk-head-dim: 64
 qk-pos-emb-head-dim: 32
 v-head-dim: 64
+num-experts: 8
+moe-ffn-hidden-size: 256
+moe-aux-loss-coeff: 0.01
 
 seq-length: 512
 global-batch-size: 8

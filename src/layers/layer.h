@@ -13,7 +13,7 @@ typedef struct NormConfig {
 
 /* What all the layers of a model have in common. */
 typedef struct SharedConfig {
-    int64_t hidden;
+    int64_t hidden, vocabulary;
     NormConfig norm;
     bool qkv_bias, attention_output_bias, mlp_bias;
 } SharedConfig;
@@ -26,6 +26,8 @@ typedef struct LayerPlace {
     int rank_in_kind; /* among the decoder's layers of its own kind; -1 in an MTP block */
     int mtp_depth;    /* from 1; 0 in the decoder */
     int runs;         /* in one pass: 1, or for a repeated MTP block, the number of depths */
+    int runs_of_kind; /* the same, summed over the model's layers of its kind */
+    int mtp_depths;   /* that the model uses */
 } LayerPlace;
 
 /* What a layer is shown at the end of a training step. */

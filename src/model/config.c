@@ -40,7 +40,7 @@ static void resolve_positions(Settings *settings, ModelConfig *config) {
 }
 
 static LayerPlace place_of(Arena *arena, const ModelConfig *config, int number) {
-    LayerPlace place = {.index = number, .count = config->layer_count, .runs = 1};
+    LayerPlace place = {.index = number, .count = config->layer_count, .runs = 1, .mtp_depths = config->mtp.depths};
     if (number < config->layer_count) {
         place.name = arena_printf(arena, "decoder.layers.%d", number);
         for (int i = 0; i < number; i++) place.rank_in_kind += config->pattern[i] == config->pattern[number];
@@ -64,8 +64,10 @@ static void configure_layers(Settings *settings, ModelConfig *config) {
                    "multi-token prediction cannot go with learned positions.\nPass --position-embedding-type rope.");
     Layer *layers = ARENA_ARRAY(settings->arena, Layer, config->stored_layer_count);
     for (int i = 0; i < config->stored_layer_count && !settings->failed; i++) {
-        const LayerPlace place = layers[i].place = place_of(settings->arena, config, i);
-        layers[i].kind = layer_kind((place.mtp_depth ? mtp->block : config->pattern)[place.index]);
+        LayerPlace place = place_of(settings->arena, config, i);
+        const char symbol = (place.mtp_depth ? mtp->block : config->pattern)[place.index];
+        for (const char *c = config->whole_pattern; *c; c++) place.runs_of_kind += *c == symbol;
+        layers[i] = (Layer){layer_kind(symbol), .place = place};
         layers[i].config = layers[i].kind->configure(settings, &config->shared, place);
     }
     config->layers = layers;
@@ -86,6 +88,7 @@ ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t 
     config->vocabulary = settle_int(&settings, "padded-vocab-size", padded_vocabulary(options, tokenizer_size));
     settings_check(&settings, config->vocabulary > 0 && config->vocabulary <= INT32_MAX,
                    "the model needs a --vocab-size from 1 to 2^31 - 1.");
+    config->shared.vocabulary = config->vocabulary;
     resolve_positions(&settings, config);
     config->tied_head = !setting_switch(&settings, "untie-embeddings-and-output-weights");
     config->fp32_residual = setting_switch(&settings, "fp32-residual-connection");

@@ -108,8 +108,7 @@ bool model_save_gradients(Model *model, const char *path, Error *err) {
         MappedTensor tensor = stored.items[i];
         tensor.stored.type = stored_type(DTYPE_F32);
         const Param *param = tensor.pieces.items[0].param;
-        if (!tensor.is_copy && !text_starts_with(param->name, MTP_PREFIX))
-            LIST_PUSH(arena, map, tensor);
+        if (!tensor.is_copy && !text_starts_with(param->name, MTP_PREFIX)) LIST_PUSH(arena, map, tensor);
     }
     const bool ok = map_save(model->params, &map, ARRAY_GRADIENT, NULL, path, err);
     arena_free(arena);

@@ -58,7 +58,8 @@ bool model_place(Model *model, const Options *options, bool measure_only, Error 
 
 WeightMap model_source_map(Arena *arena, const Model *model) {
     if (model->source.origin_names) return origin_map(arena, model->source.origin, model->config, model->params);
-    WeightMap map = map_megatron_files(arena, model->params, &model->source.weights);
+    const TensorSet respelt = own_spellings(arena, &model->source.weights);
+    WeightMap map = map_megatron_files(arena, model->params, &respelt);
     map_respell(arena, &map, &model->source.weights);
     return map;
 }

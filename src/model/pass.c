@@ -13,7 +13,7 @@ static void add_prediction(Scope *s, Pass *pass, PassKind kind, Stack stack, Ten
     p->ids = ids;
     if (kind == PASS_LOGITS) {
         pass->sampled = pinned(new_array(s, 1, pass->spec.shape.slots, DTYPE_I32));
-        pass->logits = pinned(linear_logits(s, embed(s, stack.hidden, pass->sampled), stack.head));
+        pass->logits = pinned(linear_logits(s, embed(s, stack.hidden, pass->sampled), stack.head, NULL));
         return;
     }
     p->labels = input_by_token(s, pass, DTYPE_I32);

@@ -17,9 +17,19 @@ static const char *own_mtp_spelling(Arena *arena, const char *name) {
     return name;
 }
 
-const char *own_spelling(Arena *arena, const char *name) {
+static const char *own_spelling(Arena *arena, const char *name) {
     while (text_starts_with(name, "module.")) name += strlen("module.");
     return own_mtp_spelling(arena, name);
+}
+
+TensorSet own_spellings(Arena *arena, const TensorSet *set) {
+    TensorSet respelt = {0};
+    for (int64_t i = 0; i < set->count; i++) {
+        LIST_PUSH(arena, respelt, set->items[i]);
+        respelt.items[i].name = own_spelling(arena, set->items[i].name);
+    }
+    tensor_set_sort(&respelt);
+    return respelt;
 }
 
 void map_respell(Arena *arena, WeightMap *map, const TensorSet *set) {

@@ -3,8 +3,8 @@
 
 #include "model/weight_map.h"
 
-/* braid's name for a tensor that a file calls `name`. */
-const char *own_spelling(Arena *arena, const char *name);
+/* A file's tensors under braid's names. */
+TensorSet own_spellings(Arena *arena, const TensorSet *set);
 
 /* Gives the map's tensors the names under which `set` has them. */
 void map_respell(Arena *arena, WeightMap *map, const TensorSet *set);

@@ -4,6 +4,7 @@
 enum { SHAPE = TRAIT_MODEL | TRAIT_SHAPE };
 
 #define RANGE_WIDTH "[1, 1048576]"
+#define RANGE_EXPERTS "[1, 16384]"
 #define RANGE_HEADS "[1, 8192]"
 #define RANGE_HEAD_SIZE "[1, 1024]"
 #define RANGE_TAPS "[1, 16]"
@@ -11,7 +12,7 @@ enum { SHAPE = TRAIT_MODEL | TRAIT_SHAPE };
 
 static const Option stack[] = {
     {"hybrid-layer-pattern", OPTION_TEXT, NULL,
-     "The layers, a letter each: M Mamba-2, G Gated DeltaNet, K KDA, * attention, + MLA, - MLP",
+     "The layers, a letter each: M Mamba-2, G Gated DeltaNet, K KDA, * attention, + MLA, - MLP, E experts",
      .placeholder = "PATTERN", .aliases = "hybrid-override-pattern"},
     {"num-layers", OPTION_INT, NULL, "Without a pattern: this many blocks of attention and an MLP",
      .range = "[1, 4096]"},
@@ -171,6 +172,45 @@ static const Option prediction[] = {
     {"mtp-detach-heads", OPTION_SWITCH, NULL, "Their loss trains nothing but their own weights"},
 };
 
+static const Option experts[] = {
+    {"num-experts", OPTION_INT, NULL, "The experts of an E layer", .range = RANGE_EXPERTS},
+    {"moe-router-topk", OPTION_INT, "2", "The experts that each token takes", .range = RANGE_EXPERTS},
+    {"moe-ffn-hidden-size", OPTION_INT, NULL, "An expert's inner width; by default --ffn-hidden-size",
+     .range = RANGE_WIDTH},
+    {"moe-shared-expert-intermediate-size", OPTION_INT, NULL, "The inner width of an MLP that every token takes too",
+     .range = "[0, 1048576]"},
+    {"moe-shared-expert-gate", OPTION_SWITCH, NULL, "A sigmoid gate on the shared expert"},
+    {"moe-latent-size", OPTION_INT, NULL, "Project to this width for the routed experts, and back",
+     .range = RANGE_WIDTH},
+    {"moe-router-score-function", OPTION_TEXT, "softmax", "How the router's logits become scores",
+     .choices = "softmax sigmoid sqrtsoftplus"},
+    {"moe-router-pre-softmax", OPTION_SWITCH, NULL, "Weight experts by their softmax over all, not over the chosen",
+     .traits = TRAIT_MODEL},
+    {"moe-router-norm-topk-prob", OPTION_SWITCH, NULL,
+     "Divide the chosen scores by their sum, or with =false do not; by default yes, unless pre-softmax or top-1"},
+    {"moe-router-topk-scaling-factor", OPTION_NUMBER, "1", "Multiplies the chosen experts' weights",
+     .range = RANGE_POSITIVE},
+    {"moe-router-num-groups", OPTION_INT, NULL, "Cut the experts into this many groups", .range = RANGE_EXPERTS},
+    {"moe-router-group-topk", OPTION_INT, NULL, "A token chooses within this many best groups", .range = RANGE_EXPERTS},
+    {"moe-router-group-score-topk", OPTION_INT, NULL,
+     "A group is worth the sum of this many best experts; by default top-k over group top-k", .range = RANGE_EXPERTS},
+    {"moe-router-enable-expert-bias", OPTION_SWITCH, NULL, "Steer the choice by a bias that evens out the load"},
+    {"moe-n-hash-layers", OPTION_INT, "0",
+     "E layers among this many first layers take experts from a table by token id", .range = RANGE_SIZE_OR_ZERO},
+    {"moe-router-dtype", OPTION_TEXT, "fp32", "The router's precision", .choices = "fp32", .traits = TRAIT_NONE},
+};
+
+static const Option balance[] = {
+    {"moe-router-bias-update-rate", OPTION_NUMBER, "1e-3", "How far a step moves the expert bias; 0 freezes it",
+     .range = RANGE_NOT_NEGATIVE},
+    {"moe-router-load-balancing-type", OPTION_LIST, "aux_loss", "Balance over each micro-batch, row or step",
+     .choices = "aux_loss seq_aux_loss global_aux_loss none"},
+    {"moe-aux-loss-coeff", OPTION_LIST, "0", "The weight of each of those losses", .placeholder = "X"},
+    {"moe-z-loss-coeff", OPTION_NUMBER, "0", "The weight of the loss on the size of router logits",
+     .range = RANGE_NOT_NEGATIVE},
+    {"moe-per-layer-logging", OPTION_SWITCH, NULL, "Log these losses for each layer too", .traits = TRAIT_MODEL},
+};
+
 const OptionTopic model_topics[] = {
     {"Model", stack, COUNT(stack), COMMANDS_WITH_MODEL, SHAPE},
     {"MLP", mlp, COUNT(mlp), COMMANDS_WITH_MODEL, SHAPE},
@@ -180,6 +220,8 @@ const OptionTopic model_topics[] = {
     {"Positions", positions, COUNT(positions), COMMANDS_WITH_MODEL, SHAPE},
     {"Gated DeltaNet and KDA", delta, COUNT(delta), COMMANDS_WITH_MODEL, SHAPE},
     {"Mamba-2", mamba, COUNT(mamba), COMMANDS_WITH_MODEL, SHAPE},
+    {"Experts", experts, COUNT(experts), COMMANDS_WITH_MODEL, SHAPE},
+    {"Balancing experts", balance, COUNT(balance), COMMANDS_WITH_MODEL, TRAIT_MODEL | TRAIT_RUN},
     {"Multi-token prediction", prediction, COUNT(prediction), COMMANDS_WITH_MODEL, TRAIT_MODEL},
     {0},
 };

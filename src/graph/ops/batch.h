@@ -26,6 +26,8 @@ typedef struct Batch {
     Tensor *clock;           /* a DropoutClock */
     Tensor *is_real;         /* [1, tokens]: 0 for padding */
     Tensor *auxiliary_scale; /* one float: the loss scale, times this batch's share of the step's real tokens */
+    Tensor *replayed;        /* optional: [tokens, the decoder's E layers * k], the experts to take; see Route */
+    Tensor **chosen;         /* optional: each of those layers leaves its pinned [tokens, k] of experts here */
 } Batch;
 
 Batch *batch_new(Scope *s, const BatchShape *shape);

@@ -1,6 +1,7 @@
 #include "graph/ops/linear.h"
 
 #include "graph/adjoint.h"
+#include "graph/ops/combine.h"
 
 static void matmul_run(Launch *launch, const void *operands) {
     launch->device->kernels->matmul(launch, operands);
@@ -19,7 +20,7 @@ static void linear_adjoint(Scope *s, const Node *forward) {
     const Matmul *f = forward->operands;
     Tensor *x = node_tensor(forward, &f->a), *weight = node_tensor(forward, &f->b);
     Tensor *bias = node_tensor(forward, &f->bias);
-    Tensor *dy = gradient_of(s, node_tensor(forward, &f->c), false);
+    Tensor *dy = combine(s, gradient_of(s, node_tensor(forward, &f->c), false), NULL, x->dtype);
     if (needs_gradient(weight)) {
         Node *node = NODE_NEW(s, &op_weight_gradient, Matmul, .transpose_a = true, .accumulate = true);
         Matmul *m = node->operands;
@@ -46,7 +47,7 @@ static void linear_adjoint(Scope *s, const Node *forward) {
 }
 
 static const Op op_linear = {.name = "linear", .run = matmul_run, .adjoint = linear_adjoint};
-static const Op op_logits = {.name = "logits", .run = matmul_run};
+static const Op op_logits = {.name = "logits", .run = matmul_run, .adjoint = linear_adjoint};
 
 static Tensor *product(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor *bias, Tensor *y) {
     REQUIRE(width(x) == width(weight) && x->dtype == weight->dtype);
@@ -67,8 +68,8 @@ Tensor *linear(Scope *s, Tensor *x, Tensor *weight, Tensor *bias) {
     return product(s, &op_linear, x, weight, bias, y);
 }
 
-Tensor *linear_logits(Scope *s, Tensor *x, Tensor *weight) {
-    return product(s, &op_logits, x, weight, NULL, new_array(s, x->rows, weight->rows, DTYPE_F32));
+Tensor *linear_logits(Scope *s, Tensor *x, Tensor *weight, Tensor *bias) {
+    return product(s, &op_logits, x, weight, bias, new_array(s, x->rows, weight->rows, DTYPE_F32));
 }
 
 static void embed_run(Launch *launch, const void *operands) {

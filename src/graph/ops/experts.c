@@ -1,0 +1,178 @@
+#include "graph/ops/experts.h"
+
+#include "graph/adjoint.h"
+
+static void tally_run(Launch *launch, const void *operands) {
+    launch->device->kernels->router_tally(launch, operands);
+}
+
+static void balance_run(Launch *launch, const void *operands) {
+    launch->device->kernels->balance(launch, operands);
+}
+
+static const Op op_tally = {.name = "router_tally", .run = tally_run};
+static const Op op_balance = {.name = "balance", .run = balance_run};
+
+/* Training rows are `longest` tokens each; a batch of any other form is one row. */
+static int64_t row_tokens(const Batch *batch) {
+    return batch->shape.tokens % batch->shape.longest == 0 ? batch->shape.longest : batch->shape.tokens;
+}
+
+static Tensor *tally(Scope *s, const Route *rule, Tensor *logits, const Batch *batch) {
+    Node *node = NODE_NEW(s, &op_tally, RouterTally, rule->score, rule->top_k, row_tokens(batch));
+    RouterTally *t = node->operands;
+    reads(node, t->logits, logits);
+    reads(node, t->is_real, batch->is_real);
+    Tensor *sums = new_array(s, logits->rows / t->row_tokens, 2 * width(logits) + TALLY_EXTRAS, DTYPE_F32);
+    writes(node, t->tally, sums);
+    node_add(node);
+    return sums;
+}
+
+/* Returns Balance.pull, or NULL if there is no loss. It depends on the step's history, so it is never recomputed. */
+static Tensor *auxiliary_losses(Scope *s, const Route *rule, const RouterInputs *inputs, const Batch *batch) {
+    bool has_loss = false;
+    for (int i = 0; i < ROUTER_LOSSES; i++) has_loss |= inputs->coefficients[i] != 0;
+    if (!batch->shape.training || !(has_loss || batch->shape.layer_statistics)) return NULL;
+
+    const int64_t experts = width(inputs->logits);
+    Node *node = NODE_NEW(s, &op_balance, Balance, .top_k = rule->top_k);
+    Balance *b = node->operands;
+    memcpy(b->coefficients, inputs->coefficients, sizeof b->coefficients);
+    const Tensor *sums = reads(node, b->tally, tally(s, rule, inputs->logits, batch));
+    reads(node, b->scale, batch->auxiliary_scale);
+    updates(node, b->history, statistic(s, "count_history", experts + 1, DTYPE_F32, batch));
+    updates(node, b->terms, statistic(s, ROUTER_TERMS_STATISTIC, ROUTER_TERMS, DTYPE_F32, batch));
+    Tensor *pull = writes(node, b->pull, new_array(scope_root(s->graph), sums->rows, experts + 1, DTYPE_F32));
+    node_add(node);
+    return has_loss ? pull : NULL;
+}
+
+static void route_run(Launch *launch, const void *operands) {
+    launch->device->kernels->route(launch, operands);
+}
+
+static void route_backward_run(Launch *launch, const void *operands) {
+    launch->device->kernels->route_backward(launch, operands);
+}
+
+static const Op op_route_backward = {.name = "route_backward", .run = route_backward_run};
+
+static void route_adjoint(Scope *s, const Node *forward) {
+    Node *node = node_like(s, &op_route_backward, forward);
+    Route *r = node->operands;
+    reads_again(node, r->logits);
+    reads_again(node, r->is_real);
+    reads_again(node, r->chosen);
+    reads_again(node, r->pull);
+    reads_gradient(node, r->d_weights, r->weights);
+    gives_gradient(node, r->d_logits, r->logits);
+    node_add(node);
+}
+
+static const Op op_route = {.name = "route", .run = route_run, .adjoint = route_adjoint};
+
+Routing route(Scope *s, const Route *rule, const RouterInputs *inputs, const Batch *batch) {
+    Node *node = node_new(s, &op_route, rule, sizeof *rule);
+    Route *r = node->operands;
+    r->row_tokens = row_tokens(batch);
+    reads(node, r->pull, auxiliary_losses(s, rule, inputs, batch));
+    reads(node, r->logits, inputs->logits);
+    reads(node, r->bias, inputs->bias);
+    reads(node, r->is_real, batch->is_real);
+    reads(node, r->table, inputs->table);
+    reads(node, r->ids, inputs->table ? batch->ids : NULL);
+    reads(node, r->replayed, inputs->replayed);
+    Routing routing;
+    routing.chosen = writes(node, r->chosen, new_array(s, inputs->logits->rows, r->top_k, DTYPE_I32));
+    routing.weights = writes(node, r->weights, new_array(s, inputs->logits->rows, r->top_k, DTYPE_F32));
+    node_add(node);
+    return routing;
+}
+
+static void sort_run(Launch *launch, const void *operands) {
+    launch->device->kernels->sort_pairs(launch, operands);
+}
+
+static const Op op_sort = {.name = "sort_pairs", .run = sort_run};
+
+/* Sorts the pairs, and binds the result to `user`, a node of Experts. */
+static void reads_sorted_pairs(Node *user, Tensor *chosen, const Batch *batch) {
+    Scope *s = user->scope;
+    Experts *e = user->operands;
+    Node *node = NODE_NEW(s, &op_sort, SortPairs, .pairs = chosen->rows * chosen->cols, .experts = e->experts);
+    SortPairs *p = node->operands;
+    reads(node, p->chosen, chosen);
+    updates(node, p->load, statistic(s, EXPERT_LOAD_STATISTIC, p->experts, DTYPE_I32, batch));
+    reads(user, e->starts, writes(node, p->starts, new_array(s, 1, p->experts + 1, DTYPE_I32)));
+    reads(user, e->pair_at, writes(node, p->pair_at, new_array(s, 1, p->pairs, DTYPE_I32)));
+    reads(user, e->place_of, writes(node, p->place_of, new_array(s, 1, p->pairs, DTYPE_I32)));
+    node_add(node);
+}
+
+static void experts_run(Launch *launch, const void *operands) {
+    launch->device->kernels->experts(launch, operands);
+}
+
+static void experts_backward_run(Launch *launch, const void *operands) {
+    launch->device->kernels->experts_backward(launch, operands);
+}
+
+static const Op op_experts_backward = {.name = "experts_backward", .run = experts_backward_run};
+
+/* Of all that has a row for each pair, only `hidden` is kept. */
+static void experts_adjoint(Scope *s, const Node *forward) {
+    Node *node = node_like(s, &op_experts_backward, forward);
+    Experts *e = node->operands;
+    forward_tensor(node, e->y)->transient = false; /* its readers have all had their turn: see below */
+    reads_again(node, e->hidden);
+    reads_again(node, e->starts);
+    reads_again(node, e->pair_at);
+    reads_again(node, e->place_of);
+    reads_again(node, e->weights);
+    reads_again(node, e->x);
+    reads_again(node, e->w1);
+    reads_again(node, e->w2);
+    reads_again(node, e->b1);
+    reads_again(node, e->b2);
+    Tensor *dy = reads_gradient(node, e->dy, e->y), *base = forward_tensor(node, e->base);
+    if (base) add_gradient(s, base, dy);
+    gives_gradient(node, e->dx, e->x);
+    gives_gradient(node, e->d_weights, e->weights);
+    gives_gradient(node, e->d_w1, e->w1);
+    gives_gradient(node, e->d_w2, e->w2);
+    gives_gradient(node, e->d_b1, e->b1);
+    gives_gradient(node, e->d_b2, e->b2);
+    node_add(node);
+}
+
+/* If nothing needs y again, recomputing stops after the first product. */
+static void experts_simplify_copy(Node *copy) {
+    Experts *e = copy->operands;
+    if (node_tensor(copy, &e->y)->transient) return;
+    node_unbind(copy, &e->y);
+    node_unbind(copy, &e->base);
+}
+
+static const Op op_experts = {
+    .name = "experts", .run = experts_run, .adjoint = experts_adjoint, .simplify_copy = experts_simplify_copy};
+
+Tensor *routed_experts(Scope *s, Tensor *x, Routing routing, const ExpertWeights *weights, Tensor *base,
+                       const Batch *batch) {
+    Node *node = NODE_NEW(s, &op_experts, Experts, weights->w1->param->spec.stacked, (int)width(routing.chosen),
+                          weights->function, weights->gated, weights->clamp);
+    Experts *e = node->operands;
+    reads_sorted_pairs(node, routing.chosen, batch);
+    reads(node, e->weights, routing.weights);
+    reads(node, e->x, x);
+    reads(node, e->w1, weights->w1);
+    reads(node, e->w2, weights->w2);
+    reads(node, e->b1, weights->b1);
+    reads(node, e->b2, weights->b2);
+    reads(node, e->base, base);
+    const int64_t fused = weights->w1->rows / e->experts;
+    if (s->graph->differentiable) writes(node, e->hidden, new_tensor(s, x->rows * e->top_k, fused, x->dtype));
+    Tensor *y = writes(node, e->y, new_tensor(s, x->rows, x->cols, x->dtype));
+    node_add(node);
+    return y;
+}
