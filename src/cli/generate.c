@@ -11,6 +11,7 @@ typedef struct Printer {
     const Tokenizer *tokenizer;
     const Completions *completions;
     bool json;
+    const RouteShape *routes; /* NULL: they are not printed */
     int64_t current, tokens_shown;
     TextDecoder decoder;
 } Printer;
@@ -31,6 +32,10 @@ static void print_as_json(Printer *printer, const Completion *c) {
     if (printer->tokenizer) {
         const Bytes text = new_text(printer, c);
         json_object_object_add(line, "text", json_object_new_string_len(text.data, (int)text.size));
+    }
+    if (printer->routes) {
+        const int64_t inputs = c->tokens.count > 0 ? c->prompt_length + c->tokens.count - 1 : 0;
+        json_object_object_add(line, "routed_experts", routes_to_json(c->routes.items, *printer->routes, inputs));
     }
     print_json(line);
 }
@@ -104,6 +109,9 @@ bool command_generate(Arena *arena, Options *options, Error *err) {
     if (from_flag ? options_source(options, "data-path") == SOURCE_FLAG : !options_has(options, "data-path")) {
         return user_error(err, "generate needs either --prompt or --data-path.");
     }
+    if (options_switch(options, "return-routed-experts") && !options_switch(options, "json")) {
+        return user_error(err, "--return-routed-experts needs --json.");
+    }
     Model *model = model_load(arena, options, NEED_WEIGHTS, err);
     Completions completions = {0};
     Generation generation;
@@ -112,6 +120,7 @@ bool command_generate(Arena *arena, Options *options, Error *err) {
         return false;
     }
     Printer printer = {arena, model->tokenizer, &completions, options_switch(options, "json")};
+    if (generation.returns_routes) printer.routes = &model->config->routes;
     generation.observer = print_progress;
     generation.context = &printer;
     if (!generate(arena, model, &generation, completions.items, completions.count, err)) return false;

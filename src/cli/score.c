@@ -7,9 +7,14 @@
 #include "model/export.h"
 #include "train/metrics.h"
 
-static void print_document(const float *logprobs, int64_t count, void *context) {
+static void print_document(const ScoredRecord *record, void *context) {
+    const Model *model = context;
     Json *line = json_object_new_object();
-    json_object_object_add(line, "logprobs", json_of_floats(logprobs, count));
+    json_object_object_add(line, "logprobs", json_of_floats(record->logprobs, record->tokens - 1));
+    if (record->routes) {
+        json_object_object_add(line, "routed_experts",
+                               routes_to_json(record->routes, model->config->routes, record->tokens));
+    }
     print_json(line);
 }
 
@@ -22,7 +27,7 @@ bool command_score(Arena *arena, Options *options, Error *err) {
     if (!model || !model_resolve_seq_length(model, options, err)) return false;
     RecordReader *reader = records_open(arena, options, model_vocabulary(model), false, err);
     ScoreSummary summary;
-    if (!reader || !score_records(model, options, reader, grads != NULL, print_document, NULL, &summary, err))
+    if (!reader || !score_records(model, options, reader, grads != NULL, print_document, model, &summary, err))
         return false;
     if (grads && !model_save_gradients(model, grads, err)) return false;
 

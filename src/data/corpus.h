@@ -11,9 +11,11 @@ struct Corpus {
     uint64_t fingerprint;
     bool has_masks;      /* some record says which of its tokens are learnt */
     bool has_text_files; /* some document is a whole file */
+    int64_t route_width; /* above 0: some record has routes */
 
     int64_t (*length)(const Corpus *corpus, int64_t document);
-    /* Fills `part->length` ids, all inside the vocabulary, from `offset`; and their mask unless that is NULL. */
+    /* Fills `part->length` ids, all inside the vocabulary, from `offset`; and their mask and routes, unless those
+     * are NULL. Routes are asked only of a corpus that has some. */
     bool (*read)(const Corpus *corpus, int64_t document, int64_t offset, const Record *part, Error *err);
     const char *(*place)(const Corpus *corpus, Arena *arena, int64_t document);
 };

@@ -62,6 +62,7 @@ static bool cache_key(const Inputs *inputs, uint64_t *key, Error *err) {
                               encoding->specials,
                               hashed ? 0 : inputs->stamp};
     *key = XXH3_64bits(facts, sizeof facts);
+    *key = XXH3_64bits_withSeed(&encoding->vocabulary.routes, sizeof(RouteShape), *key);
     for (int64_t i = 0; i < encoding->keys.count; i++) *key = hash_text(*key, encoding->keys.items[i]);
     for (int64_t i = 0; i < inputs->paths.count; i++) {
         *key = random_bits(*key, file_kind_by_name(inputs->paths.items[i]));
@@ -79,7 +80,7 @@ static const char *default_cache(Arena *arena) {
 static const Corpus *open_file(Arena *arena, const Inputs *inputs, const char *path, Error *err) {
     Bytes bytes;
     if (!file_map(arena, path, &bytes, err)) return NULL;
-    const Corpus *corpus = store_open(arena, bytes, inputs->paths, inputs->encoding.vocabulary.size);
+    const Corpus *corpus = store_open(arena, bytes, inputs->paths, inputs->encoding.vocabulary);
     if (!corpus) error_set(err, ERROR_SYSTEM, "%s is damaged.", path);
     return corpus;
 }
@@ -96,7 +97,7 @@ static const Corpus *build_temporary(Arena *arena, const Inputs *inputs, Error *
         error_set_errno(err, "map the tokens of", inputs->paths.items[0]);
         return NULL;
     }
-    const Corpus *corpus = store_open(arena, bytes, inputs->paths, inputs->encoding.vocabulary.size);
+    const Corpus *corpus = store_open(arena, bytes, inputs->paths, inputs->encoding.vocabulary);
     REQUIRE(corpus);
     return corpus;
 }

@@ -14,6 +14,7 @@ struct Dataset {
     RowRules rules;
     Part parts[2]; /* by DataPart */
     uint64_t fingerprint;
+    bool has_routes;
 };
 
 static bool read_shape(const Options *options, RowShape *shape, Error *err) {
@@ -36,7 +37,8 @@ static bool read_shape(const Options *options, RowShape *shape, Error *err) {
 static void survey(Dataset *dataset, SourceList sources) {
     dataset->fingerprint = random_bits(dataset->fingerprint, (uint64_t)sources.count);
     for (int64_t i = 0; i < sources.count; i++) {
-        dataset->shape.sft |= sources.items[i].corpus->has_masks;
+        dataset->has_routes |= sources.items[i].corpus->route_width > 0;
+        dataset->shape.sft |= sources.items[i].corpus->has_masks || dataset->has_routes;
         dataset->fingerprint = random_bits(dataset->fingerprint, sources.items[i].corpus->fingerprint);
     }
 }
@@ -118,6 +120,10 @@ Dataset *dataset_open(Arena *arena, const Options *options, Vocabulary vocabular
 
 bool dataset_is_sft(const Dataset *dataset) {
     return dataset->shape.sft;
+}
+
+bool dataset_has_routes(const Dataset *dataset) {
+    return dataset->has_routes;
 }
 
 int64_t dataset_epoch_rows(const Dataset *dataset, DataPart part) {

@@ -13,11 +13,14 @@ Dataset *dataset_open(Arena *arena, const Options *options, Vocabulary vocabular
 /* Whether whole documents are packed: --sft was given, or the records imply it. */
 bool dataset_is_sft(const Dataset *dataset);
 
+/* Whether some record has routes to replay. */
+bool dataset_has_routes(const Dataset *dataset);
+
 /* The rows and the tokens in one pass over a part. 0: there is no such part. */
 int64_t dataset_epoch_rows(const Dataset *dataset, DataPart part);
 int64_t dataset_epoch_tokens(const Dataset *dataset, DataPart part);
 
-/* Changes when the tokens or masks do, and not when the files merely move. */
+/* Changes when the tokens, masks or routes do, and not when the files merely move. */
 uint64_t dataset_fingerprint(const Dataset *dataset);
 
 /* Fixes the order of a part, which depends on how many rows the run will take from it. Call it once, before rows. */

@@ -196,8 +196,20 @@ static bool encode_ids(const Encoder *e, Json *record, Error *err) {
     return !mask || read_mask(e, mask, fragment, err);
 }
 
+static bool encode_routed_ids(const Encoder *e, Json *record, Error *err) {
+    if (!json_get(record, "input_ids")) {
+        return user_error(err, "this record has \"routed_experts\" but no \"input_ids\" for them to refer to.");
+    }
+    if (!encode_ids(e, record, err)) return false;
+    Fragment *fragment = &e->fragments->items[e->fragments->count - 1];
+    fragment->routes = routes_from_json(e->arena, json_get(record, "routed_experts"), e->encoding->vocabulary.routes,
+                                        fragment->length, err);
+    return fragment->routes != NULL;
+}
+
 static bool refuse_routes(const Encoder *e, Json *record, Error *err) {
-    return user_error(err, "\"routed_experts\" cannot be replayed yet.\nRemove the key to let the routers choose.");
+    return user_error(err,
+                      "a prompt's \"routed_experts\" cannot be replayed.\nRemove the key to let the routers choose.");
 }
 
 static bool refuse_messages(const Encoder *e, Json *record, Error *err) {
@@ -216,7 +228,7 @@ static const struct {
     const char *key;
     RecordEncoder as_document, as_prompt; /* NULL: the key decides nothing */
 } record_kinds[] = {
-    {"routed_experts", refuse_routes, refuse_routes},
+    {"routed_experts", encode_routed_ids, refuse_routes},
     {"input_ids", encode_ids, encode_ids},
     {"loss_mask", refuse_lone_mask, NULL},
     {"messages", refuse_messages, refuse_messages},

@@ -22,6 +22,7 @@ Encoding encoding_from_options(const Options *options, Vocabulary vocabulary);
 typedef struct Fragment {
     int32_t *ids;
     uint8_t *loss_mask; /* NULL: all are learnt. A fragment with a mask is a whole document. */
+    int32_t *routes;    /* optional, and likewise: [length, route width] */
     int64_t length;
     int64_t file, line; /* line 0: the document is a text file */
     int64_t key;        /* its index in Encoding.keys */

@@ -137,6 +137,8 @@ Packing *packing_new(Arena *arena, const Span *span, int32_t seq_length, LongDoc
     packing->row_slots = ARENA_ARRAY(arena, uint32_t, seq_length);
     packing->record.ids = ARENA_ARRAY(arena, int32_t, seq_length);
     packing->record.loss_mask = ARENA_ARRAY(arena, uint8_t, seq_length);
+    const int64_t width = span->corpus->route_width;
+    if (width > 0) packing->record.routes = ARENA_ARRAY(arena, int32_t, seq_length * width);
     return packing;
 }
 

@@ -92,6 +92,7 @@ static bool next_document(RecordReader *reader, Error *err) {
     reader->record = (Record){.length = ids.count,
                               .ids = ids.items,
                               .loss_mask = fragment->loss_mask,
+                              .routes = fragment->routes,
                               .place = fragments_place(reader->fragments, arena, fragment)};
     return true;
 }

@@ -1,6 +1,7 @@
 /* Reads the records of --data-path one by one, in order, holding little in memory. */
 #pragma once
 
+#include "data/routes.h"
 #include "data/row.h"
 #include "text/tokenizer.h"
 
@@ -8,6 +9,7 @@
 typedef struct Vocabulary {
     const Tokenizer *tokenizer; /* NULL: only ids are accepted */
     int64_t size;
+    RouteShape routes;
 } Vocabulary;
 
 typedef struct RecordReader RecordReader;

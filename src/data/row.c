@@ -1,5 +1,9 @@
 #include "data/row.h"
 
+#include <string.h>
+
+#include "data/routes.h"
+
 Row *row_new(Arena *arena, int32_t length) {
     Row *row = ARENA_NEW(arena, Row);
     row->length = length;
@@ -9,6 +13,22 @@ Row *row_new(Arena *arena, int32_t length) {
     row->loss_mask = ARENA_ARRAY(arena, uint8_t, length);
     row->starts = ARENA_ARRAY(arena, int32_t, (int64_t)length + 1);
     return row;
+}
+
+void row_keep_routes(Arena *arena, Row *row, int64_t width) {
+    row->route_width = width;
+    row->routes = ARENA_ARRAY(arena, int32_t, row->length * width);
+    routes_clear(row->routes, row->length * width);
+}
+
+void row_copy_routes(Row *row, int64_t start, const int32_t *routes, int64_t tokens) {
+    if (!row->routes) return;
+    int32_t *place = row->routes + start * row->route_width;
+    if (routes) {
+        memcpy(place, routes, (size_t)(tokens * row->route_width) * sizeof *routes);
+    } else {
+        routes_clear(place, tokens * row->route_width);
+    }
 }
 
 void row_clear(Row *row) {
@@ -28,6 +48,7 @@ void row_add(Row *row, const Record *record) {
         row->positions[start + i] = i;
         row->loss_mask[start + i] = has_next && (!record->loss_mask || record->loss_mask[i + 1]);
     }
+    row_copy_routes(row, start, record->routes, record->length);
     row->real_tokens += (int32_t)record->length;
     row->starts[++row->segments] = row->real_tokens;
 }

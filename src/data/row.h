@@ -10,6 +10,8 @@ typedef struct Row {
     uint8_t *loss_mask; /* whether labels[i] is learnt */
     int32_t segments;
     int32_t *starts; /* [segments + 1], increasing from 0 to `length`; no state or attention crosses one */
+    int32_t *routes; /* optional: [length, route_width]; see routes.h */
+    int64_t route_width;
 } Row;
 
 /* One record of a data file, as tokens. */
@@ -18,9 +20,16 @@ typedef struct Record {
     int32_t *ids;
     uint8_t *loss_mask; /* whether ids[i] is learnt as a target; NULL: all but the first are */
     const char *place;  /* "file:line", for messages */
+    int32_t *routes;    /* optional: [length, the model's route width] */
 } Record;
 
 Row *row_new(Arena *arena, int32_t length);
+
+/* Lets a row hold its records' routes, which it otherwise drops. The tokens that it has so far have none. */
+void row_keep_routes(Arena *arena, Row *row, int64_t width);
+
+/* Sets the routes of some tokens, if the row keeps any. NULL: they have none. Those of padding are never read. */
+void row_copy_routes(Row *row, int64_t start, const int32_t *routes, int64_t tokens);
 
 /* A row is packed by clearing it, adding records while they fit, and padding what is left. A record of n tokens
  * takes n places, of which the last has nothing to learn. */

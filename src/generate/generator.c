@@ -21,6 +21,7 @@ typedef struct Generator {
     int32_t *past, *segment_slots, *last_tokens;
     int32_t wanted;
     float *logits;
+    int32_t *routes;
 } Generator;
 
 static void add_segment(Generator *g, const int32_t *ids, int32_t length, int32_t past, int32_t slot) {
@@ -59,6 +60,18 @@ static bool take_token(Generator *g, int32_t slot, const float *logits, Error *e
     return true;
 }
 
+static bool take_routes(Generator *g, const Pass *pass, Error *err) {
+    const int64_t width = route_width(g->model->config->routes);
+    const int32_t *starts = g->row->starts;
+    if (!pass_read_routes(g->model, pass, g->routes, starts[g->wanted], err)) return false;
+    for (int32_t i = 0; i < g->wanted; i++) {
+        Completion *c = &g->completions[g->owners[g->segment_slots[i]]];
+        for (int64_t j = starts[i] * width; j < starts[i + 1] * width; j++)
+            LIST_PUSH(g->arena, c->routes, g->routes[j]);
+    }
+    return true;
+}
+
 /* Pads the batch to `tokens`, runs it, and samples a token for each real segment. */
 static bool run_batch(Generator *g, Caching caching, int64_t tokens, Error *err) {
     const BatchShape shape = {
@@ -70,7 +83,8 @@ static bool run_batch(Generator *g, Caching caching, int64_t tokens, Error *err)
     };
     while (g->row->starts[g->row->segments] < tokens) add_segment(g, NULL, 1, 0, -1);
     Row batch = *g->row;
-    batch.length = batch.real_tokens = (int32_t)tokens;
+    batch.length = (int32_t)tokens;
+    batch.real_tokens = batch.starts[g->wanted];
     const Row *rows[] = {&batch};
 
     Model *model = g->model;
@@ -81,7 +95,7 @@ static bool run_batch(Generator *g, Caching caching, int64_t tokens, Error *err)
     program_run(pass->program, FORWARD);
     const int64_t vocabulary = model->config->vocabulary;
     program_download(pass->program, g->logits, pass->logits, (size_t)(g->wanted * vocabulary) * sizeof(float));
-    bool ok = model->device->wait(model->device, err);
+    bool ok = model->device->wait(model->device, err) && (!g->routes || take_routes(g, pass, err));
     for (int32_t i = 0; i < g->wanted && ok; i++)
         ok = take_token(g, g->segment_slots[i], g->logits + i * vocabulary, err);
     row_clear(g->row);
@@ -118,6 +132,8 @@ static void make_room(Generator *g, int64_t longest_prompt) {
     g->segment_slots = ARENA_ARRAY(g->arena, int32_t, tokens);
     g->last_tokens = ARENA_ARRAY(g->arena, int32_t, g->slots);
     g->logits = ARENA_ARRAY(g->arena, float, g->slots * g->model->config->vocabulary);
+    const int64_t entries = tokens * route_width(g->model->config->routes);
+    if (g->settings->returns_routes) g->routes = ARENA_ARRAY(g->arena, int32_t, entries);
 }
 
 bool generate(Arena *arena, Model *model, const Generation *generation, Completion *completions, int64_t count,

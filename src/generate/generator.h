@@ -9,7 +9,8 @@ typedef struct Completion {
     int64_t prompt_length; /* above 0 */
     TokenList tokens;      /* those added, with the end token if it came */
     LIST(float) logprobs;
-    bool ended; /* by an end token */
+    LIST(int32_t) routes; /* if asked for: those of every token that was an input, which the last never is */
+    bool ended;           /* by an end token */
     bool finished;
 } Completion;
 
@@ -18,6 +19,7 @@ typedef struct Generation {
     uint64_t seed; /* a completion's draws depend on this and its index, not on what shares its batch */
     int64_t max_new_tokens, max_slots;
     TokenList end_tokens;
+    bool returns_routes;
 
     /* Optional: called after each token that is added. */
     void (*observer)(const Completion *completion, int64_t index, void *context);

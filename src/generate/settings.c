@@ -30,6 +30,7 @@ bool generation_resolve(Arena *arena, const Model *model, const Options *options
         .sampling = {options_number(options, "temperature"), options_int(options, "top-k"),
                      options_number(options, "top-p")},
         .seed = (uint64_t)options_int(options, "seed"),
+        .returns_routes = options_switch(options, "return-routed-experts"),
         .max_new_tokens = options_int(options, "max-new-tokens"),
         .max_slots = options_int(options, "max-batch-size"),
     };

@@ -73,6 +73,17 @@ static void configure_layers(Settings *settings, ModelConfig *config) {
     config->layers = layers;
 }
 
+static RouteShape route_shape(const Options *options, const char *pattern) {
+    RouteShape shape = {.top_k = (int)options_int(options, "moe-router-topk"),
+                        .experts = (int)options_int(options, "num-experts")};
+    for (int i = 0; pattern[i]; i++) {
+        if (pattern[i] != 'E') continue;
+        shape.layers++;
+        shape.hashed_layers += i < options_int(options, "moe-n-hash-layers");
+    }
+    return shape.layers > 0 ? shape : (RouteShape){0};
+}
+
 ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t tokenizer_size, Error *err) {
     Settings settings = {arena, options, json_owned(arena, json_object_new_object()), err};
     ModelConfig *config = ARENA_NEW(arena, ModelConfig);
@@ -88,6 +99,7 @@ ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t 
     config->vocabulary = settle_int(&settings, "padded-vocab-size", padded_vocabulary(options, tokenizer_size));
     settings_check(&settings, config->vocabulary > 0 && config->vocabulary <= INT32_MAX,
                    "the model needs a --vocab-size from 1 to 2^31 - 1.");
+    config->routes = route_shape(options, config->pattern);
     config->shared.vocabulary = config->vocabulary;
     resolve_positions(&settings, config);
     config->tied_head = !setting_switch(&settings, "untie-embeddings-and-output-weights");

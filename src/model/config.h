@@ -1,6 +1,7 @@
 /* A model's shape, resolved from options. */
 #pragma once
 
+#include "data/routes.h"
 #include "graph/initialise.h"
 #include "layers/layer.h"
 #include "model/pattern.h"
@@ -20,6 +21,7 @@ typedef struct ModelConfig {
     int stored_layer_count, used_layer_count;
     SharedConfig shared;
     int64_t vocabulary;
+    RouteShape routes;
     int64_t max_positions; /* 0: no limit is stated */
     bool learned_positions, tied_head, fp32_residual;
     float hidden_dropout;

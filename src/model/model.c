@@ -101,7 +101,8 @@ Model *model_load(Arena *arena, const Options *options, ParamNeeds needs, Error 
 }
 
 Vocabulary model_vocabulary(const Model *model) {
-    return (Vocabulary){.tokenizer = model->tokenizer, .size = model->config->vocabulary};
+    return (Vocabulary){
+        .tokenizer = model->tokenizer, .size = model->config->vocabulary, .routes = model->config->routes};
 }
 
 bool model_check_ids(const Model *model, const int32_t *ids, int64_t count, Error *err) {

@@ -21,6 +21,7 @@ typedef struct Model {
     Workspace *workspace;
     Recompute recompute;
     bool layer_statistics;
+    bool replays_routes; /* passes compiled from now on, but for those with caches, follow their rows' routes */
     LIST(Pass *) passes;
 } Model;
 

@@ -49,15 +49,24 @@ static bool same_spec(const PassSpec *a, const PassSpec *b) {
            x->training == y->training && x->layer_statistics == y->layer_statistics;
 }
 
+static const Batch *routed_batch(Scope *s, const BatchShape *shape, RouteShape routes, bool replays) {
+    Batch *batch = batch_new(s, shape);
+    batch->chosen = ARENA_ARRAY(s->graph->arena, Tensor *, routes.layers);
+    if (replays) batch->replayed = pinned(new_array(s, shape->tokens, route_width(routes), DTYPE_I32));
+    return batch;
+}
+
 Pass *model_pass(Model *model, const PassSpec *spec) {
+    const bool replays = model->replays_routes && spec->shape.caching == CACHE_NONE;
     for (int64_t i = 0; i < model->passes.count; i++) {
-        if (same_spec(&model->passes.items[i]->spec, spec)) return model->passes.items[i];
+        Pass *known = model->passes.items[i];
+        if (same_spec(&known->spec, spec) && (known->batch->replayed != NULL) == replays) return known;
     }
     Arena *arena = model->arena;
     const bool differentiable = spec->kind == PASS_CROSS_ENTROPY || spec->kind == PASS_GRADIENT;
     Scope *s = scope_root(graph_new(arena, model->params, model->buffers, differentiable));
     Pass *pass = ARENA_NEW(arena, Pass);
-    *pass = (Pass){.spec = *spec, .batch = batch_new(s, &spec->shape)};
+    *pass = (Pass){.spec = *spec, .batch = routed_batch(s, &spec->shape, model->config->routes, replays)};
     build_pass(s, model, pass);
     pass->program = program_compile(s->graph);
     LIST_PUSH(arena, model->passes, pass);
@@ -86,6 +95,7 @@ static void append_row(Row *batch, int32_t start, const Row *row) {
     memcpy(batch->labels + start, row->labels, bytes);
     memcpy(batch->positions + start, row->positions, bytes);
     memcpy(batch->loss_mask + start, row->loss_mask, (size_t)row->length);
+    row_copy_routes(batch, start, row->routes, row->length);
     for (int32_t i = 0; i < row->segments; i++) batch->starts[batch->segments++] = start + row->starts[i];
 }
 
@@ -144,9 +154,11 @@ static void feed_predictions(const Pass *pass, const Feed *feed) {
 bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err) {
     const Program *program = pass->program;
     const int64_t tokens = pass->spec.shape.tokens;
+    const Tensor *replayed = pass->batch->replayed;
     if (!program_load(pass->program, model->workspace, err)) return false;
     if (!pass->row) {
         pass->row = row_new(model->arena, (int32_t)tokens);
+        if (replayed) row_keep_routes(model->arena, pass->row, width(replayed));
         pass->borders = arena_alloc(model->arena, borders_bytes(tokens));
         pass->is_real = ARENA_ARRAY(model->arena, int32_t, tokens);
         pass->weights = ARENA_ARRAY(model->arena, float, tokens);
@@ -162,8 +174,29 @@ bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err) {
     program_upload(program, pass->batch->positions, row->positions, bytes);
     program_upload(program, pass->batch->borders, pass->borders, borders_bytes(tokens));
     program_upload(program, pass->batch->clock, &clock, sizeof clock);
+    if (replayed) program_upload(program, replayed, row->routes, tensor_bytes(replayed));
     feed_predictions(pass, feed);
     return true;
+}
+
+bool pass_read_routes(const Model *model, const Pass *pass, int32_t *routes, int64_t tokens, Error *err) {
+    const RouteShape shape = model->config->routes;
+    const size_t choice_bytes = (size_t)shape.top_k * sizeof *routes;
+    Arena *arena = arena_new();
+    int32_t *by_layer = ARENA_ARRAY(arena, int32_t, tokens * route_width(shape));
+    for (int64_t m = 0; m < shape.layers; m++) {
+        program_download(pass->program, by_layer + m * tokens * shape.top_k, pass->batch->chosen[m],
+                         (size_t)tokens * choice_bytes);
+    }
+    const bool ok = model->device->wait(model->device, err);
+    for (int64_t t = 0; t < tokens; t++) {
+        for (int64_t m = 0; m < shape.layers; m++) {
+            memcpy(routes + (t * shape.layers + m) * shape.top_k, by_layer + (m * tokens + t) * shape.top_k,
+                   choice_bytes);
+        }
+    }
+    arena_free(arena);
+    return ok;
 }
 
 void pass_download_logprobs(const Pass *pass, float *logprobs, int64_t tokens, int64_t stride) {

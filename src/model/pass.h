@@ -72,5 +72,8 @@ typedef struct Feed {
 /* Loads the pass and queues the upload of a batch. program_run then runs it. */
 bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err);
 
+/* Waits for a run, and fills [tokens, route width] with the experts that its first `tokens` took. */
+bool pass_read_routes(const Model *model, const Pass *pass, int32_t *routes, int64_t tokens, Error *err);
+
 /* Queues the download of the first `tokens` log-probabilities of each depth, `stride` apart. */
 void pass_download_logprobs(const Pass *pass, float *logprobs, int64_t tokens, int64_t stride);

@@ -3,6 +3,8 @@
 
 static const Option score[] = {
     {"grads", OPTION_TEXT, NULL, "Write the gradient of the loss to this safetensors file", .placeholder = "FILE"},
+    {"return-routed-experts", OPTION_SWITCH, NULL, "Add to the JSON the experts that each token took in each E layer",
+     .commands = COMMAND_SCORE | COMMAND_GENERATE},
 };
 
 static const Option generate[] = {

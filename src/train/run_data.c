@@ -30,17 +30,20 @@ static bool open_rows(Arena *arena, Options *options, Vocabulary vocabulary, Run
     return dataset_order(data->dataset, PART_TRAIN, data->train_rows, err) && order_validation(options, data, err);
 }
 
-bool run_data_for_model(Arena *arena, Options *options, const Model *model, RunData *data, Error *err) {
+bool run_data_for_model(Arena *arena, Options *options, Model *model, RunData *data, Error *err) {
     if (!model_resolve_seq_length(model, options, err)) return false;
-    return open_rows(arena, options, model_vocabulary(model), data, err);
+    if (!open_rows(arena, options, model_vocabulary(model), data, err)) return false;
+    model->replays_routes = dataset_has_routes(data->dataset);
+    return true;
 }
 
 bool run_data_open(Arena *arena, Options *options, RunData *data, Error *err) {
-    if (options_has(options, "model")) {
-        const Model *model = model_open(arena, options, options_text(options, "model"), HUB_SMALL_FILES, err);
+    const char *pattern = options_text(options, "hybrid-layer-pattern");
+    if (options_has(options, "model") || (pattern && strchr(pattern, 'E'))) {
+        Model *model = model_open(arena, options, options_text(options, "model"), HUB_SMALL_FILES, err);
         return model && run_data_for_model(arena, options, model, data, err);
     }
-    /* The rows do not depend on the layers, so flags that describe them need not be whole. */
+    /* Without routes the rows do not depend on the layers, so flags that describe them need not be whole. */
     Tokenizer *tokenizer;
     if (!tokenizer_choose(arena, options, NULL, options_int(options, "vocab-size"), &tokenizer, err)) return false;
     options_derive_int(options, "seq-length", default_seq_length(options_int(options, "max-position-embeddings")));

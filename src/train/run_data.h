@@ -16,7 +16,7 @@ typedef struct RunData {
 } RunData;
 
 /* Gives the options their defaults that depend on the data. */
-bool run_data_for_model(Arena *arena, Options *options, const Model *model, RunData *data, Error *err);
+bool run_data_for_model(Arena *arena, Options *options, Model *model, RunData *data, Error *err);
 
 /* The same, reading the model's configuration and tokenizer if the options name one. */
 bool run_data_open(Arena *arena, Options *options, RunData *data, Error *err);

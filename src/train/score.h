@@ -9,8 +9,13 @@ typedef struct ScoreSummary {
     double grad_norm;
 } ScoreSummary;
 
-/* Is given the log-probabilities of a record's tokens from the second on. */
-typedef void (*ScoreObserver)(const float *logprobs, int64_t count, void *context);
+typedef struct ScoredRecord {
+    int64_t tokens;
+    const float *logprobs; /* of its tokens from the second on */
+    const int32_t *routes; /* with --return-routed-experts: [tokens, route width] */
+} ScoredRecord;
+
+typedef void (*ScoreObserver)(const ScoredRecord *record, void *context);
 
 /* With `gradient`, the model must have gradients, all zero; they become those of the main loss. A record longer
  * than

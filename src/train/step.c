@@ -29,7 +29,10 @@ Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t
         .rows = ARENA_ARRAY(model->arena, Row *, capacity),
         .logprobs = ARENA_ARRAY(model->arena, float, (model->config->mtp.depths + 1) * capacity * seq_length),
     };
-    for (int64_t r = 0; r < capacity; r++) stepper->rows[r] = row_new(model->arena, (int32_t)seq_length);
+    for (int64_t r = 0; r < capacity; r++) {
+        stepper->rows[r] = row_new(model->arena, (int32_t)seq_length);
+        if (model->replays_routes) row_keep_routes(model->arena, stepper->rows[r], route_width(model->config->routes));
+    }
     return stepper;
 }
 

@@ -186,7 +186,8 @@ static void the_cache_is_reused_mended_and_never_stale(void **state) {
 static void a_store_of_version_1_is_read(void **state) {
     DataFixture *f = *state;
     const char *names[] = {"a.jsonl"}; /* it held {"text":"xy"} and {"prompt":"a","completion":"b"} */
-    const Corpus *corpus = store_open(f->arena, contents(f, "tests/data/store_v1.tokens"), (StringList){names, 1}, 256);
+    const Corpus *corpus = store_open(f->arena, contents(f, "tests/data/store_v1.tokens"), (StringList){names, 1},
+                                      (Vocabulary){.size = 256});
     assert_non_null(corpus);
     assert_int_equal(corpus->documents, 2);
     int32_t ids[3];
@@ -195,6 +196,23 @@ static void a_store_of_version_1_is_read(void **state) {
     assert_memory_equal(ids, ((int32_t[]){'a', 'b', 0}), sizeof ids);
     assert_memory_equal(mask, ((uint8_t[]){0, 1, 1}), sizeof mask);
     assert_string_equal(corpus->place(corpus, f->arena, 1), "a.jsonl:2");
+}
+
+static void a_store_of_version_2_is_read(void **state) {
+    DataFixture *f = *state;
+    /* It held {"input_ids":[7]} and {"input_ids":[1,2],"routed_experts":[[[3,0]]]}. */
+    const char *names[] = {"a.jsonl"};
+    const Bytes bytes = contents(f, "tests/data/store_v2.tokens");
+    Vocabulary vocabulary = {.size = 256, .routes = {.layers = 1, .top_k = 2, .experts = 4}};
+    const Corpus *corpus = store_open(f->arena, bytes, (StringList){names, 1}, vocabulary);
+    assert_non_null(corpus);
+    int32_t ids[2], routes[4];
+    assert_ok(corpus->read(corpus, 1, 0, &(Record){2, ids, .routes = routes}, &f->err), &f->err);
+    assert_memory_equal(routes, ((int32_t[]){3, 0, -1, -1}), sizeof routes);
+    assert_ok(corpus->read(corpus, 0, 0, &(Record){1, ids, .routes = routes}, &f->err), &f->err);
+    assert_memory_equal(routes, ((int32_t[]){-1, -1}), 2 * sizeof *routes);
+    vocabulary.routes.layers = 2;
+    assert_null(store_open(f->arena, bytes, (StringList){names, 1}, vocabulary));
 }
 
 int main(void) {
@@ -208,6 +226,7 @@ int main(void) {
         DATA_TEST(the_fingerprint_follows_tokens_and_masks_but_not_names),
         DATA_TEST(the_cache_is_reused_mended_and_never_stale),
         DATA_TEST(a_store_of_version_1_is_read),
+        DATA_TEST(a_store_of_version_2_is_read),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
