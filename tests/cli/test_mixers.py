@@ -220,7 +220,7 @@ def test_fp32_parameters_keep_every_bit(braid, device, tmp_path, precision, name
 def assert_uniform(values, low, high):
     """Inside the range, and with a Kolmogorov-Smirnov distance that chance passes once in 10^5 times."""
     shares = (np.sort(values.ravel()) - low) / (high - low)
-    assert -1e-5 <= shares[0]
+    assert shares[0] >= -1e-5
     assert shares[-1] <= 1 + 1e-5
     assert np.abs(shares - (np.arange(len(shares)) + 0.5) / len(shares)).max() <= 2.5 / np.sqrt(len(shares))
 
