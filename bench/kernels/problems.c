@@ -2,8 +2,7 @@
 
 #include <math.h>
 
-/* The backward pass of a product is two more of the same size. */
-static void count_flops(Timing *t, double forward) {
+void count_flops(Timing *t, double forward) {
     t->cost[FORWARD].flops = forward;
     t->cost[BACKWARD].flops = 2 * forward;
 }

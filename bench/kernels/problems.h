@@ -7,6 +7,7 @@ typedef enum Batch {
     BATCH_EVEN,   /* 8 documents of 4096 */
     BATCH_RAGGED, /* the same 32768 tokens as 34 documents of 66 to 3567 */
     BATCH_LONG,   /* and as one */
+    BATCH_HALF,   /* 4 documents of 4096 */
     BATCH_SLICE,  /* 4096 tokens, as many as have their logits at one time */
     BATCH_SMALL,  /* 8 documents of 512, which is what a host is given */
 } Batch;
@@ -20,6 +21,8 @@ typedef struct Problem {
     int64_t width, out_width;
     int heads, key_heads, key_dim, value_dim;
     Mixer mixer;
+    int experts, top_k;
+    bool gated;
     struct {
         const char *name;
         double forward_ms, both_ms;
@@ -31,6 +34,9 @@ extern const size_t problem_count;
 
 /* Sets the tokens and borders of `t`. */
 void use_batch(Timing *t, Batch batch);
+
+/* The backward pass of a product is two more of the same size. */
+void count_flops(Timing *t, double forward);
 
 void time_scan(Timing *t, const Problem *p);
 void time_gates(Timing *t, const Problem *p);
@@ -44,5 +50,7 @@ void time_swiglu(Timing *t, const Problem *p);
 void time_sum(Timing *t, const Problem *p);
 void time_embed(Timing *t, const Problem *p);
 void time_loss(Timing *t, const Problem *p);
+void time_router(Timing *t, const Problem *p);
+void time_experts(Timing *t, const Problem *p);
 void time_sum_squares(Timing *t, const Problem *p);
 void time_adamw(Timing *t, const Problem *p);

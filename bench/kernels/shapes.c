@@ -40,6 +40,16 @@ const Problem problems[] = {
     {"attention/8on2x256/even", time_attention, BATCH_EVEN, GQA_QWEN},
     {"attention/8on2x256/ragged", time_attention, BATCH_RAGGED, GQA_QWEN},
 
+    /* Qwen3-Next, Ling Tiny and Nemotron Nano. The peer writes 16-bit gradients of the weights; we add to fp32 ones. */
+    {"experts/10of512/2048x512", time_experts, BATCH_HALF, 2048, 512, .experts = 512, .top_k = 10, .gated = true,
+     .peer = {"grouped_mm", 3.48, 10.07}},
+    {"experts/8of128/1536x512", time_experts, BATCH_HALF, 1536, 512, .experts = 128, .top_k = 8, .gated = true,
+     .peer = {"grouped_mm", 1.69, 4.78}},
+    {"experts/6of128/2688x1856", time_experts, BATCH_HALF, 2688, 1856, .experts = 128, .top_k = 6,
+     .peer = {"grouped_mm", 4.22, 12.53}},
+    {"router/10of512", time_router, BATCH_HALF, .experts = 512, .top_k = 10},
+    {"router/8of128", time_router, BATCH_HALF, .experts = 128, .top_k = 8},
+
     /* The rest of Qwen3.5-0.8B. */
     {"linear/gdn-in/1024x8224", time_linear, BATCH_EVEN, 1024, 8224},
     {"linear/attention-in/1024x5120", time_linear, BATCH_EVEN, 1024, 5120},
@@ -77,6 +87,8 @@ const Problem problems[] = {
     {"rope/6x64/small", time_rope, BATCH_SMALL, SMALL_HEADS},
     {"swiglu/1280/small", time_swiglu, BATCH_SMALL, 1280},
     {"sum/384/small", time_sum, BATCH_SMALL, 384},
+    {"experts/4of32/384x192/small", time_experts, BATCH_SMALL, 384, 192, .experts = 32, .top_k = 4, .gated = true},
+    {"router/4of32/small", time_router, BATCH_SMALL, .experts = 32, .top_k = 4},
     {"sum-squares/2560x8000/small", time_sum_squares, BATCH_SMALL, 2560, 8000},
     {"adamw/2560x8000/small", time_adamw, BATCH_SMALL, 2560, 8000},
 };
@@ -95,7 +107,7 @@ void use_batch(Timing *t, Batch batch) {
     } sizes[] = {
         [BATCH_EVEN] = {8, 4096},  [BATCH_RAGGED] = {COUNT(ragged_lengths), 4096},
         [BATCH_LONG] = {1, 32768}, [BATCH_SLICE] = {1, 4096},
-        [BATCH_SMALL] = {8, 512},
+        [BATCH_SMALL] = {8, 512},  [BATCH_HALF] = {4, 4096},
     };
     const int32_t documents = sizes[batch].documents;
     int32_t starts[COUNT(ragged_lengths) + 1] = {0};

@@ -5,32 +5,18 @@
 
 namespace {
 
-/* Comparisons, because fminf would hide a NaN. `op.clamp` is infinite here if there is none. */
-__device__ __forceinline__ float clamp_gate(const Activate &op, float x) {
-    return x > op.clamp ? op.clamp : x;
-}
-
-__device__ __forceinline__ Floats clamp_up(const Activate &op, const Floats &up) {
-    return make_floats([&](int i) { return fabsf(up[i]) > op.clamp ? copysignf(op.clamp, up[i]) : up[i]; });
-}
-
-__device__ __forceinline__ Floats up_gradient(const Activate &op, const Floats &up, const Floats &unclamped) {
-    return make_floats([&](int i) { return fabsf(up[i]) > op.clamp ? 0.0F : unclamped[i]; });
-}
-
 template <typename T, bool BACKWARD>
 __global__ void __launch_bounds__(WALK_THREADS) columns_kernel(Activate op) {
     for (Place at = first_place(op.x.cols); at.row < op.x.rows; at.row += row_step()) {
         const Pack<T> x_pack = load_pack<T>(op.x, at), up_pack = load_pack<T>(op.up, at);
         const Pack<T> dy_pack = BACKWARD ? load_pack<T>(op.dy, at) : Pack<T>{};
-        const Floats x = unpack(x_pack), up = unpack(up_pack), dy = unpack(dy_pack);
-        const ActivatedPack f = activate_pack<T>(op.function, make_floats([&](int i) { return clamp_gate(op, x[i]); }));
+        const GatedPack f =
+            gated_pack<T>(op.function, op.clamp, unpack(x_pack), op.up.data, unpack(up_pack), unpack(dy_pack));
         if constexpr (BACKWARD) {
-            const Floats dx = (op.up.data ? dy * clamp_up(op, up) : dy) * f.slope;
-            store_floats<T>(op.dx, at, make_floats([&](int i) { return x[i] > op.clamp ? 0.0F : dx[i]; }));
-            if (op.up.data) store_floats<T>(op.d_up, at, up_gradient(op, up, dy * f.value));
+            store_floats<T>(op.dx, at, f.dx);
+            if (op.up.data) store_floats<T>(op.d_up, at, f.d_up);
         } else {
-            store_floats<T>(op.y, at, op.up.data ? f.value * clamp_up(op, up) : f.value);
+            store_floats<T>(op.y, at, f.y);
         }
     }
 }
@@ -46,10 +32,10 @@ __global__ void __launch_bounds__(WALK_THREADS) heads_kernel(Activate op, int64_
     for (int64_t offset = threadIdx.x * PACK; exists && offset < head_width; offset += blockDim.x * PACK) {
         const Place at = {row, head * head_width + offset, pack_count(offset, head_width)};
         const Pack<T> up_pack = load_pack<T>(op.up, at), dy_pack = BACKWARD ? load_pack<T>(op.dy, at) : Pack<T>{};
-        const float gate = activation<T>(op.function, clamp_gate(op, x)).value;
-        const Floats up = unpack(up_pack), dy = unpack(dy_pack), clamped = clamp_up(op, up);
+        const float gate = activation<T>(op.function, clamp_gate(op.clamp, x)).value;
+        const Floats up = unpack(up_pack), dy = unpack(dy_pack), clamped = clamp_up(op.clamp, up);
         if constexpr (BACKWARD) {
-            store_floats<T>(op.d_up, at, up_gradient(op, up, dy * gate));
+            store_floats<T>(op.d_up, at, up_gradient(op.clamp, up, dy * gate));
             d_gate += total(dy * clamped);
         } else {
             store_floats<T>(op.y, at, clamped * gate);
@@ -63,7 +49,7 @@ __global__ void __launch_bounds__(WALK_THREADS) heads_kernel(Activate op, int64_
 
 template <bool BACKWARD>
 void activate(Launch *launch, Activate op) {
-    if (op.clamp <= 0.0F) op.clamp = INFINITY;
+    op.clamp = clamp_or_infinity(op.clamp);
     dispatch_dtype(op.x.dtype, [&](auto element) {
         using T = decltype(element);
         if (op.up.data && op.up.cols != op.x.cols) {

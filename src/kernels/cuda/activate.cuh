@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/functions.cuh"
+#include "kernels/cuda/walk.cuh"
 
 struct ActivatedPack {
     Floats value, slope;
@@ -33,4 +34,36 @@ __device__ __forceinline__ ActivatedPack activate_pack(Activation function, cons
     case ACT_SQUARED_RELU: return activate_each<T>(ACT_SQUARED_RELU, x);
     default: return gate_pack<T>(function, x);
     }
+}
+
+/* The functions below take a clamp in this form. */
+inline float clamp_or_infinity(float clamp) {
+    return clamp > 0.0F ? clamp : INFINITY;
+}
+
+/* Comparisons, because fminf would hide a NaN. */
+__device__ __forceinline__ float clamp_gate(float clamp, float x) {
+    return x > clamp ? clamp : x;
+}
+
+__device__ __forceinline__ Floats clamp_up(float clamp, const Floats &up) {
+    return make_floats([&](int i) { return fabsf(up[i]) > clamp ? copysignf(clamp, up[i]) : up[i]; });
+}
+
+__device__ __forceinline__ Floats up_gradient(float clamp, const Floats &up, const Floats &unclamped) {
+    return make_floats([&](int i) { return fabsf(up[i]) > clamp ? 0.0F : unclamped[i]; });
+}
+
+/* All of Activate for one pack. The compiler drops what is not read. */
+struct GatedPack {
+    Floats y, dx, d_up;
+};
+
+template <typename T>
+__device__ __forceinline__ GatedPack gated_pack(Activation function, float clamp, const Floats &x, bool has_up,
+                                                const Floats &up, const Floats &dy) {
+    const ActivatedPack f = activate_pack<T>(function, make_floats([&](int i) { return clamp_gate(clamp, x[i]); }));
+    const Floats dx = (has_up ? dy * clamp_up(clamp, up) : dy) * f.slope;
+    return {has_up ? f.value * clamp_up(clamp, up) : f.value,
+            make_floats([&](int i) { return x[i] > clamp ? 0.0F : dx[i]; }), up_gradient(clamp, up, dy * f.value)};
 }

@@ -116,6 +116,11 @@ __device__ __forceinline__ void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
+/* Asks for the 128-byte line at this address to be brought into the L2 cache. */
+__device__ __forceinline__ void prefetch_line(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
+}
+
 /* Barrier `id` (1 to 15; __syncthreads has 0) opens when `threads`, a multiple of 32, have synced or arrived. */
 __device__ __forceinline__ void barrier_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");

@@ -44,3 +44,13 @@ __device__ __forceinline__ Value block_sum(Value x) {
 __device__ __forceinline__ float block_max(float x) {
     return warp_max(gather_warps(warp_max(x), -INFINITY));
 }
+
+/* The sum over this lane and those below it. */
+__device__ __forceinline__ int warp_running_sum(int x) {
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const int below = __shfl_up_sync(ALL_LANES, x, distance);
+        if ((int)(threadIdx.x % WARP) >= distance) x += below;
+    }
+    return x;
+}

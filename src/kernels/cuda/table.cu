@@ -36,6 +36,15 @@ static Kernels filled_table() {
     table.cache_store = cuda_cache_store;
     table.cache_attention = cuda_cache_attention;
 
+    /* Mixtures of experts */
+    table.route = cuda_route;
+    table.route_backward = cuda_route_backward;
+    table.router_tally = cuda_router_tally;
+    table.balance = cuda_balance;
+    table.sort_pairs = cuda_sort_pairs;
+    table.experts = cuda_experts;
+    table.experts_backward = cuda_experts_backward;
+
     /* Updates */
     table.sum_squares = cuda_sum_squares;
     table.adamw = cuda_adamw;

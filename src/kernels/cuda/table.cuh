@@ -37,6 +37,14 @@ void cuda_attention_backward(Launch *launch, const Attention *op);
 void cuda_cache_store(Launch *launch, const Attention *op);
 void cuda_cache_attention(Launch *launch, const Attention *op);
 
+void cuda_route(Launch *launch, const Route *op);
+void cuda_route_backward(Launch *launch, const Route *op);
+void cuda_router_tally(Launch *launch, const RouterTally *op);
+void cuda_balance(Launch *launch, const Balance *op);
+void cuda_sort_pairs(Launch *launch, const SortPairs *op);
+void cuda_experts(Launch *launch, const Experts *op);
+void cuda_experts_backward(Launch *launch, const Experts *op);
+
 void cuda_sum_squares(Launch *launch, const SumSquares *op);
 void cuda_adamw(Launch *launch, const AdamW *op);
 void cuda_cast_weights(Launch *launch, const CastWeights *op);

@@ -6,7 +6,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/reduce.cuh"
 
-constexpr int WALK_THREADS = 256;
+constexpr int WALK_THREADS = 256, MOST_GRID_ROWS = 65535;
 
 /* A pack of a matrix, of which `count` elements exist. */
 struct Place {
@@ -83,7 +83,7 @@ struct Walk {
 /* A thread for every pack, as far as a grid can have them. */
 inline Walk walk_once(int64_t rows, int64_t columns) {
     const dim3 block(lanes_for(columns), WALK_THREADS / lanes_for(columns));
-    return {dim3(ceil_div(columns, block.x * PACK), min_i64(ceil_div(rows, block.y), 65535)), block};
+    return {dim3(ceil_div(columns, block.x * PACK), min_i64(ceil_div(rows, block.y), MOST_GRID_ROWS)), block};
 }
 
 /* One wave of blocks, for kernels that leave partial sums: one row of them for each of grid.y. */

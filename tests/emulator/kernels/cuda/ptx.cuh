@@ -65,6 +65,8 @@ void cp_async_wait() {
     emulator::wait_for_copies(PENDING);
 }
 
+inline void prefetch_line(const void *) {}
+
 inline void barrier_sync(int id, int threads) {
     emulator::barrier(id, threads, true);
 }

@@ -1,0 +1,253 @@
+/* The portable main loops of a grouped product, and its kernel. 16-bit operands go through mma.sync: each of four warps
+ * has 64 x 64 sums, and cp.async keeps two further steps of the operands on their way. Two blocks share a
+ * multiprocessor, so that one's start and epilogue hide behind the other's products. */
+#pragma once
+
+#include "kernels/cuda/grouped.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/tile.cuh"
+
+constexpr int STEP = 64, STAGES = 3, BLOCK = 16, WARP_BLOCKS = 4;
+constexpr int OPERAND_BYTES = 2 * TILE_ROWS * STEP, STAGE_BYTES = 2 * OPERAND_BYTES;
+static_assert(TILE_ROWS == TILE_COLUMNS && TILE_ROWS == 2 * WARP_BLOCKS * BLOCK);
+
+/* The sums run along the columns of an operand's window, or down its rows. */
+template <Form FORM>
+constexpr bool SUMS_DOWN_A = FORM == Form::WEIGHT_GRADIENT;
+template <Form FORM>
+constexpr bool SUMS_DOWN_B = FORM != Form::FORWARD;
+
+/* A thread's share in copying one operand to shared memory, a step at a time: one pack of each of a few rows. */
+template <typename T, bool SUMS_DOWN>
+struct Feeder {
+    static constexpr int COLUMNS = SUMS_DOWN ? TILE_COLUMNS : STEP, ROWS = SUMS_DOWN ? STEP : TILE_ROWS;
+    static constexpr int ACROSS = COLUMNS / PACK, PASS = GROUPED_THREADS / ACROSS, COPIES = ROWS / PASS;
+    using Stage = Tile<T, COLUMNS>;
+
+    Window<T> window;
+    int row, column;              /* in the stage */
+    uint32_t source_rows[COPIES]; /* looked up a step before they are needed */
+
+    __device__ __forceinline__ explicit Feeder(const Window<T> &source)
+        : window(source), row(threadIdx.x / ACROSS), column(threadIdx.x % ACROSS * PACK) {
+        look_up(0);
+    }
+
+    /* Rows beyond the window repeat its last. */
+    __device__ __forceinline__ void look_up(int first) {
+#pragma unroll
+        for (int i = 0; i < COPIES; i++)
+            source_rows[i] = window.source_row(min(first + row + i * PASS, window.rows - 1));
+    }
+
+    /* For whole, aligned packs. Steps come in order, and have zeros beyond the length of the sums. */
+    __device__ __forceinline__ void start_copy(Stage stage, int depth) {
+        const int source_column = SUMS_DOWN ? column : depth + column;
+        const char *source = reinterpret_cast<const char *>(window.data + source_column);
+        const uint32_t row_bytes = (uint32_t)window.stride * sizeof(T);
+        const int rows_left = source_column >= window.columns ? 0 : SUMS_DOWN ? window.rows - depth - row : ROWS;
+#pragma unroll
+        for (int i = 0; i < COPIES; i++) {
+            cp_async_16(stage.from(i * PASS).at(row, column), source + (uint64_t)source_rows[i] * row_bytes,
+                        i * PASS < rows_left);
+        }
+        if constexpr (SUMS_DOWN) look_up(depth + STEP);
+    }
+
+    /* For any size and alignment. */
+    __device__ __forceinline__ void copy(Stage stage, int depth) const {
+#pragma unroll 1
+        for (int r = row; r < ROWS; r += PASS) {
+            const Pack<T> pack = SUMS_DOWN ? window.pack_at(depth + r, column) : window.pack_at(r, depth + column);
+            store_aligned_pack(stage.at(r, column), pack);
+        }
+    }
+};
+
+/* A warp's quarter of the tile. */
+template <typename T, Form FORM>
+struct WarpProduct {
+    using FeederA = Feeder<T, SUMS_DOWN_A<FORM>>;
+    using FeederB = Feeder<T, SUMS_DOWN_B<FORM>>;
+    struct Fragments {
+        Fragment a[WARP_BLOCKS], b[WARP_BLOCKS];
+    };
+
+    int row = threadIdx.x / WARP / 2 * WARP_BLOCKS * BLOCK, column = threadIdx.x / WARP % 2 * WARP_BLOCKS * BLOCK;
+    Sums sums[WARP_BLOCKS][WARP_BLOCKS] = {};
+
+    static __device__ __forceinline__ typename FeederA::Stage a_of(int stage) {
+        return {dynamic_shared() + stage * STAGE_BYTES};
+    }
+    static __device__ __forceinline__ typename FeederB::Stage b_of(int stage) {
+        return {dynamic_shared() + stage * STAGE_BYTES + OPERAND_BYTES};
+    }
+
+    /* The warp's corner is a whole number of panels, so it moves the tile's start and leaves constant blocks. */
+    __device__ __forceinline__ Fragments load(int stage, int k) const {
+        auto a = a_of(stage);
+        auto b = b_of(stage);
+        a.data += SUMS_DOWN_A<FORM> ? a.offset(0, row) : a.offset(row, 0);
+        b.data += SUMS_DOWN_B<FORM> ? b.offset(0, column) : b.offset(column, 0);
+        Fragments f;
+#pragma unroll
+        for (int i = 0; i < WARP_BLOCKS; i++) {
+            f.a[i] = SUMS_DOWN_A<FORM> ? load_a_transposed(a, i * BLOCK, k) : load_a(a, i * BLOCK, k);
+            f.b[i] = SUMS_DOWN_B<FORM> ? load_b_transposed(b, i * BLOCK, k) : load_b(b, i * BLOCK, k);
+        }
+        return f;
+    }
+
+    __device__ __forceinline__ void multiply(const Fragments &f) {
+#pragma unroll
+        for (int i = 0; i < WARP_BLOCKS; i++) {
+#pragma unroll
+            for (int j = 0; j < WARP_BLOCKS; j++) multiply_add<T>(sums[i][j], f.a[i], f.b[j]);
+        }
+    }
+
+    /* Each 16 of depth are loaded while those before are multiplied, across steps too. */
+    __device__ __forceinline__ void sum_pipelined(FeederA &a, FeederB &b, int length) {
+#pragma unroll
+        for (int stage = 0; stage < STAGES - 1; stage++) {
+            a.start_copy(a_of(stage), stage * STEP);
+            b.start_copy(b_of(stage), stage * STEP);
+            cp_async_commit();
+        }
+        cp_async_wait<STAGES - 2>();
+        __syncthreads();
+        Fragments next = load(0, 0);
+        int read = 0, written = STAGES - 1;
+#pragma unroll 1
+        for (int ahead = (STAGES - 1) * STEP; ahead < length + (STAGES - 1) * STEP; ahead += STEP) {
+#pragma unroll
+            for (int k = 0; k < STEP; k += BLOCK) {
+                const Fragments current = next;
+                if (k + BLOCK == STEP) {
+                    cp_async_commit();
+                    cp_async_wait<STAGES - 2>();
+                    __syncthreads();
+                    written = read;
+                    read = read + 1 == STAGES ? 0 : read + 1;
+                }
+                next = load(read, (k + BLOCK) % STEP);
+                if (k == 0) a.start_copy(a_of(written), ahead);
+                if (k == BLOCK) b.start_copy(b_of(written), ahead);
+                multiply(current);
+            }
+        }
+        cp_async_wait<0>();
+    }
+
+    __device__ __forceinline__ void sum_unaligned(const FeederA &a, const FeederB &b, int length) {
+#pragma unroll 1
+        for (int depth = 0; depth < length; depth += STEP) {
+            __syncthreads();
+            a.copy(a_of(0), depth);
+            b.copy(b_of(0), depth);
+            __syncthreads();
+#pragma unroll 1
+            for (int k = 0; k < STEP; k += BLOCK) multiply(load(0, k));
+        }
+    }
+
+    template <typename S>
+    __device__ __forceinline__ void stage(Staged<S> staged) const {
+#pragma unroll
+        for (int block = 0; block < WARP_BLOCKS * WARP_BLOCKS; block++) {
+            const int i = block / WARP_BLOCKS, j = block % WARP_BLOCKS;
+#pragma unroll
+            for (int v = 0; v < Sums::VALUES; v += 2) {
+                S *pair = staged.at(row + i * BLOCK + sum_row(v), column + j * BLOCK + sum_column(v));
+                if constexpr (IS_FLOAT<S>) {
+                    *reinterpret_cast<float2 *>(pair) = make_float2(sums[i][j][v], sums[i][j][v + 1]);
+                } else {
+                    *reinterpret_cast<uint32_t *>(pair) = pack_pair<S>(sums[i][j][v], sums[i][j][v + 1]);
+                }
+            }
+        }
+    }
+};
+
+template <Form FORM, typename T, typename S>
+__device__ __forceinline__ void sum_on_tensor_cores(const Job<T> &job, bool aligned, Staged<S> staged) {
+    using Product = WarpProduct<T, FORM>;
+    typename Product::FeederA a(job.a);
+    typename Product::FeederB b(job.b);
+    Product product;
+    if (aligned) {
+        product.sum_pipelined(a, b, job.depth);
+    } else {
+        product.sum_unaligned(a, b, job.depth);
+    }
+    __syncthreads(); /* the staged tile takes the operands' room */
+    product.stage(staged);
+}
+
+constexpr int PLAIN_STEP = 16;
+
+/* Fills slab[k][i], where k counts the depth from `depth` on. */
+template <bool SUMS_DOWN>
+__device__ __forceinline__ void load_slab(float (*slab)[TILE_ROWS], const Window<float> &window, int depth) {
+    const int i = threadIdx.x;
+#pragma unroll 4
+    for (int k = 0; k < PLAIN_STEP; k++) {
+        const int row = SUMS_DOWN ? depth + k : i, column = SUMS_DOWN ? i : depth + k;
+        const bool exists = row < window.rows && column < window.columns;
+        slab[k][i] = exists ? window.data[window.source_row(row) * window.stride + column] : 0.0F;
+    }
+}
+
+/* In fp32, a thread has one pack of each of 16 rows. */
+template <Form FORM>
+__device__ __forceinline__ void sum_plainly(const Job<float> &job, Staged<float> staged) {
+    constexpr int ACROSS = TILE_COLUMNS / PACK, ROWS = TILE_ROWS * ACROSS / GROUPED_THREADS;
+    static_assert(GROUPED_THREADS == TILE_ROWS);
+    float(*a)[TILE_ROWS] = dynamic_shared<float[TILE_ROWS]>(), (*b)[TILE_ROWS] = a + PLAIN_STEP;
+    const int row = threadIdx.x / ACROSS * ROWS, column = threadIdx.x % ACROSS * PACK;
+    Floats sums[ROWS] = {};
+    for (int depth = 0; depth < job.depth; depth += PLAIN_STEP) {
+        load_slab<SUMS_DOWN_A<FORM>>(a, job.a, depth);
+        load_slab<SUMS_DOWN_B<FORM>>(b, job.b, depth);
+        __syncthreads();
+#pragma unroll 1
+        for (int k = 0; k < PLAIN_STEP && row < job.tile.rows && column < job.tile.columns; k++) {
+            const Floats across = unpack(load_aligned_pack(&b[k][column]));
+#pragma unroll
+            for (int i = 0; i < ROWS * PACK; i++) sums[i / PACK][i % PACK] += a[k][row + i / PACK] * across[i % PACK];
+        }
+        __syncthreads();
+    }
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) store_aligned_pack(staged.at(row + i, column), to_pack<float>(sums[i]));
+}
+
+template <typename T, Form FORM, typename Epilogue>
+__global__ void __launch_bounds__(GROUPED_THREADS, 2)
+    grouped_kernel(GroupedProduct p, bool aligned, Epilogue epilogue) {
+    const Job<T> job = find_job<T, FORM>(p, blockIdx.x);
+    if (job.depth == 0) return;
+    epilogue.prefetch(job.tile);
+    const Staged<typename Epilogue::Sum> staged = {dynamic_shared<typename Epilogue::Sum>()};
+    if constexpr (IS_FLOAT<T>) {
+        sum_plainly<FORM>(job, staged);
+    } else {
+        sum_on_tensor_cores<FORM>(job, aligned, staged);
+    }
+    __syncthreads();
+    epilogue.finish(job.tile, staged);
+}
+
+/* Whether a Feeder can copy from it asynchronously. */
+inline bool has_whole_packs(const Matrix &m) {
+    return rows_aligned(m) && m.cols % PACK == 0 && m.stride <= INT32_MAX;
+}
+
+template <typename T, Form FORM, typename Epilogue>
+void grouped_product(Launch *launch, const GroupedProduct &p, const Epilogue &epilogue) {
+    static_assert(Staged<float>::BYTES <= STAGES * STAGE_BYTES);
+    const size_t shared_bytes = IS_FLOAT<T> ? Staged<float>::BYTES : STAGES * STAGE_BYTES;
+    const bool aligned = has_whole_packs(p.a.matrix) && has_whole_packs(p.b.matrix);
+    launch_kernel(launch, grouped_kernel<T, FORM, Epilogue>, job_count<FORM>(p), GROUPED_THREADS, shared_bytes, p,
+                  aligned, epilogue);
+}
