@@ -13,11 +13,13 @@
 
 #include "kernels/device.h"
 #include "kernels/operands/attention.h"
+#include "kernels/operands/compressed.h"
 #include "kernels/operands/dense.h"
 #include "kernels/operands/experts.h"
 #include "kernels/operands/norm.h"
 #include "kernels/operands/optimiser.h"
 #include "kernels/operands/scan.h"
+#include "kernels/operands/streams.h"
 
 struct Kernels {
     void (*matmul)(Launch *, const Matmul *);
@@ -34,6 +36,17 @@ struct Kernels {
     void (*norm_backward)(Launch *, const Norm *);
     void (*gated_norm)(Launch *, const GatedNorm *);
     void (*gated_norm_backward)(Launch *, const GatedNorm *);
+
+    void (*stream_weights)(Launch *, const StreamWeights *);
+    void (*stream_weights_backward)(Launch *, const StreamWeights *);
+    void (*mix_streams)(Launch *, const MixStreams *);
+    void (*mix_streams_backward)(Launch *, const MixStreams *);
+    void (*series_store)(Launch *, const SeriesStore *);
+    void (*compress)(Launch *, const Compress *);
+    void (*compress_backward)(Launch *, const Compress *);
+    void (*select_entries)(Launch *, const SelectEntries *);
+    void (*sparse_attention)(Launch *, const SparseAttention *);
+    void (*sparse_attention_backward)(Launch *, const SparseAttention *);
 
     void (*short_conv)(Launch *, const ShortConv *);
     void (*short_conv_backward)(Launch *, const ShortConv *);

@@ -17,6 +17,18 @@ static Kernels filled_table() {
     table.gated_norm = cuda_gated_norm;
     table.gated_norm_backward = cuda_gated_norm_backward;
 
+    /* Hyper-connections and compressed attention */
+    table.stream_weights = cuda_stream_weights;
+    table.stream_weights_backward = cuda_stream_weights_backward;
+    table.mix_streams = cuda_mix_streams;
+    table.mix_streams_backward = cuda_mix_streams_backward;
+    table.series_store = cuda_series_store;
+    table.compress = cuda_compress;
+    table.compress_backward = cuda_compress_backward;
+    table.select_entries = cuda_select_entries;
+    table.sparse_attention = cuda_sparse_attention;
+    table.sparse_attention_backward = cuda_sparse_attention_backward;
+
     /* Recurrent mixers */
     table.short_conv = cuda_short_conv;
     table.short_conv_backward = cuda_short_conv_backward;

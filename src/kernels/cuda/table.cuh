@@ -20,6 +20,17 @@ void cuda_norm_backward(Launch *launch, const Norm *op);
 void cuda_gated_norm(Launch *launch, const GatedNorm *op);
 void cuda_gated_norm_backward(Launch *launch, const GatedNorm *op);
 
+void cuda_stream_weights(Launch *launch, const StreamWeights *op);
+void cuda_stream_weights_backward(Launch *launch, const StreamWeights *op);
+void cuda_mix_streams(Launch *launch, const MixStreams *op);
+void cuda_mix_streams_backward(Launch *launch, const MixStreams *op);
+void cuda_series_store(Launch *launch, const SeriesStore *op);
+void cuda_compress(Launch *launch, const Compress *op);
+void cuda_compress_backward(Launch *launch, const Compress *op);
+void cuda_select_entries(Launch *launch, const SelectEntries *op);
+void cuda_sparse_attention(Launch *launch, const SparseAttention *op);
+void cuda_sparse_attention_backward(Launch *launch, const SparseAttention *op);
+
 void cuda_short_conv(Launch *launch, const ShortConv *op);
 void cuda_short_conv_backward(Launch *launch, const ShortConv *op);
 void cuda_scan_gates(Launch *launch, const ScanGates *op);
