@@ -5,6 +5,7 @@
 #include "graph/initialise.h"
 #include "layers/layer.h"
 #include "model/pattern.h"
+#include "model/residual.h"
 
 typedef struct Layer {
     const LayerKind *kind;
@@ -23,7 +24,8 @@ typedef struct ModelConfig {
     int64_t vocabulary;
     RouteShape routes;
     int64_t max_positions; /* 0: no limit is stated */
-    bool learned_positions, tied_head, fp32_residual;
+    bool learned_positions, tied_head;
+    ResidualConfig residual;
     float hidden_dropout;
     InitScales init;
     Json *description; /* the options that define it: see layers/settings.h */

@@ -46,35 +46,32 @@ static Tensor *embed_batch(Scope *s, const ModelConfig *config, Tensor *words, c
     return dropout(s, x, config->hidden_dropout, batch);
 }
 
-/* The residual stream is `sum` + `delta`: each layer's addition is left to the norm that follows it. */
-typedef struct Stream {
-    Tensor *sum, *delta;
-} Stream;
-
-static void add_layer(Scope *s, const ModelConfig *config, const Layer *layer, bool keep_input, Stream *stream,
+static void add_layer(Scope *s, const ModelConfig *config, const Layer *layer, bool keep_input, Residual *residual,
                       const Batch *batch) {
     const NormWeights norm = norm_weights(s, layer->kind->norm_prefix, config->shared.hidden, config->shared.norm);
-    Tensor *x = add_norm(scope_part(s, "layernorm"), &stream->sum, stream->delta, &norm);
-    if (keep_input) stream->sum->transient = false;
+    Tensor *x = config->residual.form->read(s, residual, &norm);
+    if (keep_input) residual->streams->transient = false;
     const int64_t first_node = s->graph->nodes.count;
-    stream->delta = dropout(s, layer->kind->forward(s, layer->config, x, batch), config->hidden_dropout, batch);
+    Tensor *delta = dropout(s, layer->kind->forward(s, layer->config, x, batch), config->hidden_dropout, batch);
+    config->residual.form->add(s, residual, delta);
     if (!layer->kind->flops) return;
     for (int64_t i = first_node; i < s->graph->nodes.count; i++) s->graph->nodes.items[i]->flops = (Flops){0};
     x->producer->flops = layer->kind->flops(layer->config);
 }
 
-/* Layers [first, first + count) on a stream that starts as `x`, and then the norm that `s` and `norm_prefix` name. */
+/* Layers [first, first + count) on a residual that starts as `x`, and then the norm that `s` and `norm_prefix` name. */
 static Tensor *run_layers(Scope *s, const ModelConfig *config, const Recompute *recompute, int first, int count,
                           Tensor *x, const char *norm_prefix, const Batch *batch) {
-    Stream stream = {.sum = combine(s, x, NULL, config->fp32_residual ? DTYPE_F32 : x->dtype)};
+    Residual residual = {&config->residual, batch};
+    config->residual.form->start(s, &residual, x);
     for (int i = first; i < first + count; i++) {
         const Layer *layer = &config->layers[i];
         const bool recomputed = i < recompute->layers;
         Scope *place = scope_transient(scope_child(scope_root(s->graph), layer->place.name), recomputed);
-        add_layer(place, config, layer, !recomputed || layer->place.index % recompute->run == 0, &stream, batch);
+        add_layer(place, config, layer, !recomputed || layer->place.index % recompute->run == 0, &residual, batch);
     }
     const NormWeights norm = norm_weights(s, norm_prefix, config->shared.hidden, config->shared.norm);
-    return add_norm(s, &stream.sum, stream.delta, &norm);
+    return config->residual.form->finish(s, &residual, &norm);
 }
 
 Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch) {

@@ -12,7 +12,8 @@ enum { SHAPE = TRAIT_MODEL | TRAIT_SHAPE };
 
 static const Option stack[] = {
     {"hybrid-layer-pattern", OPTION_TEXT, NULL,
-     "The layers, a letter each: M Mamba-2, G Gated DeltaNet, K KDA, * attention, + MLA, - MLP, E experts",
+     "The layers, a letter each: M Mamba-2, G Gated DeltaNet, K KDA, * attention, + MLA, W C H DeepSeek-V4's "
+     "attention, - MLP, E experts",
      .placeholder = "PATTERN", .aliases = "hybrid-override-pattern"},
     {"num-layers", OPTION_INT, NULL, "Without a pattern: this many blocks of attention and an MLP",
      .range = "[1, 4096]"},
@@ -96,6 +97,27 @@ static const Option latent[] = {
      .range = RANGE_POSITIVE},
     {"gated-attention-proj-granularity", OPTION_TEXT, "elementwise",
      "With --attention-output-gate: a gate for each channel, or for each head", .choices = "elementwise headwise"},
+};
+
+static const Option compressed[] = {
+    {"csa-window-size", OPTION_INT, "128", "The latest tokens that a query sees, its own included",
+     .range = RANGE_WIDTH},
+    {"csa-compress-ratio", OPTION_INT, "4", "C: the tokens for each compressed entry", .range = "[1, 4096]"},
+    {"hca-compress-ratio", OPTION_INT, "128", "H: the same", .range = "[1, 4096]"},
+    {"csa-compress-rotary-base", OPTION_NUMBER, "40000", "In place of --rotary-base in C and H", .range = "(1, inf)"},
+    {"dsa-indexer-n-heads", OPTION_INT, NULL, "C: the indexer's heads", .range = RANGE_HEADS},
+    {"dsa-indexer-head-dim", OPTION_INT, NULL, "C: the size of one", .range = RANGE_HEAD_SIZE},
+    {"dsa-indexer-topk", OPTION_INT, NULL, "C: the entries that it picks for each query", .range = RANGE_WIDTH},
+    {"o-groups", OPTION_INT, "8", "Runs of the heads' channels that are projected down apart", .range = RANGE_HEADS},
+    {"o-lora-rank", OPTION_INT, "1024", "The width that each run is projected to", .range = "[1, 65536]"},
+};
+
+static const Option streams[] = {
+    {"enable-hyper-connections", OPTION_SWITCH, NULL, "Several residual streams, which each layer mixes"},
+    {"num-residual-streams", OPTION_INT, "4", "How many", .range = "[1, 32]"},
+    {"mhc-sinkhorn-iterations", OPTION_INT, "20", "Rounds that make the mixing matrix's rows and columns sum to 1",
+     .range = "[1, 256]"},
+    {"mhc-epsilon", OPTION_NUMBER, "1e-6", "Added to the streams' weights, and to those sums", .range = RANGE_POSITIVE},
 };
 
 static const Option positions[] = {
@@ -217,6 +239,8 @@ const OptionTopic model_topics[] = {
     {"Attention", attention, COUNT(attention), COMMANDS_WITH_MODEL, SHAPE},
     {"Sliding windows", windows, COUNT(windows), COMMANDS_WITH_MODEL, SHAPE},
     {"Multi-head latent attention", latent, COUNT(latent), COMMANDS_WITH_MODEL, SHAPE},
+    {"DeepSeek-V4's attention", compressed, COUNT(compressed), COMMANDS_WITH_MODEL, SHAPE},
+    {"Hyper-connections", streams, COUNT(streams), COMMANDS_WITH_MODEL, SHAPE},
     {"Positions", positions, COUNT(positions), COMMANDS_WITH_MODEL, SHAPE},
     {"Gated DeltaNet and KDA", delta, COUNT(delta), COMMANDS_WITH_MODEL, SHAPE},
     {"Mamba-2", mamba, COUNT(mamba), COMMANDS_WITH_MODEL, SHAPE},

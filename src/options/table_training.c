@@ -61,7 +61,7 @@ static const Option memory[] = {
      .choices = "uniform block"},
     {"recompute-num-layers", OPTION_INT, "1", "full: the layers in a run, or the leading layers", .range = "[1, 4096]"},
     {"recompute-modules", OPTION_LIST, "core_attn", "selective: the parts to compute again",
-     .choices = "core_attn layernorm mlp moe moe_act shared_experts mla_up_proj gdn gdn_norm_out"},
+     .choices = "core_attn layernorm mlp moe moe_act shared_experts mla_up_proj mhc gdn gdn_norm_out"},
     {"recompute-activations", OPTION_SWITCH, NULL, "The same as --recompute-granularity selective"},
 };
 

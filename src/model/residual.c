@@ -1,0 +1,94 @@
+#include "model/residual.h"
+
+#include "graph/ops/attention.h"
+#include "graph/ops/combine.h"
+#include "graph/ops/streams.h"
+#include "kernels/sinkhorn.h"
+
+static DType stream_type(const Residual *residual, const Tensor *x) {
+    return residual->config->fp32 ? DTYPE_F32 : x->dtype;
+}
+
+/* One stream. A layer's output is pending until the next norm, which adds it as it reads. */
+
+static void sum_start(Scope *s, Residual *residual, Tensor *x) {
+    residual->streams = combine(s, x, NULL, stream_type(residual, x));
+}
+
+static Tensor *sum_finish(Scope *s, Residual *residual, const NormWeights *norm) {
+    return add_norm(s, &residual->streams, residual->pending, norm);
+}
+
+static Tensor *sum_read(Scope *s, Residual *residual, const NormWeights *norm) {
+    return sum_finish(scope_part(s, "layernorm"), residual, norm);
+}
+
+static void sum_add(Scope *s, Residual *residual, Tensor *delta) {
+    residual->pending = delta;
+}
+
+static const ResidualForm plain_sum = {sum_start, sum_read, sum_add, sum_finish};
+
+/* Hyper-connections. The weights that a layer's read finds are pending until it adds. */
+
+static void hyper_start(Scope *s, Residual *residual, Tensor *x) {
+    residual->streams = start_streams(s, x, residual->config->streams.streams, stream_type(residual, x));
+}
+
+/* Finds `count` weights for each token, and merges the streams by the first of them. */
+static Tensor *weigh_and_merge(Scope *s, Residual *residual, int64_t count, int64_t scales) {
+    const ResidualConfig *c = residual->config;
+    /* The streams in fp32, and their norm, are too large to keep. */
+    Scope *cheap = scope_transient(s, true);
+    const RopeInputs rms = {.head_dim = width(residual->streams), .norm = &(NormWeights){.eps = c->norm_eps}};
+    Tensor *joined = rope(cheap, combine(cheap, residual->streams, NULL, DTYPE_F32), &rms, residual->batch);
+    Tensor *logits = project(s, "mapping_proj", joined, false, .shape = {count}, .fp32 = true);
+    logits->producer->flops = (Flops){0}; /* as Megatron counts */
+    Tensor *scale = param(s, "scale", .shape = {scales}, .init = INIT_ONES, .fp32 = true);
+    Tensor *base = param(s, "base", .shape = {count}, .init = INIT_ZEROS, .fp32 = true);
+    residual->pending = stream_weights(s, &c->streams, logits, scale, base);
+    return merge_streams(s, residual->streams, columns(s, residual->pending, 0, c->streams.streams));
+}
+
+static Tensor *hyper_read(Scope *s, Residual *residual, const NormWeights *norm) {
+    const int64_t c = residual->config->streams.streams;
+    Scope *own = scope_part(scope_child(s, "hyper_connection"), "mhc");
+    Tensor *x = weigh_and_merge(own, residual, (2 + c) * c, STREAM_SCALES);
+    return add_norm(scope_part(s, "layernorm"), &x, NULL, norm);
+}
+
+static void hyper_add(Scope *s, Residual *residual, Tensor *delta) {
+    const int64_t c = residual->config->streams.streams;
+    Tensor *spread = columns(s, residual->pending, c, c), *mix = columns(s, residual->pending, 2 * c, c * c);
+    residual->streams = add_to_streams(s, residual->streams, mix, delta, spread);
+}
+
+static Tensor *hyper_finish(Scope *s, Residual *residual, const NormWeights *norm) {
+    residual->streams->transient = false; /* or the last layer would be repeated just to rebuild them */
+    Tensor *x = weigh_and_merge(scope_child(s, "hyper_head"), residual, residual->config->streams.streams, 1);
+    return add_norm(s, &x, NULL, norm);
+}
+
+static const ResidualForm hyper_connections = {hyper_start, hyper_read, hyper_add, hyper_finish};
+
+ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared, bool has_mtp) {
+    ResidualConfig config = {&plain_sum, setting_switch(settings, "fp32-residual-connection")};
+    if (!options_switch(settings->options, "enable-hyper-connections")) {
+        static const char *const idle[] = {"num-residual-streams", "mhc-sinkhorn-iterations", "mhc-epsilon"};
+        for (size_t i = 0; i < COUNT(idle); i++) {
+            settings_check(settings, !options_given(settings->options, idle[i]),
+                           "--%s needs --enable-hyper-connections.", idle[i]);
+        }
+        return config;
+    }
+    settle_switch(settings, "enable-hyper-connections", true);
+    settings_check(settings, !has_mtp,
+                   "braid does not have multi-token prediction with --enable-hyper-connections.\n"
+                   "Leave out that flag, or the pattern's blocks after /.");
+    config.form = &hyper_connections;
+    config.streams.streams = (int)setting_int(settings, "num-residual-streams", 0);
+    config.streams.iterations = (int)setting_int(settings, "mhc-sinkhorn-iterations", 0);
+    config.streams.eps = (float)setting_number(settings, "mhc-epsilon", 0);
+    config.norm_eps = shared->norm.eps;
+    return config;
+}
