@@ -21,6 +21,13 @@ v-head-dim: 64
 num-experts: 8
 moe-ffn-hidden-size: 256
 moe-aux-loss-coeff: 0.01
+csa-window-size: 64
+hca-compress-ratio: 32
+dsa-indexer-n-heads: 4
+dsa-indexer-head-dim: 32
+dsa-indexer-topk: 32
+o-groups: 2
+o-lora-rank: 128
 
 seq-length: 512
 global-batch-size: 8

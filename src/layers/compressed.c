@@ -50,7 +50,8 @@ static CompressedConfig *configure(Settings *settings, const SharedConfig *share
     CompressedConfig *c = ARENA_NEW(settings->arena, CompressedConfig);
     *c = (CompressedConfig){.ratio = ratio, .pooled_windows = windows, .output_bias = shared->attention_output_bias};
     c->heads = setting_required(settings, "num-attention-heads", "a W, C or H layer");
-    c->query_rank = setting_required(settings, "q-lora-rank", "a W, C or H layer");
+    c->query_rank = setting_int(settings, "q-lora-rank", 0);
+    if (c->query_rank == 0) c->query_rank = ceil_div(shared->hidden, 4); /* not noted, or a + layer would take it too */
     c->head_dim = setting_int(settings, "v-head-dim", 0);
     c->window = setting_int(settings, "csa-window-size", 0);
     c->output_groups = setting_int(settings, "o-groups", 0);

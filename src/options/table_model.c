@@ -84,8 +84,8 @@ static const Option windows[] = {
 
 static const Option latent[] = {
     {"multi-latent-attention", OPTION_SWITCH, NULL, "Without a pattern, the blocks' attention is MLA; + implies it"},
-    {"q-lora-rank", OPTION_INT, NULL, "The width of the queries' latent; by default they have none",
-     .range = RANGE_WIDTH},
+    {"q-lora-rank", OPTION_INT, NULL,
+     "The width of the queries' latent; by default none, or in W C H --hidden-size / 4", .range = RANGE_WIDTH},
     {"kv-lora-rank", OPTION_INT, "32", "The width of the latent of keys and values", .range = RANGE_WIDTH},
     {"qk-head-dim", OPTION_INT, "128", "The channels of a query or key head that do not turn", .range = "[1, 768]"},
     {"qk-pos-emb-head-dim", OPTION_INT, "64", "Those that turn", .range = "[1, 256]"},
