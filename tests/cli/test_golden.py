@@ -11,9 +11,16 @@ from files import (
     read_values,
     whole_norm,
     write_documents,
+    write_lines,
 )
 
 MODELS = sorted(path.name for path in (DATA / "models").iterdir() if path.is_dir())
+
+
+def routes_of(document):
+    """[token][layer][k], from a fixture's {layer: [token][k]}."""
+    by_layer = document.get("experts", {})
+    return [list(token) for token in zip(*(by_layer[layer] for layer in sorted(by_layer, key=int)), strict=True)]
 
 
 class Golden:
@@ -24,7 +31,13 @@ class Golden:
         self.data = write_documents(folder / "batch.jsonl", self.documents)
         self.gradients = read_values(self.path / "grads.safetensors")
         self.logprobs = np.concatenate([document["logprobs"] for document in self.expected["documents"]])
+        self.routes = [routes_of(document) for document in self.expected["documents"]]
+        self.has_experts = any(self.routes)
         self.folder = folder
+
+    def replay_routes(self):
+        pairs = zip(self.documents, self.routes, strict=True)
+        write_lines(self.data, [{"input_ids": ids, "routed_experts": routes} for ids, routes in pairs])
 
     def score(self, braid, *flags):
         grads = self.folder / "grads.safetensors"
@@ -48,10 +61,20 @@ def test_fp32_scores_and_gradients(braid, device, golden):
     assert_gradients_match(gradients, golden.gradients)
 
 
+def test_fp32_chosen_experts(braid, device, golden):
+    flags = ("--model", golden.path, "--data-path", golden.data, "--device", device, "--fp32")
+    *lines, _ = braid.json_lines("score", *flags, "--return-routed-experts")
+    for line, ids, routes in zip(lines, golden.documents, golden.routes, strict=True):
+        assert np.sort(line["routed_experts"]).tolist() == (routes or [[]] * len(ids))
+
+
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16"])
 def test_16_bit_scores_and_gradients(braid, device, golden, precision):
+    """Rounding flips some choices of experts, so those of float64 are replayed."""
+    if golden.has_experts:
+        golden.replay_routes()
     logprobs, summary, gradients = golden.score(braid, "--device", device, precision)
-    oracle = golden.expected["bf16_vs_fp64"]
+    oracle = golden.expected["bf16_replayed_vs_fp64" if golden.has_experts else "bf16_vs_fp64"]
     difference = {name: gradients[name] - values for name, values in golden.gradients.items()}
     assert np.abs(logprobs - golden.logprobs).mean() <= 2 * oracle["logprob_mean_abs"]
     assert np.abs(logprobs - golden.logprobs).max() <= 1.0
@@ -66,7 +89,7 @@ def test_five_adamw_steps(braid, device, golden):
         *("train", "--model", golden.path, "--data-path", golden.data, "--sft", "--device", device, "--fp32"),
         *("--train-iters", 5, "--lr", adamw["lr"], "--lr-decay-style", "constant", "--clip-grad", 0),
         *("--adam-beta1", adamw["betas"][0], "--adam-beta2", adamw["betas"][1], "--adam-eps", adamw["eps"]),
-        *("--weight-decay", adamw["weight_decay"], "--metrics-file", metrics),
+        *("--weight-decay", adamw["weight_decay"], "--moe-router-bias-update-rate", 0, "--metrics-file", metrics),
     )
     steps = read_lines(metrics)
     assert [step["lm_loss"] for step in steps] == pytest.approx(adamw["losses"], abs=3e-4)
