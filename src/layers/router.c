@@ -14,7 +14,7 @@ static void resolve_scores(Settings *settings, Route *rule) {
     const bool softmax = rule->score == SCORE_SOFTMAX;
     const bool pre_softmax = softmax && options_switch(options, "moe-router-pre-softmax");
     rule->normalise = softmax ? !pre_softmax : rule->top_k > 1;
-    if (options_has(options, "moe-router-norm-topk-prob")) {
+    if (options_source(options, "moe-router-norm-topk-prob") > SOURCE_DEFAULT) {
         rule->normalise = options_switch(options, "moe-router-norm-topk-prob");
         settings_check(settings, !pre_softmax || !rule->normalise,
                        "--moe-router-pre-softmax contradicts the model's --moe-router-norm-topk-prob.\nKeep one.");
