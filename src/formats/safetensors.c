@@ -126,16 +126,23 @@ static bool read_tensors(Arena *arena, const char *path, Bytes file, TensorSet *
     return true;
 }
 
-bool safetensors_read(Arena *arena, const char *path, TensorSet *set, Error *err) {
+static bool read_file(Arena *arena, const char *path, TensorSet *set, Error *err) {
     Bytes file;
     if (!file_map(arena, path, &file, err)) return false;
-    if (!read_tensors(arena, arena_strdup(arena, path), file, set, err)) return error_context(err, "%s", path);
+    return read_tensors(arena, arena_strdup(arena, path), file, set, err) || error_context(err, "%s", path);
+}
+
+static bool sort_distinct(TensorSet *set, Error *err) {
     tensor_set_sort(set);
     for (int64_t i = 1; i < set->count; i++) {
         const StoredTensor *a = &set->items[i - 1], *b = &set->items[i];
         if (compare_tensors(a, b) == 0) return user_error(err, "%s and %s both hold %s.", a->file, b->file, a->name);
     }
     return true;
+}
+
+bool safetensors_read(Arena *arena, const char *path, TensorSet *set, Error *err) {
+    return read_file(arena, path, set, err) && sort_distinct(set, err);
 }
 
 static bool read_shards(Arena *arena, const char *directory, const char *index_path, TensorSet *set, Error *err) {
@@ -151,11 +158,13 @@ static bool read_shards(Arena *arena, const char *directory, const char *index_p
         if (!file || strchr(file, '/')) {
             return user_error(err, "%s: the shard of %s must be a file in the same directory.", index_path, name);
         }
-        if (!json_get(seen, file) && !safetensors_read(arena, path_join(arena, directory, file), set, err))
-            return false;
+        if (!json_get(seen, file) && !read_file(arena, path_join(arena, directory, file), set, err)) return false;
         json_object_object_add(seen, file, json_object_new_boolean(true));
-        if (!tensor_set_find(set, name))
-            return user_error(err, "%s lists %s, but %s lacks it.", index_path, name, file);
+    }
+    if (!sort_distinct(set, err)) return false;
+    json_object_object_foreach(files, listed, shard) {
+        if (tensor_set_find(set, listed)) continue;
+        return user_error(err, "%s lists %s, but %s lacks it.", index_path, listed, json_object_get_string(shard));
     }
     return true;
 }

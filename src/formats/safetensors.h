@@ -6,6 +6,8 @@
 
 enum { MAX_STORED_RANK = 8 };
 
+typedef struct BlockScales BlockScales;
+
 typedef struct StoredTensor {
     const char *name;
     const char *type; /* the format's own word, such as "BF16"; braid carries types that it cannot compute in */
@@ -13,6 +15,7 @@ typedef struct StoredTensor {
     int64_t shape[MAX_STORED_RANK];
     const void *data; /* not aligned */
     const char *file;
+    const BlockScales *scales; /* of a quantised matrix: see quantised.h */
 } StoredTensor;
 
 /* Sorted by name. */

@@ -15,8 +15,8 @@ static bool find_end_tokens(Arena *arena, const Model *model, TokenList *tokens,
     if (model->tokenizer) LIST_PUSH(arena, *tokens, tokenizer_end_token(model->tokenizer));
     const Origin *origin = model->source.origin;
     if (!origin) return true;
-    add_end_tokens(arena, origin->config, tokens);
-    add_end_tokens(arena, json_get(origin->config, "text_config"), tokens);
+    add_end_tokens(arena, origin->files.config, tokens);
+    add_end_tokens(arena, json_get(origin->files.config, "text_config"), tokens);
 
     const char *path = origin->directory ? path_join(arena, origin->directory, "generation_config.json") : NULL;
     if (!path || !path_exists(path)) return true;

@@ -1,6 +1,7 @@
 #include "graph/params.h"
 
 #include "base/log.h"
+#include "base/random.h"
 
 static void release_store(void *resource) {
     ParamStore *store = resource;
@@ -15,11 +16,27 @@ ParamStore *params_new(Arena *arena, Device *device, DType precision) {
     return store;
 }
 
+/* Where the parameter of that name is, or would go. */
+static Param **slot_of(const ParamStore *store, const char *name) {
+    const uint64_t slots = (uint64_t)store->slot_count;
+    uint64_t slot = random_key(0, name) % slots;
+    while (store->slots[slot] && strcmp(store->slots[slot]->name, name) != 0) slot = (slot + 1) % slots;
+    return &store->slots[slot];
+}
+
 Param *params_find(const ParamStore *store, const char *name) {
-    for (int64_t i = 0; i < store->list.count; i++) {
-        if (strcmp(store->list.items[i]->name, name) == 0) return store->list.items[i];
+    return store->slots ? *slot_of(store, name) : NULL;
+}
+
+static void add_param(ParamStore *store, Param *param) {
+    if (2 * (store->list.count + 1) > store->slot_count) {
+        store->slot_count = 8 * (store->list.count + 1);
+        store->slots = ARENA_ARRAY(store->arena, Param *, store->slot_count);
+        for (int64_t i = 0; i < store->list.count; i++)
+            *slot_of(store, store->list.items[i]->name) = store->list.items[i];
     }
-    return NULL;
+    *slot_of(store, param->name) = param;
+    LIST_PUSH(store->arena, store->list, param);
 }
 
 Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec) {
@@ -42,7 +59,7 @@ Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec
     if (spec->index_limit > 0) param->precision = param->dtype = DTYPE_I32;
     param->frozen = spec->untrained;
     param->decays = param->rank > 1;
-    LIST_PUSH(store->arena, store->list, param);
+    add_param(store, param);
     return param;
 }
 

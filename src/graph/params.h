@@ -78,6 +78,8 @@ typedef struct ParamStore {
     DType precision;
     DType activations;  /* the precision, or fp32 on a host */
     LIST(Param *) list; /* in the order of declaration */
+    Param **slots;      /* the same, hashed by name; at most half are taken */
+    int64_t slot_count;
     void *memory;
     float *gradients; /* all of them, end to end, with zeros in the gaps */
     int64_t gradient_count;

@@ -171,6 +171,11 @@ ModelConfig *model_config_of_loaded(Arena *arena, const Options *own, const Opti
 
     ModelConfig *config = model_config_resolve(arena, merged, 0, err);
     if (!config) return NULL;
+    if (config->mtp.block && stored->mtp.block && strcmp(config->mtp.block, stored->mtp.block) != 0) {
+        error_set(err, ERROR_USER, "the pattern has the MTP block '%s', but the model that is loaded has '%s'.",
+                  config->mtp.block, stored->mtp.block);
+        return NULL;
+    }
     json_object_object_foreach(config->description, key, resolved) {
         Json *stated = json_get(stored->description, key);
         if (json_get(shape_flags, key) && !json_object_equal(resolved, stated)) {

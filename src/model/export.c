@@ -1,6 +1,7 @@
 #include "model/export.h"
 
 #include "base/log.h"
+#include "options/table.h"
 
 static bool save_tokenizer(const Model *model, const char *directory, Error *err) {
     return !model->tokenizer || tokenizer_save(model->tokenizer, directory, err);
@@ -29,23 +30,30 @@ bool model_save(Model *model, const char *directory, Error *err) {
     return ok;
 }
 
-/* The model that the family's config.json for `model` describes, if it computes the same function; else NULL. */
-static const ModelConfig *twin_in_family(Arena *arena, const Family *family, const Json *config,
-                                         const ModelConfig *model) {
-    /* A gain can be centred anew, and the rest matter only to training. */
-    static const char *const harmless[] = {
-        "apply-layernorm-1p",
-        "linear-plain-out-norm",
-        "hidden-dropout",
-        "embedding-init-method-std",
-        "max-position-embeddings",
-        "fp32-residual-connection",
-        NULL,
-    };
+/* The options in which two models may differ and yet compute the same function. Ends with NULL. */
+static StringList harmless_options(Arena *arena, const ModelConfig *model) {
+    /* A gain can be centred anew, and mscale acts through yarn-attention-factor. */
+    StringList names = words_of(arena, "apply-layernorm-1p linear-plain-out-norm mscale");
+    if (!model->learned_positions && !strchr(model->pattern, '*') &&
+        !(model->mtp.block && strchr(model->mtp.block, '*'))) {
+        LIST_PUSH(arena, names, "position-embedding-type");
+    }
+    const OptionTable table = option_table(arena);
+    for (int64_t i = 0; i < table.count; i++) {
+        if (!(table.items[i].traits & TRAIT_SHAPE)) LIST_PUSH(arena, names, table.items[i].name);
+    }
+    LIST_PUSH(arena, names, NULL);
+    return names;
+}
+
+/* The model that the files describe, if it computes the same function as `model`; else NULL. */
+static const ModelConfig *twin_in_family(Arena *arena, const FamilyFiles *files, const ModelConfig *model) {
     Error unfit;
-    const Options *options = family_read_config(arena, family, config, &unfit);
+    const Options *options = family_read_config(arena, files, &unfit);
     const ModelConfig *twin = options ? model_config_resolve(arena, options, 0, &unfit) : NULL;
-    return twin && !description_difference(model->description, twin->description, harmless) ? twin : NULL;
+    if (!twin || twin->learned_positions != model->learned_positions) return NULL;
+    const StringList harmless = harmless_options(arena, model);
+    return description_difference(model->description, twin->description, harmless.items) ? NULL : twin;
 }
 
 /* A gain starts at 1, or at 0 if it is zero-centred; so the starts of a parameter and its twin tell the shift. */
@@ -70,6 +78,7 @@ static void add_token_ids(const Model *model, Json *config) {
     const int32_t end = model->tokenizer ? tokenizer_end_token(model->tokenizer) : -1;
     json_object_object_add(config, "dtype", json_object_new_string(dtype_name(DTYPE_F32)));
     json_object_object_add(config, "bos_token_id", NULL);
+    json_object_object_add(config, "pad_token_id", NULL);
     json_object_object_add(config, "eos_token_id", end >= 0 ? json_object_new_int(end) : NULL);
 }
 
@@ -79,10 +88,10 @@ static bool write_export(Arena *arena, Model *model, const char *directory, Erro
         return save_as_origin(arena, model, model->source.origin, &map, directory, err);
     }
     for (const Family *const *family = families; *family; family++) {
-        const Origin origin = {.family = *family, .config = family_write_config(arena, *family, model->config)};
-        const ModelConfig *twin = twin_in_family(arena, *family, origin.config, model->config);
+        const Origin origin = {{*family, family_write_config(arena, *family, model->config)}};
+        const ModelConfig *twin = twin_in_family(arena, &origin.files, model->config);
         if (!twin) continue;
-        add_token_ids(model, origin.config);
+        add_token_ids(model, origin.files.config);
         WeightMap map = origin_map(arena, &origin, model->config, model->params);
         recentre_gains(arena, model, twin, &map);
         return save_as_origin(arena, model, &origin, &map, directory, err);

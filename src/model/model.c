@@ -6,7 +6,7 @@
 
 static bool configure_from_flags(Model *model, const Options *user, Error *err) {
     Options *options = options_copy(model->arena, user);
-    const StoredTensor *embedding = tensor_set_find(&model->source.weights, "embedding.word_embeddings.weight");
+    const StoredTensor *embedding = megatron_embedding(&model->source.weights);
     if (embedding && embedding->rank == 2 && embedding->shape[0] > 0 && embedding->shape[0] <= INT32_MAX) {
         options_derive_int(options, "padded-vocab-size", embedding->shape[0]);
     }
@@ -58,15 +58,12 @@ bool model_place(Model *model, const Options *options, bool measure_only, Error 
 
 WeightMap model_source_map(Arena *arena, const Model *model) {
     if (model->source.origin_names) return origin_map(arena, model->source.origin, model->config, model->params);
-    const TensorSet respelt = own_spellings(arena, &model->source.weights);
-    WeightMap map = map_megatron_files(arena, model->params, &respelt);
-    map_respell(arena, &map, &model->source.weights);
-    return map;
+    return map_megatron_files(arena, model->params, &model->source.weights);
 }
 
 static bool check_unused(Arena *arena, const Model *model, const WeightMap *map, Error *err) {
     const ModelSource *source = &model->source;
-    if (source->origin_names) return origin_check_unused(arena, source->origin, model->config, map, err);
+    if (source->origin_names) return origin_check_unused(arena, source->origin, map, err);
     const TensorSet used = map_tensors(arena, map);
     for (int64_t i = 0; i < source->weights.count; i++) {
         const StoredTensor *tensor = &source->weights.items[i];

@@ -1,14 +1,38 @@
 #include "model/origin.h"
 
+#include "formats/quantised.h"
+
 static const char dtypes_file[] = "braid-dtypes.json", carried_file[] = "carried.safetensors";
 
-static const char *decoder_prefix(const Origin *origin) {
-    const char *wrapped = origin->family->wrapped_prefix;
-    if (!wrapped) return origin->family->prefix;
-    bool found = origin->tensors.count == 0 && json_get(origin->config, "text_config");
-    for (int64_t i = 0; i < origin->tensors.count; i++)
-        found |= text_starts_with(origin->tensors.items[i].name, wrapped);
-    return found ? wrapped : origin->family->prefix;
+static bool read_block_shape(const Json *quantisation, BlockShape *block, Error *err) {
+    const char *method = json_get_string(quantisation, "quant_method");
+    if (!method || strcmp(method, "fp8") != 0) {
+        return user_error(err,
+                          "quantization_config has the quant_method %s, but braid reads only fp8.\n"
+                          "Use the model's unquantised weights.",
+                          method ? method : "null");
+    }
+    Json *sizes = json_get(quantisation, "weight_block_size");
+    if (!sizes) return true;
+    const bool ok = json_object_is_type(sizes, json_type_array) && json_object_array_length(sizes) == 2 &&
+                    json_as_int(json_object_array_get_idx(sizes, 0), &block->rows) &&
+                    json_as_int(json_object_array_get_idx(sizes, 1), &block->columns) &&
+                    min_i64(block->rows, block->columns) > 0 && max_i64(block->rows, block->columns) <= INT32_MAX;
+    return ok || user_error(err, "weight_block_size is %s, but must be two sizes, as in [128, 128].", json_line(sizes));
+}
+
+bool origin_read_quantisation(Arena *arena, Origin *origin, Error *err) {
+    Json *configs[] = {json_get(origin->files.config, "text_config"), origin->files.config};
+    BlockShape block = {0};
+    for (size_t i = 0; i < COUNT(configs); i++) {
+        const Json *quantisation = json_get(configs[i], "quantization_config");
+        if (!quantisation) continue;
+        if (!read_block_shape(quantisation, &block, err)) return false;
+        json_object_object_del(configs[i], "quantization_config");
+        json_object_object_del(configs[i], "expert_dtype");
+        origin->config_changed = true;
+    }
+    return tensor_set_attach_scales(arena, &origin->files.tensors, block, err);
 }
 
 /* For a config.json that came without weights. */
@@ -20,45 +44,52 @@ static DType stated_dtype(const Json *config) {
     return strcmp(name, dtype_name(DTYPE_F16)) == 0 ? DTYPE_F16 : DTYPE_F32;
 }
 
+static DType saved_dtype(const Origin *origin, const MappedTensor *tensor) {
+    const StoredTensor *found = tensor_set_find(&origin->files.tensors, tensor->stored.name);
+    const ParamSpec *spec = &tensor->pieces.items[0].param->spec;
+    DType stored = DTYPE_U8;
+    if (found && found->scales) return DTYPE_BF16;
+    const bool known = found && stored_dtype(found->type, &stored);
+    if (spec->index_limit > 0) return known && stored == DTYPE_I32 ? DTYPE_I32 : DTYPE_I64;
+    if (known && stored <= DTYPE_F16) return stored;
+    return spec->fp32 ? DTYPE_F32 : stated_dtype(origin->files.config);
+}
+
 WeightMap origin_map(Arena *arena, const Origin *origin, const ModelConfig *config, const ParamStore *store) {
-    const WeightMap all = family_map(arena, origin->family, decoder_prefix(origin), config, store);
-    WeightMap map = {0};
-    for (int64_t i = 0; i < all.count; i++) {
-        MappedTensor tensor = all.items[i];
-        const StoredTensor *found = tensor_set_find(&origin->tensors, tensor.stored.name);
-        if (tensor.is_copy && !found) continue;
-        const ParamSpec *spec = &tensor.pieces.items[0].param->spec;
-        const bool is_table = spec->index_limit > 0;
-        DType dtype = spec->fp32 ? DTYPE_F32 : stated_dtype(origin->config);
-        if (is_table) dtype = DTYPE_I64;
-        DType stored;
-        if (found && stored_dtype(found->type, &stored) && (is_table ? stored == DTYPE_I32 : stored <= DTYPE_F16))
-            dtype = stored;
-        tensor.stored.type = stored_type(dtype);
-        LIST_PUSH(arena, map, tensor);
-    }
+    const WeightMap map = family_map(arena, &origin->files, config, store);
+    for (int64_t i = 0; i < map.count; i++) map.items[i].stored.type = stored_type(saved_dtype(origin, &map.items[i]));
     return map;
 }
 
-TensorSet origin_carried(Arena *arena, const Origin *origin, const WeightMap *map) {
+static TensorSet unmapped_tensors(Arena *arena, const Origin *origin, const WeightMap *map) {
     const TensorSet made = map_tensors(arena, map);
-    TensorSet carried = {0};
-    for (int64_t i = 0; i < origin->tensors.count; i++) {
-        const StoredTensor *tensor = &origin->tensors.items[i];
-        if (tensor->data && !tensor_set_find(&made, tensor->name)) LIST_PUSH(arena, carried, *tensor);
+    TensorSet others = {0};
+    for (int64_t i = 0; i < origin->files.tensors.count; i++) {
+        const StoredTensor *tensor = &origin->files.tensors.items[i];
+        if (tensor->data && !tensor_set_find(&made, tensor->name)) LIST_PUSH(arena, others, *tensor);
+    }
+    return others;
+}
+
+TensorSet origin_carried(Arena *arena, const Origin *origin, const WeightMap *map) {
+    const TensorSet carried = unmapped_tensors(arena, origin, map);
+    for (int64_t i = 0; i < carried.count; i++) {
+        if (carried.items[i].scales) carried.items[i] = stored_dequantised(arena, &carried.items[i]);
     }
     return carried;
 }
 
-bool origin_check_unused(Arena *arena, const Origin *origin, const ModelConfig *config, const WeightMap *map,
-                         Error *err) {
-    const char *layers = arena_printf(arena, "%slayers.", decoder_prefix(origin));
-    const TensorSet carried = origin_carried(arena, origin, map);
-    for (int64_t i = 0; i < carried.count; i++) {
-        const StoredTensor *tensor = &carried.items[i];
-        if (!text_starts_with(tensor->name, layers) || text_ends_with(tensor->name, "rotary_emb.inv_freq")) continue;
-        return user_error(err, "%s has the tensor %s, for which config.json's model has no place.", tensor->file,
-                          tensor->name);
+bool origin_check_unused(Arena *arena, const Origin *origin, const WeightMap *map, Error *err) {
+    const StringList stems = family_layer_stems(arena, &origin->files);
+    const TensorSet others = unmapped_tensors(arena, origin, map);
+    for (int64_t i = 0; i < others.count; i++) {
+        const StoredTensor *tensor = &others.items[i];
+        if (stored_count(tensor) == 0 || text_ends_with(tensor->name, "rotary_emb.inv_freq")) continue;
+        for (int64_t s = 0; s < stems.count; s++) {
+            if (!text_starts_with(tensor->name, stems.items[s])) continue;
+            return user_error(err, "%s has the tensor %s, for which config.json's model has no place.", tensor->file,
+                              tensor->name);
+        }
     }
     return true;
 }
@@ -88,9 +119,10 @@ static bool copy_small_files(Arena *arena, const char *from, const char *to, Err
 
 bool origin_write_files(const Origin *origin, const char *directory, Error *err) {
     Arena *arena = arena_new();
-    const bool ok = origin->directory
-                        ? copy_small_files(arena, origin->directory, directory, err)
-                        : json_write_file(path_join(arena, directory, "config.json"), origin->config, err);
+    bool ok = !origin->directory || copy_small_files(arena, origin->directory, directory, err);
+    if (ok && (!origin->directory || origin->config_changed)) {
+        ok = json_write_file(path_join(arena, directory, "config.json"), origin->files.config, err);
+    }
     arena_free(arena);
     return ok;
 }
@@ -111,15 +143,16 @@ bool origin_save(const Origin *origin, const WeightMap *map, const char *directo
 
 Origin *origin_load(Arena *arena, const char *directory, Error *err) {
     Origin *origin = ARENA_NEW(arena, Origin);
+    FamilyFiles *files = &origin->files;
     origin->directory = directory;
-    origin->config = json_read_object(arena, path_join(arena, directory, "config.json"), err);
-    origin->family = origin->config ? family_of_config(arena, origin->config, err) : NULL;
-    Json *dtypes = origin->family ? json_read_object(arena, path_join(arena, directory, dtypes_file), err) : NULL;
-    if (!dtypes || !safetensors_read(arena, path_join(arena, directory, carried_file), &origin->tensors, err))
+    files->config = json_read_object(arena, path_join(arena, directory, "config.json"), err);
+    files->family = files->config ? family_of_config(arena, files->config, err) : NULL;
+    Json *dtypes = files->family ? json_read_object(arena, path_join(arena, directory, dtypes_file), err) : NULL;
+    if (!dtypes || !safetensors_read(arena, path_join(arena, directory, carried_file), &files->tensors, err))
         return NULL;
     json_object_object_foreach(dtypes, name, type) {
-        if (type) LIST_PUSH(arena, origin->tensors, (StoredTensor){.name = name, .type = json_object_get_string(type)});
+        if (type) LIST_PUSH(arena, files->tensors, (StoredTensor){.name = name, .type = json_object_get_string(type)});
     }
-    tensor_set_sort(&origin->tensors);
+    tensor_set_sort(&files->tensors);
     return origin;
 }

@@ -5,21 +5,22 @@
 #include "model/families/family.h"
 
 typedef struct Origin {
-    const Family *family;
-    Json *config;
+    FamilyFiles files;     /* the tensors that map to parameters may have no data */
     const char *directory; /* has its other small files; NULL if it has none */
-    TensorSet tensors;     /* empty for a config.json alone. Those that map to parameters may have no data. */
+    bool config_changed;   /* so the directory's config.json is not the one to export */
 } Origin;
 
-/* The origin's tensors as the parameters make them, each with its stored dtype. */
+/* Joins quantised tensors with their scales. braid exports them unquantised, so it takes that out of the config. */
+bool origin_read_quantisation(Arena *arena, Origin *origin, Error *err);
+
+/* The origin's tensors as the parameters make them, each with its stored dtype; bf16 for one that was quantised. */
 WeightMap origin_map(Arena *arena, const Origin *origin, const ModelConfig *config, const ParamStore *store);
 
-/* The tensors that `map` does not make. */
+/* The tensors that `map` does not make, as they are to be saved. */
 TensorSet origin_carried(Arena *arena, const Origin *origin, const WeightMap *map);
 
-/* Refuses a tensor in the decoder's layers that no parameter takes: ignoring it would give another model. */
-bool origin_check_unused(Arena *arena, const Origin *origin, const ModelConfig *config, const WeightMap *map,
-                         Error *err);
+/* Refuses a tensor in the layers, or in MTP, that no parameter takes: ignoring it would give another model. */
+bool origin_check_unused(Arena *arena, const Origin *origin, const WeightMap *map, Error *err);
 
 /* Writes config.json, and copies the files that are not weights, such as a tokenizer's. */
 bool origin_write_files(const Origin *origin, const char *directory, Error *err);

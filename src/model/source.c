@@ -42,20 +42,27 @@ static Options *read_braid_config(Arena *arena, const Json *config, Error *err) 
     return options;
 }
 
-static bool read_config(Arena *arena, const char *path, ModelSource *source, Origin **origin, Error *err) {
+/* `directory` is NULL for a config.json that is named alone. */
+static bool read_origin(Arena *arena, Json *config, const char *directory, ModelSource *source, Error *err) {
+    Origin *origin = ARENA_NEW(arena, Origin);
+    *origin = (Origin){{family_of_config(arena, config, err), config, source->weights}, directory};
+    if (!origin->files.family || !origin_read_quantisation(arena, origin, err)) return false;
+    source->origin = origin;
+    source->origin_names = true;
+    source->weights = origin->files.tensors;
+    source->options = family_read_config(arena, &origin->files, err);
+    return source->options != NULL;
+}
+
+/* After the weights, since they tell whether a model has multi-token prediction. */
+static bool read_config(Arena *arena, const char *path, const char *directory, ModelSource *source, Error *err) {
     Json *config = json_read_object(arena, path, err);
     if (!config) return false;
     const char *type = json_get_string(config, "model_type");
-    if (type && strcmp(type, "braid") == 0) {
-        source->options = read_braid_config(arena, config, err);
-    } else {
-        *origin = ARENA_NEW(arena, Origin);
-        **origin = (Origin){.config = config, .family = family_of_config(arena, config, err)};
-        source->origin = *origin;
-        source->origin_names = true;
-        if ((*origin)->family) source->options = family_read_config(arena, (*origin)->family, config, err);
-    }
-    return source->options || error_context(err, "%s", path);
+    const bool own = type && strcmp(type, "braid") == 0;
+    if (own) source->options = read_braid_config(arena, config, err);
+    const bool ok = own ? source->options != NULL : read_origin(arena, config, directory, source, err);
+    return ok || error_context(err, "%s", path);
 }
 
 /* A directory with a config.json and nothing more means fresh weights; one whose weights are unreadable does not. */
@@ -85,20 +92,16 @@ static bool open_directory(Arena *arena, const char *directory, ModelSource *sou
                           "%s has no config.json, so it is neither a Hugging Face model nor a checkpoint of braid's.",
                           source->directory);
     }
-    Origin *origin = NULL;
-    if (!read_config(arena, config, source, &origin, err)) return false;
-    if (!safetensors_read_directory(arena, source->directory, &source->weights, err)) return false;
+    if (!safetensors_read_directory(arena, source->directory, &source->weights, err) ||
+        !read_config(arena, config, source->directory, source, err)) {
+        return false;
+    }
     if (source->weights.count == 0 && !check_no_other_weights(arena, source->directory, err)) return false;
 
     const char *kept_origin = path_join(arena, source->directory, "origin");
-    if (origin) {
-        origin->directory = source->directory;
-        origin->tensors = source->weights;
-    } else if (path_is_directory(kept_origin)) {
-        source->origin = origin_load(arena, kept_origin, err);
-        return source->origin != NULL;
-    }
-    return true;
+    if (source->origin || !path_is_directory(kept_origin)) return true;
+    source->origin = origin_load(arena, kept_origin, err);
+    return source->origin != NULL;
 }
 
 bool model_source_open(Arena *arena, const char *name, HubFiles files, ModelSource *source, Error *err) {
@@ -108,8 +111,7 @@ bool model_source_open(Arena *arena, const char *name, HubFiles files, ModelSour
     if (path_is_directory(path)) return open_directory(arena, path, source, err);
 
     source->directory = path_parent(arena, path);
-    Origin *origin;
-    if (text_ends_with(path, ".json")) return read_config(arena, path, source, &origin, err);
+    if (text_ends_with(path, ".json")) return read_config(arena, path, NULL, source, err);
     return safetensors_read(arena, path, &source->weights, err) &&
            (source->weights.count > 0 || user_error(err, "%s has no tensors.", path));
 }

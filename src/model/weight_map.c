@@ -1,5 +1,7 @@
 #include "model/weight_map.h"
 
+#include "formats/quantised.h"
+
 enum { TRANSFER_ELEMENTS = 1 << 22 };
 
 static bool names_section(const char *names, const char *section) {
@@ -57,44 +59,19 @@ MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *
     return tensor;
 }
 
-/* ...experts.linear_fc1.weight with `part` after "experts." */
-static const char *within_experts(Arena *arena, const char *name, const char *part) {
-    static const char module[] = ".experts.";
-    const char *found = strstr(name, module);
-    REQUIRE(found);
-    const char *rest = found + strlen(module);
-    return arena_printf(arena, "%.*s%s.%s", (int)(rest - name), name, part, rest);
-}
-
-static void map_megatron_experts(Arena *arena, WeightMap *map, Param *param, const TensorSet *files) {
-    const char *whole = within_experts(arena, param->name, "experts");
-    if (tensor_set_find(files, whole)) {
-        LIST_PUSH(arena, *map, map_rows(arena, whole, param, NULL, NULL));
-        return;
-    }
-    const bool local = tensor_set_find(files, within_experts(arena, param->name, "local_experts.0")) != NULL;
-    for (int expert = 0; expert < param->spec.stacked; expert++) {
-        const char *name = local ? within_experts(arena, param->name, arena_printf(arena, "local_experts.%d", expert))
-                                 : arena_printf(arena, "%s%d", param->name, expert);
-        LIST_PUSH(arena, *map, map_expert(arena, name, param, expert, NULL, NULL));
-    }
-}
-
-WeightMap map_megatron_files(Arena *arena, const ParamStore *store, const TensorSet *files) {
+WeightMap map_megatron(Arena *arena, const ParamStore *store) {
     WeightMap map = {0};
     for (int64_t i = 0; i < store->list.count; i++) {
         Param *param = store->list.items[i];
-        if (param->spec.stacked > 0) {
-            map_megatron_experts(arena, &map, param, files);
-        } else {
+        if (param->spec.stacked == 0) {
             LIST_PUSH(arena, map, map_rows(arena, param->name, param, NULL, param->spec.interleave));
+        }
+        for (int expert = 0; expert < param->spec.stacked; expert++) {
+            const char *name = arena_printf(arena, "%s%d", param->name, expert);
+            LIST_PUSH(arena, map, map_expert(arena, name, param, expert, NULL, NULL));
         }
     }
     return map;
-}
-
-WeightMap map_megatron(Arena *arena, const ParamStore *store) {
-    return map_megatron_files(arena, store, &(TensorSet){0});
 }
 
 TensorSet map_tensors(Arena *arena, const WeightMap *map) {
@@ -108,15 +85,16 @@ static bool has_array(const MappedTensor *tensor, ParamArray array) {
     return array == ARRAY_MASTER || !tensor->pieces.items[0].param->frozen;
 }
 
-static bool check_indices(const StoredTensor *found, int32_t limit, DType *dtype, Error *err) {
-    if (!stored_dtype(found->type, dtype) || (*dtype != DTYPE_I32 && *dtype != DTYPE_I64)) {
+static bool check_indices(const StoredTensor *found, int32_t limit, Error *err) {
+    DType dtype;
+    if (!stored_dtype(found->type, &dtype) || (dtype != DTYPE_I32 && dtype != DTYPE_I64)) {
         return user_error(err, "%s: %s has the dtype %s; braid reads a table of indices in I32 and I64.", found->file,
                           found->name, found->type);
     }
     const int64_t count = stored_count(found);
     for (int64_t i = 0; i < count; i++) {
         float entry;
-        floats_from(&entry, (const char *)found->data + (size_t)i * dtype_size(*dtype), *dtype, 1);
+        stored_floats(found, i, 1, &entry);
         if (entry >= 0 && entry < (float)limit) continue;
         return user_error(err, "%s: row %lld of %s holds %.0f, but its entries must be 0 to %d.", found->file,
                           (long long)(i / found->shape[found->rank - 1]), found->name, entry, limit - 1);
@@ -124,8 +102,7 @@ static bool check_indices(const StoredTensor *found, int32_t limit, DType *dtype
     return true;
 }
 
-static bool check_stored(Arena *arena, const StoredTensor *found, const MappedTensor *tensor, DType *dtype,
-                         Error *err) {
+static bool check_stored(Arena *arena, const StoredTensor *found, const MappedTensor *tensor, Error *err) {
     const StoredTensor *wanted = &tensor->stored;
     if (found->rank != wanted->rank ||
         memcmp(found->shape, wanted->shape, (size_t)found->rank * sizeof(int64_t)) != 0) {
@@ -133,23 +110,25 @@ static bool check_stored(Arena *arena, const StoredTensor *found, const MappedTe
                           found->name, stored_shape_text(arena, found), stored_shape_text(arena, wanted));
     }
     const int32_t index_limit = tensor->pieces.items[0].param->spec.index_limit;
-    if (index_limit > 0) return check_indices(found, index_limit, dtype, err);
-    if (!stored_dtype(found->type, dtype) || *dtype > DTYPE_F16) {
+    if (index_limit > 0) return check_indices(found, index_limit, err);
+    DType dtype;
+    if (!found->scales && (!stored_dtype(found->type, &dtype) || dtype > DTYPE_F16)) {
         return user_error(err, "%s: %s has the dtype %s; braid reads weights in F32, BF16 and F16.", found->file,
                           found->name, found->type);
     }
     return true;
 }
 
-static void load_tensor(ParamStore *store, const MappedTensor *tensor, ParamArray array, const char *data, DType dtype,
+static void load_tensor(ParamStore *store, const MappedTensor *tensor, ParamArray array, const StoredTensor *found,
                         float *values) {
+    int64_t next = 0;
     for (int64_t p = 0; p < tensor->pieces.count; p++) {
         const Piece *piece = &tensor->pieces.items[p];
         for (int64_t done = 0; done < piece->count; done += TRANSFER_ELEMENTS) {
             const int64_t count = min_i64(TRANSFER_ELEMENTS, piece->count - done);
-            floats_from(values, data, dtype, count);
+            stored_floats(found, next, count, values);
             param_write(store, piece->param, array, piece->first + done, count, values);
-            data += (size_t)count * dtype_size(dtype);
+            next += count;
         }
     }
 }
@@ -163,11 +142,10 @@ bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const T
         const MappedTensor *tensor = &map->items[i];
         if (tensor->is_copy || !has_array(tensor, array)) continue;
         const StoredTensor *found = tensor_set_find(set, tensor->stored.name);
-        DType dtype = DTYPE_F32;
-        ok = found ? check_stored(arena, found, tensor, &dtype, err)
+        ok = found ? check_stored(arena, found, tensor, err)
                    : user_error(err, "%s has no tensor %s, which the model's configuration calls for.", where,
                                 tensor->stored.name);
-        if (ok) load_tensor(store, tensor, array, found->data, dtype, values);
+        if (ok) load_tensor(store, tensor, array, found, values);
     }
     arena_free(arena);
     return ok && store->device->wait(store->device, err);

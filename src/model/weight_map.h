@@ -32,9 +32,6 @@ MappedTensor map_expert(Arena *arena, const char *name, Param *param, int expert
 /* Every parameter under its own name and in Megatron's order of rows. An expert's number follows the name. */
 WeightMap map_megatron(Arena *arena, const ParamStore *store);
 
-/* The same, but with experts in whichever of Megatron's spellings `files` has. */
-WeightMap map_megatron_files(Arena *arena, const ParamStore *store, const TensorSet *files);
-
 /* The names, shapes and types of what the map makes. */
 TensorSet map_tensors(Arena *arena, const WeightMap *map);
 

@@ -1,34 +1,16 @@
 #include "model/families/common.h"
 
-static bool read_blocks(Arena *arena, const Json *config, Options *options, Error *err) {
-    int64_t blocks = 0;
-    return config_count(config, "num_hidden_layers", MAX_BLOCKS, &blocks, err) &&
-           set_from_model(options, "num-layers", arena_printf(arena, "%lld", (long long)blocks), err);
-}
+const ConfigRule transformer_blocks[] = {{"num_hidden_layers", .blocks = {BLOCKS_COUNT, "*-"}}, {0}};
 
-static void write_blocks(const Json *description, Json *config) {
-    const size_t symbols = strlen(json_get_string(description, "hybrid-layer-pattern"));
-    json_object_object_add(config, "num_hidden_layers", json_object_new_int64((int64_t)symbols / 2));
-}
-
-const ConfigCodec transformer_blocks_codec = {read_blocks, write_blocks};
-
-const ConfigRule llama_like_config[] = {
+const ConfigRule decoder_config[] = {
     {.option = "normalization", .value = "RMSNorm"},
     {.option = "swiglu", .value = "true"},
     {.option = "disable-bias-linear", .value = "true"},
-    {.option = "group-query-attention", .value = "true"},
     {.option = "hidden-dropout", .value = "0"},
     {"hidden_act", .value = "silu"},
-    {"vocab_size", "padded-vocab-size"},
-    {"hidden_size", "hidden-size"},
-    {"intermediate_size", "ffn-hidden-size"},
-    {"num_attention_heads", "num-query-groups"}, /* unless the next key says otherwise */
-    {"num_key_value_heads", "num-query-groups"},
-    {"num_attention_heads", "num-attention-heads"},
-    {"head_dim", "kv-channels"},
-    {"attention_bias", "add-qkv-bias", "false"},
-    {"attention_bias", "add-attention-output-bias", "false"},
+    {"vocab_size", "padded-vocab-size", .required = ALWAYS},
+    {"hidden_size", "hidden-size", .required = ALWAYS},
+    {"intermediate_size", "ffn-hidden-size", .required = "-"},
     {"attention_dropout", "attention-dropout", "0"},
     {"max_position_embeddings", "max-position-embeddings"},
     {"rms_norm_eps", "norm-epsilon", "1e-6"},
@@ -37,11 +19,32 @@ const ConfigRule llama_like_config[] = {
     {0},
 };
 
+const ConfigRule attention_config[] = {
+    {.option = "group-query-attention", .value = "true"},
+    {"num_attention_heads", "num-attention-heads", .required = "*"},
+    {"num_key_value_heads num_attention_heads", "num-query-groups"},
+    {"head_dim", "kv-channels"},
+    {0},
+};
+
+const ConfigRule llama_like_config[] = {
+    {.include = decoder_config},
+    {.include = attention_config},
+    {"attention_bias", "add-qkv-bias", "false"},
+    {"attention_bias", "add-attention-output-bias", "false"},
+    {0},
+};
+
+const NameRule llama_head_names[] = {
+    {"lm_head.weight", "output_layer.weight", .outside = true},
+    {"lm_head.weight", "embedding.word_embeddings.weight", .outside = true, .copy = COPY_RARE},
+    {0},
+};
+
 const NameRule llama_outer_names[] = {
     {"embed_tokens.weight", "embedding.word_embeddings.weight"},
     {"norm.weight", "decoder.final_norm.weight"},
-    {"lm_head.weight", "output_layer.weight", .outside = true},
-    {"lm_head.weight", "embedding.word_embeddings.weight", .outside = true, .copy = true},
+    {.include = llama_head_names},
     {0},
 };
 
@@ -66,3 +69,10 @@ const NameRule llama_mlp_names[] = {
 };
 
 const LayerNames llama_layer_names[] = {{'*', llama_attention_names}, {'-', llama_mlp_names}, {0}};
+
+const NameRule plain_mtp_names[] = {
+    {"enorm.weight", "enorm.weight"},
+    {"hnorm.weight", "hnorm.weight"},
+    {"eh_proj.weight", "eh_proj.weight"},
+    {0},
+};

@@ -3,16 +3,23 @@
 
 #include "model/families/config_rules.h"
 
-enum { MAX_BLOCKS = 2048 };
+/* RMSNorm, SwiGLU, no biases and no dropout, and the sizes outside the mixers, under Llama's keys. */
+extern const ConfigRule decoder_config[];
 
-/* RMSNorm, SwiGLU, grouped-query attention with RoPE, no biases and no dropout, under Llama's keys. */
+/* The sizes of grouped-query attention. */
+extern const ConfigRule attention_config[];
+
+/* Both of those, and attention_bias. */
 extern const ConfigRule llama_like_config[];
 
-/* rope_parameters, or the older rope_theta and rope_scaling. The second is for families that turn part of a head. */
-extern const ConfigCodec rope_codec, partial_rope_codec;
-
 /* num_hidden_layers blocks of attention and an MLP. */
-extern const ConfigCodec transformer_blocks_codec;
+extern const ConfigRule transformer_blocks[];
 
-extern const NameRule llama_outer_names[], llama_attention_names[], llama_mlp_names[];
+/* rope_parameters, or the older rope_theta and rope_scaling: for whole heads, for a part of each, and for MLA. */
+extern const ConfigCodec rope_codec, partial_rope_codec, latent_rope_codec;
+
+extern const NameRule llama_outer_names[], llama_head_names[], llama_attention_names[], llama_mlp_names[];
 extern const LayerNames llama_layer_names[];
+
+/* enorm, hnorm and eh_proj, under those names. */
+extern const NameRule plain_mtp_names[];

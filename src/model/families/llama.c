@@ -4,7 +4,7 @@
 static const ConfigRule config[] = {
     {.option = "max-position-embeddings", .value = "2048"},
     {.include = llama_like_config},
-    {.codec = &transformer_blocks_codec},
+    {.include = transformer_blocks},
     {.codec = &rope_codec},
     {"mlp_bias", "add-mlp-bias", "false"},
     {0},

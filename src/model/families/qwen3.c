@@ -6,7 +6,7 @@ static const ConfigRule config[] = {
     {.option = "kv-channels", .value = "128"},
     {.option = "qk-layernorm", .value = "true"},
     {.include = llama_like_config},
-    {.codec = &transformer_blocks_codec},
+    {.include = transformer_blocks},
     {.codec = &rope_codec},
     {"use_sliding_window", .value = "false"},
     {0},

@@ -1,43 +1,8 @@
-/* Qwen3.5, alone or in its vision-language wrapper: Gated DeltaNet and gated attention, with zero-centred norms. */
-#include "model/families/common.h"
+/* Qwen3-Next, and Qwen3.5 and 3.6, alone or in their vision-language wrapper: Gated DeltaNet and gated attention, with
+ * zero-centred norms. */
+#include "model/families/experts.h"
 
-static bool read_layer_types(Arena *arena, const Json *config, Options *options, Error *err) {
-    int64_t blocks = 0, interval = 4;
-    if (!config_count(config, "num_hidden_layers", MAX_BLOCKS, &blocks, err) ||
-        !config_count(config, "full_attention_interval", MAX_BLOCKS, &interval, err)) {
-        return false;
-    }
-    const Json *types = json_get(config, "layer_types");
-    if (types && (!json_object_is_type(types, json_type_array) || (int64_t)json_object_array_length(types) != blocks)) {
-        return user_error(err, "layer_types must list the %lld blocks of num_hidden_layers.", (long long)blocks);
-    }
-    char *pattern = ARENA_ARRAY(arena, char, 2 * blocks + 1);
-    for (int64_t i = 0; i < blocks; i++) {
-        const char *type = (i + 1) % interval ? "\"linear_attention\"" : "\"full_attention\"";
-        if (types) type = json_line(json_object_array_get_idx(types, (size_t)i));
-        const bool recurrent = strcmp(type, "\"linear_attention\"") == 0;
-        if (!recurrent && strcmp(type, "\"full_attention\"") != 0) {
-            return user_error(err, "layer_types has %s; braid knows linear_attention and full_attention here.", type);
-        }
-        pattern[2 * i] = recurrent ? 'G' : '*';
-        pattern[2 * i + 1] = '-';
-    }
-    return set_from_model(options, "hybrid-layer-pattern", pattern, err);
-}
-
-static void write_layer_types(const Json *description, Json *config) {
-    const char *pattern = json_get_string(description, "hybrid-layer-pattern");
-    Json *types = json_object_new_array();
-    for (size_t i = 0; i + 1 < strlen(pattern); i += 2) {
-        json_object_array_add(types, json_object_new_string(pattern[i] == 'G' ? "linear_attention" : "full_attention"));
-    }
-    transformer_blocks_codec.write(description, config);
-    json_object_object_add(config, "layer_types", types);
-}
-
-static const ConfigCodec layer_types_codec = {read_layer_types, write_layer_types};
-
-static const ConfigRule config[] = {
+static const ConfigRule mixers_config[] = {
     {.option = "max-position-embeddings", .value = "32768"},
     {.option = "kv-channels", .value = "256"},
     {.option = "rotary-percent", .value = "0.25"},
@@ -45,24 +10,46 @@ static const ConfigRule config[] = {
     {.option = "attention-output-gate", .value = "true"},
     {.option = "apply-layernorm-1p", .value = "true"},
     {.option = "linear-plain-out-norm", .value = "true"},
+    {"full_attention_interval", .value = "4", .blocks = {BLOCKS_EVERY, "*G"}},
+    {"layer_types", .blocks = {BLOCKS_NAMED, "G*", .names = "linear_attention full_attention"}},
     {.include = llama_like_config},
-    {.codec = &layer_types_codec},
     {.codec = &partial_rope_codec},
     {"attn_output_gate", .value = "true"},
-    {"linear_num_key_heads", "linear-num-key-heads"},
-    {"linear_num_value_heads", "linear-num-value-heads"},
-    {"linear_key_head_dim", "linear-key-head-dim"},
-    {"linear_value_head_dim", "linear-value-head-dim"},
-    {"linear_conv_kernel_dim", "linear-conv-kernel-dim"},
+    {"mtp_use_dedicated_embeddings", .value = "false"},
+    {"linear_num_key_heads", "linear-num-key-heads", .required = "G"},
+    {"linear_num_value_heads", "linear-num-value-heads", .required = "G"},
+    {"linear_key_head_dim", "linear-key-head-dim", .required = "G"},
+    {"linear_value_head_dim", "linear-value-head-dim", .required = "G"},
+    {"linear_conv_kernel_dim", "linear-conv-kernel-dim", "4"},
+    {0},
+};
+
+static const ConfigRule experts_config[] = {
+    {.include = qwen_experts_config},
+    {.option = "moe-shared-expert-gate", .value = "true"},
+    {.option = "moe-router-norm-topk-prob", .value = "true"},
+    {"shared_expert_intermediate_size", "moe-shared-expert-intermediate-size", .required = "E"},
+    {0},
+};
+
+static const ConfigRule dense_config[] = {{.include = transformer_blocks}, {.include = mixers_config}, {0}};
+
+static const ConfigRule moe_config[] = {
+    {"num_hidden_layers", .blocks = {BLOCKS_COUNT, "*E"}},
+    {.include = mixers_config},
+    {.include = experts_config},
+    {0},
+};
+
+static const ConfigRule next_config[] = {
+    {.include = moe_config},
+    {.include = qwen_sparse_blocks},
+    {"norm_topk_prob", "moe-router-norm-topk-prob"},
     {0},
 };
 
 static const NameRule delta_names[] = {
     {"input_layernorm.weight", "self_attention.in_proj.layer_norm_weight"},
-    {"linear_attn.in_proj_qkv.weight", "self_attention.in_proj.weight", "query key value"},
-    {"linear_attn.in_proj_z.weight", "self_attention.in_proj.weight", "z"},
-    {"linear_attn.in_proj_b.weight", "self_attention.in_proj.weight", "beta"},
-    {"linear_attn.in_proj_a.weight", "self_attention.in_proj.weight", "alpha"},
     {"linear_attn.conv1d.weight", "self_attention.conv1d.weight"},
     {"linear_attn.dt_bias", "self_attention.dt_bias"},
     {"linear_attn.A_log", "self_attention.A_log"},
@@ -71,16 +58,83 @@ static const NameRule delta_names[] = {
     {0},
 };
 
-static const LayerNames layers[] = {{'G', delta_names}, {'*', llama_attention_names}, {'-', llama_mlp_names}, {0}};
+static const NameRule plain_delta_names[] = {
+    {.include = delta_names},
+    {"linear_attn.in_proj_qkv.weight", "self_attention.in_proj.weight", "query key value"},
+    {"linear_attn.in_proj_z.weight", "self_attention.in_proj.weight", "z"},
+    {"linear_attn.in_proj_b.weight", "self_attention.in_proj.weight", "beta"},
+    {"linear_attn.in_proj_a.weight", "self_attention.in_proj.weight", "alpha"},
+    {0},
+};
+
+/* Qwen3-Next groups the rows by key head. */
+static const NameRule grouped_delta_names[] = {
+    {.include = delta_names},
+    {"linear_attn.in_proj_qkvz.weight", "self_attention.in_proj.weight", "query key value z", .interleave = "key"},
+    {"linear_attn.in_proj_ba.weight", "self_attention.in_proj.weight", "beta alpha", .interleave = "key"},
+    {0},
+};
+
+static const NameRule moe_names[] = {
+    {.include = routed_expert_names},
+    {.include = shared_experts_names, .under = "mlp.shared_expert."},
+    {"mlp.shared_expert_gate.weight", "mlp.shared_experts.gate_weight"},
+    {0},
+};
+
+static const LayerNames layers[] = {
+    {'G', plain_delta_names}, {'*', llama_attention_names}, {'-', llama_mlp_names}, {'E', moe_names}, {0}};
+
+static const LayerNames next_layers[] = {
+    {'G', grouped_delta_names}, {'*', llama_attention_names}, {'-', llama_mlp_names}, {'E', moe_names}, {0}};
+
+static const NameRule mtp_names[] = {
+    {"fc.weight", "eh_proj.weight"},
+    {"pre_fc_norm_embedding.weight", "enorm.weight"},
+    {"pre_fc_norm_hidden.weight", "hnorm.weight"},
+    {0},
+};
+
+#define MTP_TENSORS                                                                                                    \
+    .prefix = "mtp.", .block_prefix = "mtp.layers.#.", .outside = true, .names = mtp_names, .final_norm = "norm.weight"
+
+static const MtpLayout dense_mtp = {"mtp_num_hidden_layers", "*-", MTP_TENSORS};
+static const MtpLayout moe_mtp = {"mtp_num_hidden_layers", "*E", MTP_TENSORS};
+static const MtpLayout next_mtp = {"num_nextn_predict_layers", "*E", MTP_TENSORS};
 
 const Family qwen3_5_family = {
     .model_type = "qwen3_5_text",
     .architecture = "Qwen3_5ForCausalLM",
     .wrapper_type = "qwen3_5",
     .prefix = "model.",
-    .wrapped_prefix = "model.language_model.",
+    .other_prefix = "model.language_model.",
     .symbols_per_block = 2,
-    .config = config,
+    .config = dense_config,
     .names = llama_outer_names,
     .layers = layers,
+    .mtp = &dense_mtp,
+};
+
+const Family qwen3_5_moe_family = {
+    .model_type = "qwen3_5_moe_text",
+    .architecture = "Qwen3_5MoeForCausalLM",
+    .wrapper_type = "qwen3_5_moe",
+    .prefix = "model.",
+    .other_prefix = "model.language_model.",
+    .symbols_per_block = 2,
+    .config = moe_config,
+    .names = llama_outer_names,
+    .layers = layers,
+    .mtp = &moe_mtp,
+};
+
+const Family qwen3_next_family = {
+    .model_type = "qwen3_next",
+    .architecture = "Qwen3NextForCausalLM",
+    .prefix = "model.",
+    .symbols_per_block = 2,
+    .config = next_config,
+    .names = llama_outer_names,
+    .layers = next_layers,
+    .mtp = &next_mtp,
 };

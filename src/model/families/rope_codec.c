@@ -1,4 +1,5 @@
 /* A config's rotary settings, in both generations of keys. A value inside the object beats one beside it. */
+#include "layers/rotary.h"
 #include "model/families/common.h"
 
 static const ConfigRule any_type[] = {{"rope_theta", "rotary-base"}, {0}};
@@ -54,6 +55,10 @@ static const Json *rope_object(const Json *config) {
     return scaling ? scaling : json_get(config, "rope_parameters");
 }
 
+static const char *rope_type_name(const Json *object) {
+    return json_get_string(object, json_get(object, "rope_type") ? "rope_type" : "type");
+}
+
 static bool is_nonzero(const Json *object, const char *key) {
     double value = 0;
     return json_as_number(json_get(object, key), &value) && value != 0;
@@ -61,7 +66,7 @@ static bool is_nonzero(const Json *object, const char *key) {
 
 static bool read_rope(Arena *arena, const Json *config, Options *options, Error *err) {
     const Json *object = rope_object(config);
-    const char *name = json_get_string(object, json_get(object, "rope_type") ? "rope_type" : "type");
+    const char *name = rope_type_name(object);
     size_t type = 0;
     while (name && type < COUNT(types) && strcmp(types[type].name, name) != 0) type++;
     if (type == COUNT(types)) {
@@ -109,3 +114,33 @@ static void write_partial_rope(const Json *description, Json *config) {
 }
 
 const ConfigCodec partial_rope_codec = {read_partial_rope, write_partial_rope};
+
+/* MLA's softmax scale reads mscale_all_dim even where the magnitudes do not. */
+static bool read_latent_scale(Arena *arena, const Json *object, Options *options, Error *err) {
+    static const ConfigRule scale[] = {{"factor", "rotary-scaling-factor"}, {"mscale_all_dim", "mscale-all-dim"}, {0}};
+    if (!is_nonzero(object, "mscale_all_dim")) return true;
+    if (!config_rules_read(arena, scale, object, options, err)) return false;
+    if (is_nonzero(object, "mscale") || json_get(object, "attention_factor")) return true;
+    const double magnitude = yarn_magnitude(options_number(options, "rotary-scaling-factor"), 1);
+    return set_from_model(options, "yarn-attention-factor", arena_printf(arena, "%.17g", magnitude), err);
+}
+
+static const ConfigRule pairing[] = {{"rope_interleave", "mla-rotary-halves", "true", .negated = true}, {0}};
+
+static bool read_latent_rope(Arena *arena, const Json *config, Options *options, Error *err) {
+    const Json *object = rope_object(config);
+    const char *name = rope_type_name(object);
+    const bool scaled = name && strcmp(name, types[PLAIN].name) != 0;
+    return read_rope(arena, config, options, err) &&
+           set_from_model(options, "rope-type", options_text(options, "position-embedding-type"), err) &&
+           set_from_model(options, "position-embedding-type", "rope", err) &&
+           config_rules_read(arena, pairing, config, options, err) &&
+           (!scaled || read_latent_scale(arena, object, options, err));
+}
+
+static void write_latent_rope(const Json *description, Json *config) {
+    write_rope(description, config);
+    config_rules_write(pairing, description, config);
+}
+
+const ConfigCodec latent_rope_codec = {read_latent_rope, write_latent_rope};

@@ -1,12 +1,23 @@
 /* The table of families. A model made from flags is exported as the first that it fits. */
 #include "model/families/family.h"
 
-extern const Family llama_family, qwen3_family, qwen3_5_family;
+extern const Family llama_family, qwen2_family, mimo_family, qwen3_family, qwen3_moe_family;
+extern const Family qwen3_5_family, qwen3_next_family, qwen3_5_moe_family;
+extern const Family deepseek_v3_family, glm4_moe_lite_family, kimi_linear_family, bailing_hybrid_family;
 
 const Family *const families[] = {
     &llama_family,
+    &qwen2_family,
+    &mimo_family,
     &qwen3_family,
+    &qwen3_moe_family,
     &qwen3_5_family,
+    &qwen3_next_family,
+    &qwen3_5_moe_family,
+    &deepseek_v3_family,
+    &glm4_moe_lite_family,
+    &kimi_linear_family,
+    &bailing_hybrid_family,
     NULL,
 };
 
