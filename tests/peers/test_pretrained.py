@@ -25,7 +25,7 @@ def transformers_logprobs(model, ids):
 
 
 def load(path):
-    return AutoTokenizer.from_pretrained(path), AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+    return AutoTokenizer.from_pretrained(path), AutoModelForCausalLM.from_pretrained(path, dtype=torch.float64).eval()
 
 
 def test_scores_and_greedy_text_match(braid, device, tmp_path):
