@@ -36,7 +36,9 @@ include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(braid ${cli_sources})
+add_library(braid_commands OBJECT ${cli_sources})
+target_link_libraries(braid_commands PRIVATE braid_settings)
+add_executable(braid $<TARGET_OBJECTS:braid_commands>)
 target_link_libraries(braid PRIVATE braid_core)
 
 file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.c)
@@ -48,5 +50,6 @@ target_link_options(braid_shared PRIVATE
 
 if(BRAID_TESTS)
   include(cmake/tests.cmake)
+  include(cmake/extending.cmake)
   include(cmake/bench.cmake)
 endif()

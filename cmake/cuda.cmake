@@ -43,12 +43,18 @@ get_filename_component(cuda_toolkit ${cuda_toolkit}/../.. ABSOLUTE)
 find_library(CUDART_STATIC cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} ${cuda_toolkit}/lib64 REQUIRED)
 get_filename_component(cuda_library_folder ${CUDART_STATIC} DIRECTORY)
 
+function(add_cuda_objects target)
+  add_library(${target} OBJECT ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(${target} PRIVATE src)
+  target_compile_options(${target} PRIVATE ${architecture_flags} -Xcompiler=-Wall -Xfatbin=-compress-all)
+endfunction()
+
 # The driver and cuBLASLt are opened at run time, so the program starts on a machine that has neither.
-add_library(braid_cuda OBJECT ${cuda_sources})
-set_target_properties(braid_core braid_cuda PROPERTIES
-  CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden)
-target_include_directories(braid_cuda PRIVATE src)
+add_cuda_objects(braid_cuda ${cuda_sources})
 target_compile_definitions(braid_cuda PRIVATE CUDA_LIBRARY_FOLDER="${cuda_library_folder}")
-target_compile_options(braid_cuda PRIVATE ${architecture_flags} -Xcompiler=-Wall -Xfatbin=-compress-all)
+set_target_properties(braid_core PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)
+target_compile_definitions(braid_core PUBLIC BRAID_WITH_CUDA)
 target_sources(braid_core PRIVATE $<TARGET_OBJECTS:braid_cuda>)
 target_link_libraries(braid_core PUBLIC ${CUDART_STATIC} stdc++ rt pthread)

@@ -62,6 +62,14 @@ def braid():
     return Braid()
 
 
+@pytest.fixture(scope="session")
+def extended_braid():
+    """The program with the layer of docs/extending.md."""
+    program = Braid()
+    program.path = BUILD / "tests/braid_extended"
+    return program
+
+
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not has_gpu():
