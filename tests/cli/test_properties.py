@@ -74,7 +74,9 @@ class Trial:
 
     def objective(self, tensors):
         path = write_tensors(self.folder / "moved.safetensors", tensors)
-        _, summary = models.score(self.braid, self.folder, (*self.flags, "--model", path, "--device", "cpu"), self.ids)
+        _, summary = models.score(
+            self.braid, self.folder, (*self.flags, "--model", path, "--device", "cpu", "--threads", 1), self.ids
+        )
         return summary["loss"] + MTP_WEIGHT * np.mean(summary.get("mtp_loss", 0))
 
     def check_finite_differences(self, gradient):
