@@ -47,6 +47,7 @@ static void survey(Dataset *dataset, SourceList sources) {
 static bool fill_part(Dataset *dataset, DataPart which, SourceList sources, double from, double to, Error *err) {
     Part *part = &dataset->parts[which];
     *part = (Part){.shape = &dataset->shape, .weighted = sources.count > 0 && sources.items[0].weight > 0};
+    part->stretches = which == PART_TRAIN && sources.count == 1;
     for (int64_t i = 0; i < sources.count && to > from; i++) {
         const Corpus *corpus = sources.items[i].corpus;
         const bool by_tokens = corpus->has_text_files && !dataset->shape.sft;

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "base/log.h"
+
 enum { MOST_ROWS = INT32_MAX };
 
 bool part_add(Arena *arena, Part *part, const Span *span, double weight, Error *err) {
@@ -13,6 +15,11 @@ bool part_add(Arena *arena, Part *part, const Span *span, double weight, Error *
         if (!source.packing) return false;
         source.epoch_rows = packing_rows(source.packing);
         tokens = packing_tokens(source.packing);
+    }
+    if (part->stretches && !shape->sft && source.epoch_rows == 0 && tokens > 0) {
+        log_warning("%s has %lld tokens to train on, so every row of --seq-length %d repeats them.", span->corpus->name,
+                    (long long)tokens, shape->seq_length);
+        source.epoch_rows = 1;
     }
     /* A weighted source that is shorter than a row is repeated to fill one. */
     if (tokens == 0 || (source.epoch_rows == 0 && !part->weighted)) return true;

@@ -23,10 +23,11 @@ typedef struct PartSource {
     Samples *samples; /* else, once ordered */
 } PartSource;
 
-/* Starts zeroed but for its first two fields. */
+/* Starts zeroed but for its first three fields. */
 typedef struct Part {
     const RowShape *shape;
     bool weighted;
+    bool stretches; /* its one source is repeated to fill a row, however short it is */
     LIST(PartSource) sources;
     int64_t epoch_rows, epoch_tokens;
     int64_t rows; /* that have been ordered */

@@ -37,3 +37,9 @@ def test_padding_lies_beyond_the_last_border(braid, one_answer):
     assert row["input_ids"] == [*"Q: é".encode(), 0, 0, 0]
     assert row["loss_mask"] == [0, 0, 1, 1, 1, 0, 0, 0]
     assert row["cu_seqlens"] == [0, 6]
+
+
+def test_data_shorter_than_a_row_is_repeated(braid, tmp_path):
+    (tmp_path / "tiny.txt").write_text("abc")
+    flags = ("--data-path", tmp_path / "tiny.txt", "--seq-length", 8, "--train-iters", 3, "--rows", 3, "--json")
+    assert [bytes(row["input_ids"]) for row in braid.json_lines("peek", *flags)] == [b"abc\0abc\0"] * 3

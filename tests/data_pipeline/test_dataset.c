@@ -69,7 +69,7 @@ static void wrong_flags_are_refused(void **state) {
         {"--data-path 0 " SMALL, "must be above 0"},
         {"--data-path @/hidden", "holds no files"},
         {"--data-path @/empty.jsonl", "holds no tokens"},
-        {"--data-path @/tiny.txt", "too few for training"},
+        {"--data-path " SMALL " --split 0.001,1", "too few for training"},
         {"--data-path " SMALL " --valid-data-path @/tiny.txt", "too few for validation"},
         {"--data-path " SMALL " --mock-data", "Keep one"},
         {"--train-data-path " SMALL " --split 9,1", "Drop --split"},
