@@ -77,11 +77,11 @@ static bool is_windowed(Settings *settings, const char *skips, int64_t number) {
         return false;
     }
     if (period > 0) return (number + 1) % period != 0;
-    return settings_check(settings, number < marks.count,
+    if (marks.items && number < marks.count) return marks.items[number];
+    return settings_check(settings, false,
                           "--window-attn-skip-freq has %lld entries, but an attention layer needs entry %lld.\n"
                           "Give one for every symbol of the pattern.",
-                          (long long)marks.count, (long long)number + 1) &&
-           marks.items[number];
+                          (long long)marks.count, (long long)number + 1);
 }
 
 static int64_t read_width(Settings *settings, const char *size) {

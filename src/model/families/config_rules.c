@@ -37,6 +37,11 @@ Json *config_find(const Json *config, const char *key) {
     return find_first_spelling(config, present_spelling(config, key));
 }
 
+bool config_is_null(const Json *config, const char *key) {
+    Json *value;
+    return json_object_object_get_ex(config, key, &value) && !value;
+}
+
 void config_put(Json *config, const char *key, Json *value) {
     char part[MAX_KEY_BYTES];
     const char *rest = take_part(key, part);

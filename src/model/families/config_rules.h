@@ -18,6 +18,9 @@ bool set_from_model(Options *options, const char *name, const char *text, Error 
 Json *config_find(const Json *config, const char *key);
 void config_put(Json *config, const char *key, Json *value);
 
+/* For the few keys, of one spelling, whose null means something else than their absence. */
+bool config_is_null(const Json *config, const char *key);
+
 /* Reads an integer key in [1, limit]. If it is absent, `*value` stays; then it must be above 0. */
 bool config_count(const Json *config, const char *key, int64_t limit, int64_t *value, Error *err);
 

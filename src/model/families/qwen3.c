@@ -1,5 +1,35 @@
-/* Qwen3: Llama with a norm on each head of q and k. */
-#include "model/families/common.h"
+/* Qwen3: Llama with a norm on each head of q and k, and perhaps sliding windows. */
+#include "model/families/windows.h"
+
+static const ConfigRule listed_marks[] = {
+    {"num_hidden_layers", .blocks = {BLOCKS_COUNT, "0-"}},
+    {"layer_types", .blocks = {BLOCKS_NAMED, "01", .names = "full_attention sliding_attention"}},
+    {0},
+};
+
+static const ConfigRule marks[] = {
+    {"num_hidden_layers", .blocks = {BLOCKS_COUNT, "0-"}},
+    {"max_window_layers", .value = "28", .blocks = {BLOCKS_FIRST, "01"}},
+    {.include = listed_marks + 1},
+    {0},
+};
+
+static bool read_windows(Arena *arena, const Json *config, Options *options, Error *err) {
+    enum { USUAL_WINDOW = 4096 };
+    const bool used =
+        json_object_get_boolean(json_get(config, "use_sliding_window")) && !config_is_null(config, "sliding_window");
+    if (!windows_read(arena, used ? marks : listed_marks, config, USUAL_WINDOW, false, options, err)) return false;
+    if (used || !options_has(options, "window-size")) return true;
+    return user_error(err, "layer_types has sliding_attention, which needs use_sliding_window and a sliding_window.");
+}
+
+static void write_windows(const Json *description, Json *config) {
+    const bool used = json_get(description, "window-size") != NULL;
+    config_put(config, "use_sliding_window", json_object_new_boolean(used));
+    if (used) windows_write(marks, description, config);
+}
+
+static const ConfigCodec windows_codec = {read_windows, write_windows};
 
 static const ConfigRule config[] = {
     {.option = "max-position-embeddings", .value = "32768"},
@@ -8,7 +38,7 @@ static const ConfigRule config[] = {
     {.include = llama_like_config},
     {.include = transformer_blocks},
     {.codec = &rope_codec},
-    {"use_sliding_window", .value = "false"},
+    {.codec = &windows_codec},
     {0},
 };
 

@@ -1,0 +1,9 @@
+/* What the families with Mamba-2 layers share. */
+#pragma once
+
+#include "model/families/common.h"
+
+/* RMSNorm, no positions, no dropout, and the keys that both families spell alike. */
+extern const ConfigRule mamba_like_config[];
+
+extern const NameRule mamba_outer_names[], mamba_names[];
