@@ -43,8 +43,13 @@ static const ScanCase cases[] = {
     {{"kda 16x12, 200 documents of one token, longest 1", .lengths = {1}, .repeat = 200}, KDA, 16, 12},
     {{"mamba 16x12, 210 tiny documents", .lengths = {1, 1, 2}, .repeat = 70}, MAMBA, 16, 12},
     {{"gdn 128, tiny documents among longer", .lengths = {1, 1, 66, 1, 2, 65}, .longest = 4096}, GDN, 128, 128},
+    {{"gdn 16x8, 100 tiny documents on tensor cores", .lengths = {1, 2}, .repeat = 50}, GDN, 16, 8},
+    {{"kda 16x8, 100 tiny documents on tensor cores", .lengths = {1, 2}, .repeat = 50}, KDA, 16, 8},
 
     /* Head sizes and groups. */
+    {{"mamba 128x72, more heads in a group than warps", .lengths = {70, 9}}, MAMBA, 128, 72, 1, 5},
+    {{"kda 128x72, grouped, a short second slice", .lengths = {70, 9}}, KDA, 128, 72, 2, 4},
+    {{"gdn 320x8, a state too tall for shared memory", .lengths = {70, 3}}, GDN, 320, 8},
     {{"gdn 16x12, grouped", .lengths = {70, 1, 29}}, GDN, 16, 12, 2, 4},
     {{"kda 16x12, grouped", .lengths = {70, 1, 29}}, KDA, 16, 12, 2, 4},
     {{"mamba 16x12, grouped", .lengths = {70, 1, 29}}, MAMBA, 16, 12, 2, 6},

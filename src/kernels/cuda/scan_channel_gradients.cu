@@ -5,7 +5,7 @@
  * n_s), which is split at a token between s and t as in scan_prepare.cu and multiplies those operands exactly. So every
  * product sees the same roundings, and the terms of dy cancel as they should. A token's reading of its own write has no
  * decay, and is added last. Value heads that share a key head add to dq and dk in memory, in order.
- * Memory traffic and the element-wise arithmetic limit the speed about equally. */
+ * The element-wise arithmetic limits the speed. */
 #include "kernels/cuda/scan_gradients.cuh"
 
 namespace {

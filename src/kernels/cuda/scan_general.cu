@@ -6,7 +6,7 @@
  * Columns of the state are independent in these walks, so a block takes one document, one head and 32 columns. The
  * walks save r, dv and the states between chunks. Given those, rows of the state are independent too, and so are
  * chunks: a warp takes one chunk of one key head, a row to a lane, and walks it again for the other gradients.
- * The latency of a token's loads and barriers limits the speed; a decoding step is limited by moving the state. */
+ * The latency of a token's loads and barriers limits the speed. */
 #include "kernels/cuda/scan.cuh"
 
 namespace {

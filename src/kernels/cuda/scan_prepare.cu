@@ -7,7 +7,7 @@
  * exp(y_t - y_p) exp(y_p - y_s): neither factor is above 1, and no later token rounds a result. Between blocks of 16,
  * p is a block's border. Within one, it is the middle of the smallest aligned run of 2, 4, 8 or 16 that holds s and t.
  * T is found in fp32: its diagonal blocks by substitution, and the others by products of tf32 halves.
- * Reading q and k limits the speed; with a channel gate, reading it and writing Q+, K+ and W-. */
+ * The latency of that inversion limits the speed; with a channel gate, reading it and writing Q+, K+ and W-. */
 #include "kernels/cuda/scan_chunks.cuh"
 
 namespace {

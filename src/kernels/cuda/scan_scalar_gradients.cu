@@ -4,7 +4,8 @@
  * slices of a key head, and multiplied by the raw q and k only once. A pair's part in dy is its weight times q . k or
  * k . k: the same fp32 number is added at t and taken away at s. Sums over channels cross the warps through shared
  * memory, and the last warp finishes them while the others start on the next slice.
- * Memory traffic limits the speed, and most of it is S and dS. */
+ * The sums fill the registers, so few warps are resident, and their latency limits the speed. Memory traffic, most of
+ * it S and dS, would take two thirds of the time. */
 #include "kernels/cuda/scan_gradients.cuh"
 
 namespace {
