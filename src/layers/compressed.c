@@ -33,11 +33,13 @@ static void check_turning(Settings *settings, const CompressedConfig *c, const c
 
 /* Only layers with entries are stretched by YaRN, and never in magnitude, since their output is turned back. */
 static void configure_rotary(Settings *settings, CompressedConfig *c) {
-    if (setting_is(settings, "rope-type", "none")) return;
+    if (options_is(settings->options, "rope-type", "none")) {
+        settle_text(settings, "rope-type", "none"); /* W makes no other difference between the types */
+        return;
+    }
     const bool yarn = c->ratio > 0 && setting_is(settings, "rope-type", "yarn");
     const double base = setting_number(settings, c->ratio > 0 ? "csa-compress-rotary-base" : "rotary-base", 0);
-    c->rotary = rotary_angles(settings, setting_int(settings, "qk-pos-emb-head-dim", 0), 1, base, yarn);
-    c->rotary.magnitude = 1;
+    c->rotary = rotary_frequencies(settings, setting_int(settings, "qk-pos-emb-head-dim", 0), 1, base, yarn);
     check_turning(settings, c, "v-head-dim", c->head_dim);
 
     double *negated = ARENA_ARRAY(settings->arena, double, c->rotary.channels / 2);

@@ -24,8 +24,8 @@ double yarn_magnitude(double factor, double mscale) {
     return factor <= 1 ? 1 : 1 + 0.1 * mscale * log(factor);
 }
 
-/* YaRN (Peng et al., 2023) ramps between the pairs that turn beta_fast and beta_slow times. Returns the magnitude. */
-static double scale_as_yarn(Settings *settings, double *frequencies, int64_t pairs, double base) {
+/* YaRN (Peng et al., 2023) ramps between the pairs that turn beta_fast and beta_slow times. */
+static void scale_as_yarn(Settings *settings, double *frequencies, int64_t pairs, double base) {
     const double factor = setting_number(settings, "rotary-scaling-factor", 0);
     const double length = (double)setting_int(settings, "original-max-position-embeddings", 4096);
     const double pairs_per_log = (double)pairs / log(base);
@@ -42,12 +42,9 @@ static double scale_as_yarn(Settings *settings, double *frequencies, int64_t pai
         const double slowed = clamp_to_unit(((double)i - low) / (high - low));
         frequencies[i] *= 1 - slowed + slowed / factor;
     }
-    const double ratio = yarn_magnitude(factor, setting_number(settings, "mscale", 0)) /
-                         yarn_magnitude(factor, setting_number(settings, "mscale-all-dim", 0));
-    return setting_number(settings, "yarn-attention-factor", ratio);
 }
 
-Rotary rotary_angles(Settings *settings, int64_t head_dim, double share, double base, bool yarn) {
+Rotary rotary_frequencies(Settings *settings, int64_t head_dim, double share, double base, bool yarn) {
     Rotary rotary = {.channels = (int64_t)((double)head_dim * share), .magnitude = 1};
     settings_check(settings, rotary.channels > 0 && rotary.channels % 2 == 0,
                    "the rotary embedding has %lld of a head's %lld channels, but they turn in pairs.\n"
@@ -64,8 +61,18 @@ Rotary rotary_angles(Settings *settings, int64_t head_dim, double share, double 
                        "for + to --rope-type.");
         scale_as_llama3(settings, frequencies, pairs);
     }
-    if (yarn) rotary.magnitude = scale_as_yarn(settings, frequencies, pairs, base);
+    if (yarn) scale_as_yarn(settings, frequencies, pairs, base);
     rotary.frequencies = frequencies;
+    return rotary;
+}
+
+Rotary rotary_angles(Settings *settings, int64_t head_dim, double share, double base, bool yarn) {
+    Rotary rotary = rotary_frequencies(settings, head_dim, share, base, yarn);
+    if (!yarn) return rotary;
+    const double factor = setting_number(settings, "rotary-scaling-factor", 0);
+    const double ratio = yarn_magnitude(factor, setting_number(settings, "mscale", 0)) /
+                         yarn_magnitude(factor, setting_number(settings, "mscale-all-dim", 0));
+    rotary.magnitude = setting_number(settings, "yarn-attention-factor", ratio);
     return rotary;
 }
 

@@ -16,6 +16,9 @@ Rotary rotary_configure(Settings *settings, int64_t head_dim, const char *base_o
 /* For a layer that has its own flags for these; it reads only those of the scaling. The pairs are halves. */
 Rotary rotary_angles(Settings *settings, int64_t head_dim, double share, double base, bool yarn);
 
+/* The same with a magnitude of 1, whatever YaRN's flags say. */
+Rotary rotary_frequencies(Settings *settings, int64_t head_dim, double share, double base, bool yarn);
+
 /* YaRN's correction for a context that is stretched by `factor`. */
 double yarn_magnitude(double factor, double mscale);
 
