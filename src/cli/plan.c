@@ -1,3 +1,5 @@
+#include <math.h>
+
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "train/length.h"
@@ -35,7 +37,7 @@ static void print_as_json(const Plan *plan) {
     json_object_object_add(json, "parameters", json_object_new_int64(params_count(model->params)));
     json_object_object_add(json, "active_parameters", json_object_new_int64(params_active_count(model->params)));
     json_object_object_add(json, "flops_per_step",
-                           plan->flops < 0x1p63 ? json_object_new_int64((int64_t)plan->flops)
+                           plan->flops < 0x1p63 ? json_object_new_int64(llround(plan->flops))
                                                 : json_new_double(plan->flops));
     json_object_object_add(json, "peak_memory_bytes", json_object_new_int64((int64_t)plan->peak_bytes));
     json_object_object_add(json, "device", json_object_new_string(model->device->kind));
