@@ -48,9 +48,7 @@ class Golden:
 
     def score(self, braid, *flags):
         grads = self.folder / "grads.safetensors"
-        *lines, summary = braid.json_lines(
-            "score", *self.model, "--data-path", self.data, "--grads", grads, *flags
-        )
+        *lines, summary = braid.json_lines("score", *self.model, "--data-path", self.data, "--grads", grads, *flags)
         return np.concatenate([line["logprobs"] for line in lines]), summary, read_values(grads)
 
     def train(self, braid, device, steps, *flags):
