@@ -3,6 +3,7 @@
 #include "kernels/cpu/activation.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/sgemm.h"
+#include "kernels/cpu/tile.h"
 
 enum {
     BLOCK_PAIRS = 256,   /* the most in a block; the library packs the expert's weights again for each */
@@ -23,8 +24,18 @@ typedef struct Job {
     Matrix weighted, d_hidden; /* backward, by place: w a, and the gradient of `hidden` */
 } Job;
 
+/* With a tile's stride, which keeps the rows from evicting each other. */
+static Matrix take_matrix(TileSupply *supply, int64_t rows, int64_t cols) {
+    const Tile tile = tile_take(supply, rows, cols);
+    return (Matrix){tile.data, rows, cols, tile.stride, DTYPE_F32};
+}
+
+static int64_t matrix_floats(int64_t rows, int64_t cols) {
+    return round_up(rows * (whole_vectors(cols) + LINE_FLOATS), LINE_FLOATS);
+}
+
 static Matrix scratch_matrix(Launch *launch, int64_t rows, int64_t cols) {
-    return matrix_dense(scratch_floats(launch, rows * cols), rows, cols, DTYPE_F32);
+    return take_matrix(&(TileSupply){scratch_floats(launch, matrix_floats(rows, cols))}, rows, cols);
 }
 
 /* An expert's blocks are of nearly equal size, so that none is a sliver. */
@@ -49,9 +60,9 @@ static Matrix of_expert(Matrix stack, const Experts *op, int64_t expert) {
     return matrix_rows(stack, expert * rows, rows);
 }
 
-/* The rows of `by_token` for `count` places from `first`, side by side in `memory`. */
-static Matrix gather(const Experts *op, Matrix by_token, int64_t first, int64_t count, float *memory) {
-    const Matrix rows = matrix_dense(memory, count, by_token.cols, DTYPE_F32);
+/* The rows of `by_token` for `count` places from `first`, side by side. */
+static Matrix gather(const Experts *op, Matrix by_token, int64_t first, int64_t count, TileSupply *supply) {
+    const Matrix rows = take_matrix(supply, count, by_token.cols);
     for (int64_t i = 0; i < count; i++) {
         const float *source = float_row(by_token, op->pair_at[first + i] / op->top_k);
         memcpy(float_row(rows, i), source, (size_t)rows.cols * sizeof(float));
@@ -84,11 +95,11 @@ static void forward_block(const void *arguments, const Task *task) {
     const Experts *op = job->op;
     const Block block = job->blocks[task->index];
     const int64_t inner = job->inner;
-    const Matrix x = gather(op, op->x, block.first, block.count, task->workspace);
-    const Matrix weighted = matrix_dense(float_row(x, block.count), block.count, inner, DTYPE_F32);
-    const Matrix hidden = op->hidden.data
-                              ? matrix_rows(op->hidden, block.first, block.count)
-                              : matrix_dense(float_row(weighted, block.count), block.count, job->fused, DTYPE_F32);
+    TileSupply supply = {task->workspace};
+    const Matrix x = gather(op, op->x, block.first, block.count, &supply);
+    const Matrix weighted = take_matrix(&supply, block.count, inner);
+    const Matrix hidden = op->hidden.data ? matrix_rows(op->hidden, block.first, block.count)
+                                          : take_matrix(&supply, block.count, job->fused);
     sgemm(&(Matmul){x, of_expert(op->w1, op, block.expert), hidden, .transpose_b = true});
     for (int64_t i = 0; op->b1 && i < block.count; i++) {
         row_add(float_row(hidden, i), op->b1 + block.expert * job->fused, 1, job->fused);
@@ -137,7 +148,10 @@ static void sum_terms(Launch *launch, const Job *job, Matrix base, Matrix total)
 
 void cpu_experts(Launch *launch, const Experts *op) {
     const Job job = job_new(launch, op);
-    const Work blocks = {.items = job.block_count, .workspace = job.block_pairs * (job.width + job.inner + job.fused)};
+    const int64_t rows = job.block_pairs;
+    const Work blocks = {.items = job.block_count,
+                         .workspace = matrix_floats(rows, job.width) + matrix_floats(rows, job.inner) +
+                                      matrix_floats(rows, job.fused)};
     run_tasks(launch, blocks, forward_block, &job);
     if (op->y.data) sum_terms(launch, &job, op->base, op->y);
 }
@@ -164,7 +178,7 @@ static void backward_block(const void *arguments, const Task *task) {
     const Job *job = arguments;
     const Experts *op = job->op;
     const Block block = job->blocks[task->index];
-    const Matrix dy = gather(op, op->dy, block.first, block.count, task->workspace);
+    const Matrix dy = gather(op, op->dy, block.first, block.count, &(TileSupply){task->workspace});
     sgemm(&(Matmul){dy, of_expert(op->w2, op, block.expert), matrix_rows(job->weighted, block.first, block.count)});
     for (int64_t i = 0; i < block.count; i++) {
         float d_weight = activation_backward(job, block.first + i);
@@ -175,8 +189,15 @@ static void backward_block(const void *arguments, const Task *task) {
                     matrix_rows(job->terms, block.first, block.count)});
 }
 
+/* gradient += a^T b. The library is much slower where it transposes `a` itself. */
+static void add_outer_products(Matrix gradient, Matrix a, Matrix b, TileSupply *supply) {
+    const Matrix transposed = take_matrix(supply, a.cols, a.rows);
+    tile_transpose(matrix_tile(transposed, 0, 0), matrix_tile(a, 0, 0), a.rows, a.cols);
+    sgemm(&(Matmul){transposed, b, gradient, .accumulate = true});
+}
+
 /* Rows from `row` of one expert's d_w1 and d_b1. */
-static void first_gradient(const Job *job, int64_t row, Block block, float *workspace) {
+static void first_gradient(const Job *job, int64_t row, Block block, TileSupply *supply) {
     const Experts *op = job->op;
     const int64_t rows = min_i64(GRADIENT_ROWS, job->fused - row);
     const Matrix d_hidden = matrix_columns(matrix_rows(job->d_hidden, block.first, block.count), row, rows);
@@ -184,23 +205,21 @@ static void first_gradient(const Job *job, int64_t row, Block block, float *work
         row_add(op->d_b1 + block.expert * job->fused + row, float_row(d_hidden, i), 1, rows);
     }
     if (!op->d_w1.data) return;
-    sgemm(&(Matmul){d_hidden, gather(op, op->x, block.first, block.count, workspace),
-                    matrix_rows(op->d_w1, block.expert * job->fused + row, rows), .transpose_a = true,
-                    .accumulate = true});
+    const Matrix x = gather(op, op->x, block.first, block.count, supply);
+    add_outer_products(matrix_rows(op->d_w1, block.expert * job->fused + row, rows), d_hidden, x, supply);
 }
 
 /* Rows from `row` of one expert's d_w2 and d_b2. */
-static void second_gradient(const Job *job, int64_t row, Block block, float *workspace) {
+static void second_gradient(const Job *job, int64_t row, Block block, TileSupply *supply) {
     const Experts *op = job->op;
     const int64_t rows = min_i64(GRADIENT_ROWS, job->width - row);
-    const Matrix dy = gather(op, matrix_columns(op->dy, row, rows), block.first, block.count, workspace);
+    const Matrix dy = gather(op, matrix_columns(op->dy, row, rows), block.first, block.count, supply);
     for (int64_t i = 0; op->d_b2 && i < block.count; i++) {
         row_add(op->d_b2 + block.expert * job->width + row, float_row(dy, i), weight_at(op, block.first + i), rows);
     }
     if (!op->d_w2.data) return;
-    sgemm(&(Matmul){dy, matrix_rows(job->weighted, block.first, block.count),
-                    matrix_rows(op->d_w2, block.expert * job->width + row, rows), .transpose_a = true,
-                    .accumulate = true});
+    const Matrix weighted = matrix_rows(job->weighted, block.first, block.count);
+    add_outer_products(matrix_rows(op->d_w2, block.expert * job->width + row, rows), dy, weighted, supply);
 }
 
 static int64_t pieces_per_expert(const Job *job) {
@@ -215,9 +234,9 @@ static void gradient_piece(const void *arguments, const Task *task) {
         const Block block = job->blocks[b];
         if (block.expert != expert) continue;
         if (piece < first_pieces) {
-            first_gradient(job, piece * GRADIENT_ROWS, block, task->workspace);
+            first_gradient(job, piece * GRADIENT_ROWS, block, &(TileSupply){task->workspace});
         } else {
-            second_gradient(job, (piece - first_pieces) * GRADIENT_ROWS, block, task->workspace);
+            second_gradient(job, (piece - first_pieces) * GRADIENT_ROWS, block, &(TileSupply){task->workspace});
         }
     }
 }
@@ -226,7 +245,7 @@ void cpu_experts_backward(Launch *launch, const Experts *op) {
     Job job = job_new(launch, op);
     job.weighted = scratch_matrix(launch, job.terms.rows, job.inner);
     job.d_hidden = scratch_matrix(launch, job.terms.rows, job.fused);
-    const int64_t workspace = job.block_pairs * job.width;
+    const int64_t workspace = matrix_floats(job.block_pairs, job.width) + matrix_floats(GRADIENT_ROWS, job.block_pairs);
     if (!launch->measuring) row_clear(op->d_weights, job.terms.rows);
     run_tasks(launch, (Work){.items = job.block_count, .workspace = workspace}, backward_block, &job);
     run_tasks(launch, (Work){.items = op->experts * pieces_per_expert(&job), .workspace = workspace}, gradient_piece,
