@@ -51,7 +51,7 @@ static bool same_spec(const PassSpec *a, const PassSpec *b) {
 
 static const Batch *routed_batch(Scope *s, const BatchShape *shape, RouteShape routes, bool replays) {
     Batch *batch = batch_new(s, shape);
-    batch->chosen = ARENA_ARRAY(s->graph->arena, Tensor *, routes.layers); /* NOLINT(bugprone-sizeof-expression) */
+    batch->chosen = ARENA_ARRAY(s->graph->arena, Tensor *, routes.layers);
     if (replays) batch->replayed = pinned(new_array(s, shape->tokens, route_width(routes), DTYPE_I32));
     return batch;
 }
