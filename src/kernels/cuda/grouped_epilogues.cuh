@@ -5,18 +5,28 @@
 #include "kernels/cuda/activate.cuh"
 #include "kernels/cuda/grouped.cuh"
 
-/* Calls body(row, at) for this thread's packs of the staged rows, with `at` the pack's place in a matrix that has the
- * tile's rows, `width` columns of it from `column` on. A row takes `width` / PACK consecutive lanes, and whole warps
- * make each call: beyond the tile's rows or `end`, at.count is 0. */
-template <typename Body>
-__device__ __forceinline__ void for_own_packs(const ResultTile &tile, int column, int width, int64_t end, Body body) {
-    const int across = width / PACK, pass = GROUPED_THREADS / across;
+/* Calls body(row, at, fetch(at)) for this thread's packs of the staged rows. `at` is the pack's place in a matrix that
+ * has the tile's rows, among `width` columns from `column` on. A row takes `width` / PACK consecutive lanes, and whole
+ * warps make each call: beyond the tile's rows or column `end`, at.count is 0. What `fetch` loads arrives while the
+ * pack before is worked on. */
+template <typename Fetch, typename Body>
+__device__ __forceinline__ void for_own_packs(const ResultTile &tile, int column, int width, int64_t end, Fetch fetch,
+                                              Body body) {
+    const int across = width / PACK, pass = GROUPED_THREADS / across, own_row = (int)threadIdx.x / across;
     const int own_column = column + (int)threadIdx.x % across * PACK, count = pack_count(own_column, end);
+    const auto place = [&](int row) { return Place{tile.row + row, own_column, row < tile.rows ? count : 0}; };
+    auto next = fetch(place(own_row));
 #pragma unroll 1
-    for (int first = 0; first < tile.rows; first += pass) {
-        const int row = first + (int)threadIdx.x / across;
-        body(row, Place{tile.row + row, own_column, row < tile.rows ? count : 0});
+    for (int row = own_row; row < own_row + tile.rows; row += pass) {
+        const auto fetched = next;
+        next = fetch(place(row + pass));
+        body(row, place(row), fetched);
     }
+}
+
+/* The weight of the pack's place, if there are weights. */
+__device__ __forceinline__ float weight_of(const float *weight_at, const Place &at) {
+    return weight_at && at.count > 0 ? weight_at[at.row] : 0.0F;
 }
 
 /* Brings the tile's rows of `m`, from `column` on, into the cache. */
@@ -70,9 +80,9 @@ struct ActivateRows {
 
     __device__ __forceinline__ void finish(const ResultTile &tile, Staged<T> staged) const {
         const int width = middle.gated ? TILE_COLUMNS / 2 : TILE_COLUMNS, column = tile.column / TILE_COLUMNS * width;
-        for_own_packs(tile, column, width, middle.weighted.cols, [&](int row, const Place &at) {
+        const auto fetch = [&](const Place &at) { return weight_of(middle.weight_at, at); };
+        for_own_packs(tile, column, width, middle.weighted.cols, fetch, [&](int row, const Place &at, float weight) {
             if (at.count == 0) return;
-            const float weight = middle.weight_at[at.row];
             const int offset = (int)at.column - column;
             const Floats x = keep(tile, staged.pack_at(row, offset), at);
             const Floats up =
@@ -97,22 +107,30 @@ struct ActivateRowsBackward {
         if (middle.gated) prefetch_tile<T>(middle.hidden, tile, middle.weighted.cols + tile.column);
     }
 
+    struct Kept {
+        Pack<T> x, up;
+        float weight;
+    };
+
     __device__ __forceinline__ void finish(const ResultTile &tile, Staged<T> staged) const {
-        for_own_packs(tile, tile.column, TILE_COLUMNS, middle.weighted.cols, [&](int row, const Place &at) {
-            const Pack<T> x = load_pack<T>(middle.hidden, at), up = load_pack<T>(middle.hidden, middle.up_of(at));
-            const float weight = at.count > 0 ? middle.weight_at[at.row] : 0.0F;
+        const auto fetch = [&](const Place &at) {
+            return Kept{load_pack<T>(middle.hidden, at), load_pack<T>(middle.hidden, middle.up_of(at)),
+                        weight_of(middle.weight_at, at)};
+        };
+        const auto differentiate = [&](int row, const Place &at, const Kept &kept) {
             const Floats u = unpack(staged.pack_at(row, (int)at.column - tile.column));
-            const GatedPack f =
-                gated_pack<T>(middle.function, middle.clamp, unpack(x), middle.gated, unpack(up), u * weight);
+            const GatedPack f = gated_pack<T>(middle.function, middle.clamp, unpack(kept.x), middle.gated,
+                                              unpack(kept.up), u * kept.weight);
             store_floats<T>(d_hidden, at, f.dx);
             store_floats<T>(d_hidden, middle.up_of(at), f.d_up);
-            if (middle.weighted.data) store_floats<T>(middle.weighted, at, f.y * weight);
+            if (middle.weighted.data) store_floats<T>(middle.weighted, at, f.y * kept.weight);
 
-            /* Beyond the columns, u is a sum of zeros. */
-            const float dot = warp_sum(total(u * f.y), TILE_COLUMNS / PACK);
-            if (at.count > 0 && at.column == tile.column)
+            const float dot = warp_sum(total(u * f.y), TILE_COLUMNS / PACK); /* beyond the columns, u is 0 */
+            if (at.count > 0 && at.column == tile.column) {
                 *element_at<float>(dots, at.row, tile.column / TILE_COLUMNS) = dot;
-        });
+            }
+        };
+        for_own_packs(tile, tile.column, TILE_COLUMNS, middle.weighted.cols, fetch, differentiate);
     }
 };
 
@@ -126,11 +144,12 @@ struct StoreRows {
     __device__ __forceinline__ void prefetch(const ResultTile &) const {}
 
     __device__ __forceinline__ void finish(const ResultTile &tile, Staged<T> staged) const {
-        for_own_packs(tile, tile.column, TILE_COLUMNS, terms.cols, [&](int row, const Place &at) {
+        const auto fetch = [&](const Place &at) { return bias ? weight_of(weight_at, at) : 0.0F; };
+        for_own_packs(tile, tile.column, TILE_COLUMNS, terms.cols, fetch, [&](int row, const Place &at, float weight) {
             Pack<T> pack = staged.pack_at(row, (int)at.column - tile.column);
             if (bias && at.count > 0) {
                 const Floats own = load_floats(bias + tile.expert * terms.cols + at.column, at.count);
-                pack = to_pack<T>(unpack(pack) + own * weight_at[at.row]);
+                pack = to_pack<T>(unpack(pack) + own * weight);
             }
             store_pack(element_at<T>(terms, at.row, at.column), pack, at.count);
         });
@@ -170,9 +189,10 @@ struct AddToGradient {
     }
 
     __device__ __forceinline__ void finish_any(const ResultTile &tile, Staged<float> staged) const {
-        for_own_packs(tile, tile.column, TILE_COLUMNS, gradient.cols, [&](int row, const Place &at) {
-            const Floats sum = unpack(staged.pack_at(row, (int)at.column - tile.column));
-            store_floats<float>(gradient, at, unpack(load_pack<float>(gradient, at)) + sum);
-        });
+        const auto fetch = [&](const Place &at) { return load_pack<float>(gradient, at); };
+        const auto add = [&](int row, const Place &at, const Pack<float> &old) {
+            store_floats<float>(gradient, at, unpack(old) + unpack(staged.pack_at(row, (int)at.column - tile.column)));
+        };
+        for_own_packs(tile, tile.column, TILE_COLUMNS, gradient.cols, fetch, add);
     }
 };

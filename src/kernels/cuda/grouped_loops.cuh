@@ -7,9 +7,9 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/tile.cuh"
 
-constexpr int STEP = 64, STAGES = 3, BLOCK = 16, WARP_BLOCKS = 4;
+constexpr int STEP = 64, STAGES = 3, BLOCK = 16;
 constexpr int OPERAND_BYTES = 2 * TILE_ROWS * STEP, STAGE_BYTES = 2 * OPERAND_BYTES;
-static_assert(TILE_ROWS == TILE_COLUMNS && TILE_ROWS == 2 * WARP_BLOCKS * BLOCK);
+static_assert(TILE_ROWS == TILE_COLUMNS);
 
 /* The sums run along the columns of an operand's window, or down its rows. */
 template <Form FORM>
@@ -17,16 +17,17 @@ constexpr bool SUMS_DOWN_A = FORM == Form::WEIGHT_GRADIENT;
 template <Form FORM>
 constexpr bool SUMS_DOWN_B = FORM != Form::FORWARD;
 
-/* A thread's share in copying one operand to shared memory, a step at a time: one pack of each of a few rows. */
-template <typename T, bool SUMS_DOWN>
+/* A thread's share in copying one operand to shared memory, a step at a time: of a few rows, one pack in each panel.
+ * SIDE is the part of the tile's side that is in use. */
+template <typename T, bool SUMS_DOWN, int SIDE>
 struct Feeder {
-    static constexpr int COLUMNS = SUMS_DOWN ? TILE_COLUMNS : STEP, ROWS = SUMS_DOWN ? STEP : TILE_ROWS;
-    static constexpr int ACROSS = COLUMNS / PACK, PASS = GROUPED_THREADS / ACROSS, COPIES = ROWS / PASS;
+    static constexpr int COLUMNS = SUMS_DOWN ? SIDE : STEP, ROWS = SUMS_DOWN ? STEP : SIDE;
     using Stage = Tile<T, COLUMNS>;
+    static constexpr int ACROSS = Stage::PANEL / PACK, PASS = GROUPED_THREADS / ACROSS, PASSES = ROWS / PASS;
 
     Window<T> window;
     int row, column;              /* in the stage */
-    uint32_t source_rows[COPIES]; /* looked up a step before they are needed */
+    uint32_t source_rows[PASSES]; /* looked up a step before they are needed */
 
     __device__ __forceinline__ explicit Feeder(const Window<T> &source)
         : window(source), row(threadIdx.x / ACROSS), column(threadIdx.x % ACROSS * PACK) {
@@ -36,20 +37,25 @@ struct Feeder {
     /* Rows beyond the window repeat its last. */
     __device__ __forceinline__ void look_up(int first) {
 #pragma unroll
-        for (int i = 0; i < COPIES; i++)
+        for (int i = 0; i < PASSES; i++)
             source_rows[i] = window.source_row(min(first + row + i * PASS, window.rows - 1));
     }
 
-    /* For whole, aligned packs. Steps come in order, and have zeros beyond the length of the sums. */
+    /* For whole, aligned packs. Steps come in order, and have zeros beyond the length of the sums. Offsets count packs
+     * in 32 bits, to spare registers. */
     __device__ __forceinline__ void start_copy(Stage stage, int depth) {
         const int source_column = SUMS_DOWN ? column : depth + column;
-        const char *source = reinterpret_cast<const char *>(window.data + source_column);
-        const uint32_t row_bytes = (uint32_t)window.stride * sizeof(T);
-        const int rows_left = source_column >= window.columns ? 0 : SUMS_DOWN ? window.rows - depth - row : ROWS;
+        const uint32_t stride = (uint32_t)((uint64_t)window.stride / PACK);
 #pragma unroll
-        for (int i = 0; i < COPIES; i++) {
-            cp_async_16(stage.from(i * PASS).at(row, column), source + (uint64_t)source_rows[i] * row_bytes,
-                        i * PASS < rows_left);
+        for (int i = 0; i < PASSES; i++) {
+            const uint32_t offset = source_rows[i] * stride + (uint32_t)source_column / PACK;
+            const uint4 *source = reinterpret_cast<const uint4 *>(window.data) + offset;
+            const bool has_row = !SUMS_DOWN || i * PASS < window.rows - depth - row;
+#pragma unroll
+            for (int panel = 0; panel < COLUMNS; panel += Stage::PANEL) {
+                cp_async_16(stage.in_block(i * PASS, panel, row, column), source + panel / PACK,
+                            has_row && source_column + panel < window.columns);
+            }
         }
         if constexpr (SUMS_DOWN) look_up(depth + STEP);
     }
@@ -57,24 +63,25 @@ struct Feeder {
     /* For any size and alignment. */
     __device__ __forceinline__ void copy(Stage stage, int depth) const {
 #pragma unroll 1
-        for (int r = row; r < ROWS; r += PASS) {
-            const Pack<T> pack = SUMS_DOWN ? window.pack_at(depth + r, column) : window.pack_at(r, depth + column);
-            store_aligned_pack(stage.at(r, column), pack);
+        for (int i = threadIdx.x; i < ROWS * COLUMNS / PACK; i += GROUPED_THREADS) {
+            const int r = i / (COLUMNS / PACK), c = i % (COLUMNS / PACK) * PACK;
+            store_aligned_pack(stage.at(r, c), SUMS_DOWN ? window.pack_at(depth + r, c) : window.pack_at(r, depth + c));
         }
     }
 };
 
-/* A warp's quarter of the tile. */
-template <typename T, Form FORM>
+/* A warp's quarter of the tile's first HEIGHT rows. */
+template <typename T, Form FORM, int HEIGHT>
 struct WarpProduct {
-    using FeederA = Feeder<T, SUMS_DOWN_A<FORM>>;
-    using FeederB = Feeder<T, SUMS_DOWN_B<FORM>>;
+    static constexpr int DOWN = HEIGHT / 2 / BLOCK, ACROSS = TILE_COLUMNS / 2 / BLOCK;
+    using FeederA = Feeder<T, SUMS_DOWN_A<FORM>, HEIGHT>;
+    using FeederB = Feeder<T, SUMS_DOWN_B<FORM>, TILE_COLUMNS>;
     struct Fragments {
-        Fragment a[WARP_BLOCKS], b[WARP_BLOCKS];
+        Fragment a[DOWN], b[ACROSS];
     };
 
-    int row = threadIdx.x / WARP / 2 * WARP_BLOCKS * BLOCK, column = threadIdx.x / WARP % 2 * WARP_BLOCKS * BLOCK;
-    Sums sums[WARP_BLOCKS][WARP_BLOCKS] = {};
+    int row = threadIdx.x / WARP / 2 * DOWN * BLOCK, column = threadIdx.x / WARP % 2 * ACROSS * BLOCK;
+    Sums sums[DOWN][ACROSS] = {};
 
     static __device__ __forceinline__ typename FeederA::Stage a_of(int stage) {
         return {dynamic_shared() + stage * STAGE_BYTES};
@@ -91,8 +98,11 @@ struct WarpProduct {
         b.data += SUMS_DOWN_B<FORM> ? b.offset(0, column) : b.offset(column, 0);
         Fragments f;
 #pragma unroll
-        for (int i = 0; i < WARP_BLOCKS; i++) {
+        for (int i = 0; i < DOWN; i++) {
             f.a[i] = SUMS_DOWN_A<FORM> ? load_a_transposed(a, i * BLOCK, k) : load_a(a, i * BLOCK, k);
+        }
+#pragma unroll
+        for (int i = 0; i < ACROSS; i++) {
             f.b[i] = SUMS_DOWN_B<FORM> ? load_b_transposed(b, i * BLOCK, k) : load_b(b, i * BLOCK, k);
         }
         return f;
@@ -100,9 +110,9 @@ struct WarpProduct {
 
     __device__ __forceinline__ void multiply(const Fragments &f) {
 #pragma unroll
-        for (int i = 0; i < WARP_BLOCKS; i++) {
+        for (int i = 0; i < DOWN; i++) {
 #pragma unroll
-            for (int j = 0; j < WARP_BLOCKS; j++) multiply_add<T>(sums[i][j], f.a[i], f.b[j]);
+            for (int j = 0; j < ACROSS; j++) multiply_add<T>(sums[i][j], f.a[i], f.b[j]);
         }
     }
 
@@ -154,8 +164,8 @@ struct WarpProduct {
     template <typename S>
     __device__ __forceinline__ void stage(Staged<S> staged) const {
 #pragma unroll
-        for (int block = 0; block < WARP_BLOCKS * WARP_BLOCKS; block++) {
-            const int i = block / WARP_BLOCKS, j = block % WARP_BLOCKS;
+        for (int block = 0; block < DOWN * ACROSS; block++) {
+            const int i = block / ACROSS, j = block % ACROSS;
 #pragma unroll
             for (int v = 0; v < Sums::VALUES; v += 2) {
                 S *pair = staged.at(row + i * BLOCK + sum_row(v), column + j * BLOCK + sum_column(v));
@@ -169,19 +179,29 @@ struct WarpProduct {
     }
 };
 
-template <Form FORM, typename T, typename S>
-__device__ __forceinline__ void sum_on_tensor_cores(const Job<T> &job, bool aligned, Staged<S> staged) {
-    using Product = WarpProduct<T, FORM>;
+template <Form FORM, int HEIGHT, bool ALIGNED, typename T, typename S>
+__device__ __forceinline__ void sum_rows(const Job<T> &job, Staged<S> staged) {
+    using Product = WarpProduct<T, FORM, HEIGHT>;
     typename Product::FeederA a(job.a);
     typename Product::FeederB b(job.b);
     Product product;
-    if (aligned) {
+    if constexpr (ALIGNED) {
         product.sum_pipelined(a, b, job.depth);
     } else {
         product.sum_unaligned(a, b, job.depth);
     }
     __syncthreads(); /* the staged tile takes the operands' room */
     product.stage(staged);
+}
+
+/* An expert's last run is often short, and then has a loop of half the height. */
+template <Form FORM, typename T, typename S>
+__device__ __forceinline__ void sum_on_tensor_cores(const Job<T> &job, bool aligned, Staged<S> staged) {
+    if (!aligned) return sum_rows<FORM, TILE_ROWS, false>(job, staged);
+    if constexpr (FORM != Form::WEIGHT_GRADIENT) {
+        if (job.tile.rows <= TILE_ROWS / 2) return sum_rows<FORM, TILE_ROWS / 2, true>(job, staged);
+    }
+    sum_rows<FORM, TILE_ROWS, true>(job, staged);
 }
 
 constexpr int PLAIN_STEP = 16;
@@ -240,7 +260,7 @@ __global__ void __launch_bounds__(GROUPED_THREADS, 2)
 
 /* Whether a Feeder can copy from it asynchronously. */
 inline bool has_whole_packs(const Matrix &m) {
-    return rows_aligned(m) && m.cols % PACK == 0 && m.stride <= INT32_MAX;
+    return rows_aligned(m) && m.cols % PACK == 0 && m.rows * m.stride / PACK <= UINT32_MAX;
 }
 
 template <typename T, Form FORM, typename Epilogue>
