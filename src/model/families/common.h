@@ -18,6 +18,9 @@ extern const ConfigRule transformer_blocks[];
 /* rope_parameters, or the older rope_theta and rope_scaling: for whole heads, for a part of each, and for MLA. */
 extern const ConfigCodec rope_codec, partial_rope_codec, latent_rope_codec;
 
+/* DeepSeek-V4's two sets of them. */
+extern const ConfigCodec compressed_rope_codec;
+
 extern const NameRule llama_outer_names[], llama_head_names[], llama_attention_names[], llama_mlp_names[];
 extern const LayerNames llama_layer_names[];
 

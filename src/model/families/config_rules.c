@@ -158,7 +158,7 @@ void config_rules_write(const ConfigRule *rules, const Json *description, Json *
         if (rule->include) {
             config_rules_write(rule->include, description, config);
         } else if (rule->codec) {
-            rule->codec->write(description, config);
+            if (rule->codec->write) rule->codec->write(description, config);
         } else if (rule->blocks.form) {
             block_kinds_write(rule, description, config);
         } else if (rule->key) {

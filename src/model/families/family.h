@@ -8,7 +8,7 @@
 /* For what is not one key to one option. `write` reads a model's description (layers/settings.h). */
 typedef struct ConfigCodec {
     bool (*read)(Arena *arena, const Json *config, Options *options, Error *err);
-    void (*write)(const Json *description, Json *config);
+    void (*write)(const Json *description, Json *config); /* NULL for keys that are only read */
 } ConfigCodec;
 
 /* How a key speaks of the pattern, in a family whose every block is a mixer and then an MLP or experts. */

@@ -3,14 +3,28 @@
 
 extern const Family llama_family, qwen2_family, mimo_family, qwen3_family, qwen3_moe_family;
 extern const Family qwen3_5_family, qwen3_next_family, qwen3_5_moe_family;
-extern const Family deepseek_v3_family, glm4_moe_lite_family, kimi_linear_family, bailing_hybrid_family;
+extern const Family deepseek_v3_family, deepseek_v4_family, glm4_moe_lite_family, kimi_linear_family,
+    bailing_hybrid_family;
 extern const Family mamba2_family, nemotron_h_family, mimo_v2_flash_family;
 
 const Family *const families[] = {
-    &llama_family,       &qwen2_family,         &mimo_family,          &qwen3_family,
-    &qwen3_moe_family,   &qwen3_5_family,       &qwen3_next_family,    &qwen3_5_moe_family,
-    &deepseek_v3_family, &glm4_moe_lite_family, &kimi_linear_family,   &bailing_hybrid_family,
-    &mamba2_family,      &nemotron_h_family,    &mimo_v2_flash_family, NULL,
+    &llama_family,
+    &qwen2_family,
+    &mimo_family,
+    &qwen3_family,
+    &qwen3_moe_family,
+    &qwen3_5_family,
+    &qwen3_next_family,
+    &qwen3_5_moe_family,
+    &deepseek_v3_family,
+    &deepseek_v4_family,
+    &glm4_moe_lite_family,
+    &kimi_linear_family,
+    &bailing_hybrid_family,
+    &mamba2_family,
+    &nemotron_h_family,
+    &mimo_v2_flash_family,
+    NULL,
 };
 
 const Family *family_of_config(Arena *arena, const Json *config, Error *err) {
