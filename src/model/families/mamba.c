@@ -62,10 +62,9 @@ const ConfigRule mamba_like_config[] = {
     {0},
 };
 
-const NameRule mamba_outer_names[] = {
+const NameRule mamba_body_names[] = {
     {"embeddings.weight embedding.weight", "embedding.word_embeddings.weight"},
     {"norm_f.weight", "decoder.final_norm.weight"},
-    {.include = llama_head_names},
     {0},
 };
 

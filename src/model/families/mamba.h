@@ -6,4 +6,5 @@
 /* RMSNorm, no positions, no dropout, and the keys that both families spell alike. */
 extern const ConfigRule mamba_like_config[];
 
-extern const NameRule mamba_outer_names[], mamba_names[];
+/* The embedding and the final norm; and a layer. */
+extern const NameRule mamba_body_names[], mamba_names[];

@@ -43,6 +43,8 @@ static const ConfigRule config[] = {
     {0},
 };
 
+static const NameRule outer_names[] = {{.include = mamba_body_names}, {.include = llama_head_names}, {0}};
+
 static const LayerNames layers[] = {{'M', mamba_names}, {0}};
 
 const Family mamba2_family = {
@@ -51,6 +53,6 @@ const Family mamba2_family = {
     .prefix = "backbone.",
     .symbols_per_block = 1,
     .config = config,
-    .names = mamba_outer_names,
+    .names = outer_names,
     .layers = layers,
 };

@@ -70,6 +70,8 @@ static bool read_layers(Arena *arena, const Json *config, Options *options, Erro
 static void write_layers(const Json *description, Json *config) {
     write_stack(&decoder, description, config);
     write_stack(&depth, description, config);
+    /* transformers clamps the step at this, which the authors use only for the first weights. */
+    config_put(config, "time_step_min", json_new_double(1e-12));
 }
 
 static const ConfigCodec layers_codec = {read_layers, write_layers};
@@ -100,6 +102,14 @@ static const ConfigRule config[] = {
     {.include = deepseek_router_config},
     {"moe_shared_expert_intermediate_size", "moe-shared-expert-intermediate-size", .required = "E"},
     {"moe_latent_size", "moe-latent-size"},
+    {0},
+};
+
+/* transformers never ties this family's head, so a tied one is saved as a copy. */
+static const NameRule outer_names[] = {
+    {.include = mamba_body_names},
+    {"lm_head.weight", "output_layer.weight", .outside = true},
+    {"lm_head.weight", "embedding.word_embeddings.weight", .outside = true, .copy = COPY_USUAL},
     {0},
 };
 
@@ -161,7 +171,7 @@ const Family nemotron_h_family = {
     .other_prefix = "model.",
     .symbols_per_block = 1,
     .config = config,
-    .names = mamba_outer_names,
+    .names = outer_names,
     .layers = layers,
     .mtp = &mtp,
 };
