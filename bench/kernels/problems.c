@@ -208,16 +208,16 @@ static float *updated_floats(Timing *t, int64_t count, float low, float high) {
 }
 
 void time_adamw(Timing *t, const Problem *p) {
-    const UpdateScalars scalars = {4, 1, 1, 1e-4F, 0.1F, 0.5F, 0.5F};
-    AdamW a = {timing_upload(t, &scalars, sizeof scalars), 0.9F, 0.95F, 1e-8F, 0.1F, 0.05F, .decays = true};
+    const UpdateScalars scalars = {{4}, 1, 1, {1e-4F}, 0.1F, 0.5F, 0.5F};
+    AdamW a = {{timing_upload(t, &scalars, sizeof scalars), .decays = true}, 0.9F, 0.95F, 1e-8F, 0.1F, 0.05F};
     a.count = p->width * p->out_width;
-    a.master = updated_floats(t, a.count, -1, 1);
-    a.gradient = updated_floats(t, a.count, -1, 1);
+    a.update.master = updated_floats(t, a.count, -1, 1);
+    a.update.gradient = updated_floats(t, a.count, -1, 1);
     a.m = updated_floats(t, a.count, -1, 1);
     a.v = updated_floats(t, a.count, 0, 1);
     if (t->precision != DTYPE_F32) {
         const Matrix copy = timing_moves(t, FORWARD, timing_random(t, 1, a.count, t->precision, 0, 0));
-        a.working = (WorkingCopy){copy.data, t->precision, t->precision};
+        a.update.working = (WorkingCopy){copy.data, t->precision, t->precision};
     }
     TIME(t, FORWARD, adamw, &a);
 }

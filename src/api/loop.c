@@ -82,9 +82,8 @@ bool braid_step(braid_model *model, double learning_rate, double *grad_norm, bra
     Error err;
     double norm = 0;
     model->forward = NULL;
-    const bool ok =
-        is_trainable(model, &err) &&
-        optimiser_step(model->optimiser, learning_rate, options_number(model->options, "weight-decay"), &norm, &err);
+    const StepRates rates = {learning_rate, learning_rate, options_number(model->options, "weight-decay")};
+    const bool ok = is_trainable(model, &err) && optimiser_step(model->optimiser, rates, &norm, &err);
     if (grad_norm) *grad_norm = norm;
     return api_result(ok, &err, error);
 }

@@ -8,7 +8,11 @@ static bool load(braid_model *handle, const char *const *flags, int count, bool 
     if (!options_parse(handle->options, COMMAND_TRAIN | COMMAND_GENERATE, count, flags, err)) return false;
     handle->model = model_load(handle->arena, handle->options, trainable ? NEED_OPTIMISER : NEED_WEIGHTS, err);
     if (!handle->model || !trainable) return handle->model != NULL;
-    handle->optimiser = optimiser_new(handle->arena, handle->model->params, handle->options, err);
+    if (options_switch(handle->options, "qk-clip") || options_has(handle->options, "decoupled-lr")) {
+        return user_error(err, "--qk-clip and --decoupled-lr act in whole runs, and not in braid_step.");
+    }
+    handle->optimiser =
+        optimiser_new(handle->arena, handle->model->params, handle->model->workspace, handle->options, err);
     return handle->optimiser != NULL;
 }
 

@@ -111,7 +111,7 @@ bool command_plan(Arena *arena, Options *options, Error *err) {
     const double tokens = (double)(plan.step_rows * plan.seq_length);
     plan.pass = training_pass(model, plan.micro_rows, plan.seq_length);
     plan.flops = step_flops(plan.pass, tokens, tokens * (double)plan.seq_length);
-    plan.peak_bytes = pass_peak_bytes(model, plan.pass, NEED_OPTIMISER);
+    plan.peak_bytes = training_peak_bytes(model, plan.pass, options);
     if (options_switch(options, "json")) {
         print_as_json(&plan);
     } else {

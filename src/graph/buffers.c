@@ -37,6 +37,7 @@ bool buffer_allocate(BufferStore *store, Buffer *buffer, Error *err) {
         return user_error(err, "%s has no room for %s, which takes %s.", device->description, buffer->name,
                           human_bytes((double)buffer->bytes).text);
     }
+    if (buffer->restart) device->upload(device, buffer->memory, buffer->restart, buffer->bytes);
     if (!buffer->fill) return true;
     Arena *arena = arena_new();
     void *host = arena_alloc(arena, buffer->bytes);
@@ -51,7 +52,11 @@ void buffers_collect_statistics(BufferStore *store) {
         const Buffer *buffer = store->list.items[i];
         if (!buffer->statistic || !buffer->memory) continue;
         store->device->download(store->device, buffer->statistic, buffer->memory, buffer->bytes);
-        store->device->clear(store->device, buffer->memory, buffer->bytes);
+        if (buffer->restart) {
+            store->device->upload(store->device, buffer->memory, buffer->restart, buffer->bytes);
+        } else {
+            store->device->clear(store->device, buffer->memory, buffer->bytes);
+        }
     }
 }
 

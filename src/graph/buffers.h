@@ -17,6 +17,7 @@ struct Buffer {
     const void *context; /* for `fill`; it must live as long as the store */
     void *memory;        /* NULL until a program that uses it is loaded */
     void *statistic;     /* if it is one: the host's copy of its value at the end of the last step */
+    const void *restart; /* what a statistic is when a step starts, on the host; NULL: zeros */
 };
 
 typedef struct BufferStore {
@@ -34,7 +35,7 @@ Buffer *buffers_declare(BufferStore *store, const char *name, size_t bytes);
 /* Does nothing if the buffer has its memory already. */
 bool buffer_allocate(BufferStore *store, Buffer *buffer, Error *err);
 
-/* Queues the copy of every statistic to the host, and then its return to zero. */
+/* Queues the copy of every statistic to the host, and then its return to its start. */
 void buffers_collect_statistics(BufferStore *store);
 
 /* The host's copy, after the device's `wait`; NULL if there is no statistic of that name. */

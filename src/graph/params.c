@@ -58,7 +58,8 @@ Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec
     param->dtype = spec->fp32 || spec->as_array || param->rank == 1 ? DTYPE_F32 : store->activations;
     if (spec->index_limit > 0) param->precision = param->dtype = DTYPE_I32;
     param->frozen = spec->untrained;
-    param->decays = param->rank > 1;
+    param->decays = param->rank > 1 || (spec->role == ROLE_QK_NORM && store->qk_norms_decay);
+    param->by_muon = store->muon && param->rank == 2 && spec->muon != MUON_NEVER && spec->role != ROLE_VOCABULARY;
     add_param(store, param);
     return param;
 }
@@ -92,6 +93,7 @@ static size_t array_bytes(const Param *param, ParamArray array, ParamNeeds needs
     bool present = updated;
     if (array == ARRAY_WORKING) present = true;
     if (array == ARRAY_MASTER) present = updated && param->precision != DTYPE_F32;
+    if (array == ARRAY_SECOND_MOMENT) present = updated && !param->by_muon;
     if (array == ARRAY_GRADIENT) present = needs >= NEED_GRADIENTS && !param->frozen;
     const size_t element = dtype_size(array == ARRAY_WORKING ? param->dtype : DTYPE_F32);
     return present ? (size_t)round_up(param->count * (int64_t)element, DEVICE_ALIGNMENT) : 0;
@@ -134,6 +136,19 @@ bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err) {
 WorkingCopy param_working_copy(const Param *param) {
     void *data = param->precision == DTYPE_F32 ? NULL : param->arrays[ARRAY_WORKING];
     return (WorkingCopy){.data = data, .dtype = param->dtype, .precision = param->precision};
+}
+
+void param_scale_rows(ParamStore *store, Param *param, int64_t first, int64_t count, float factor) {
+    const Matrix all = matrix_dense(param->arrays[ARRAY_MASTER], param->spec.shape[0], param->spec.shape[1], DTYPE_F32);
+    const Matrix rows = matrix_rows(all, first, count);
+    REQUIRE(param->rank == 2 && rows.data && first + count <= all.rows);
+    store->device->kernels->combine(&(Launch){.device = store->device},
+                                    &(Combine){.a = rows, .y = rows, .scale = factor});
+}
+
+void param_refresh(ParamStore *store, Param *param) {
+    const CastWeights cast = {param->arrays[ARRAY_MASTER], param_working_copy(param), param->count};
+    store->device->kernels->cast_weights(&(Launch){.device = store->device}, &cast);
 }
 
 static char *working_at(const Param *param, int64_t element) {

@@ -31,6 +31,15 @@ typedef enum Init {
 
 typedef enum ShardAxis { SHARD_NONE, SHARD_ROWS, SHARD_COLUMNS } ShardAxis;
 
+/* How Muon takes a matrix. Each expert of a stack is a matrix of its own. What it leaves goes to AdamW. */
+typedef enum MuonUse { MUON_WHOLE, MUON_BY_SECTION, MUON_NEVER } MuonUse;
+
+typedef enum ParamRole {
+    ROLE_PLAIN,
+    ROLE_VOCABULARY, /* a row for each token: never Muon's, and it may have a learning rate of its own */
+    ROLE_QK_NORM,    /* a vector that decays on request */
+} ParamRole;
+
 enum { MAX_PARAM_RANK = 3 };
 
 typedef struct ParamSpec {
@@ -40,6 +49,8 @@ typedef struct ParamSpec {
     ShardAxis shard;        /* under tensor parallelism; rows go section by section */
     Init init;
     float bound;
+    MuonUse muon;
+    ParamRole role;
     bool fp32;           /* keeps every bit at any precision */
     bool as_array;       /* kernels read it as an fp32 array, as they do every vector, and not in a product */
     bool untrained;      /* saved like the rest, but it has no gradient and is not counted as a parameter */
@@ -66,7 +77,9 @@ typedef struct Param {
     DType precision; /* of the working copy's values */
     DType dtype;     /* of the working copy's storage */
     bool decays;
-    bool frozen; /* it gets no adjoint, gradient or optimiser state */
+    bool by_muon;       /* then it has no second moment */
+    bool clipped_apart; /* its gradient has no part in the norm that clips the others */
+    bool frozen;        /* it gets no adjoint, gradient or optimiser state */
     void *arrays[PARAM_ARRAYS];
 } Param;
 
@@ -80,6 +93,7 @@ typedef struct ParamStore {
     LIST(Param *) list; /* in the order of declaration */
     Param **slots;      /* the same, hashed by name; at most half are taken */
     int64_t slot_count;
+    bool muon, qk_norms_decay; /* the run's choices, made before the first declaration */
     void *memory;
     float *gradients; /* all of them, end to end, with zeros in the gaps */
     int64_t gradient_count;
@@ -109,6 +123,10 @@ bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err);
 void param_write(ParamStore *store, Param *param, ParamArray array, int64_t first, int64_t count, const float *values);
 bool param_read(ParamStore *store, const Param *param, ParamArray array, int64_t first, int64_t count, float *values,
                 Error *err);
+
+/* Queues the multiplication of some rows of the master; and the refreshing of the working copy that must follow. */
+void param_scale_rows(ParamStore *store, Param *param, int64_t first, int64_t count, float factor);
+void param_refresh(ParamStore *store, Param *param);
 
 /* For the kernels that refresh it from the master. */
 WorkingCopy param_working_copy(const Param *param);

@@ -18,7 +18,7 @@ Workspace *workspace_new(Arena *arena, Device *device) {
     return workspace;
 }
 
-static bool workspace_reserve(Workspace *workspace, size_t bytes, Error *err) {
+bool workspace_reserve(Workspace *workspace, size_t bytes, Error *err) {
     if (bytes <= workspace->bytes) return true;
     Device *device = workspace->device;
     if (!device->wait(device, err)) return false;

@@ -23,6 +23,9 @@ typedef struct Program {
 /* The workspace's device memory is released with `arena`. */
 Workspace *workspace_new(Arena *arena, Device *device);
 
+/* Grows the workspace to `bytes` if it is smaller, which unloads its programs. */
+bool workspace_reserve(Workspace *workspace, size_t bytes, Error *err);
+
 /* Differentiates and plans `graph`, without touching the device. The result lives as long as the graph. */
 Program *program_compile(Graph *graph);
 

@@ -55,6 +55,7 @@ struct Kernels {
     size_t (*scan_kept_bytes)(const Scan *);
     void (*scan)(Launch *, const Scan *);
     void (*scan_backward)(Launch *, const Scan *);
+    void (*scan_tally)(Launch *, const ScanTally *);
 
     void (*rope)(Launch *, const Rope *);
     void (*rope_backward)(Launch *, const Rope *);
@@ -75,5 +76,7 @@ struct Kernels {
 
     void (*sum_squares)(Launch *, const SumSquares *);
     void (*adamw)(Launch *, const AdamW *);
+    void (*muon_start)(Launch *, const Muon *);
+    void (*muon_finish)(Launch *, const Muon *);
     void (*cast_weights)(Launch *, const CastWeights *);
 };

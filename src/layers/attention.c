@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "graph/ops/activate.h"
 #include "graph/ops/combine.h"
+#include "layers/qk_clip.h"
 #include "layers/rotary.h"
 #include "layers/window.h"
 
@@ -67,6 +68,7 @@ static const void *attention_configure(Settings *settings, const SharedConfig *s
     c->qkv_bias = shared->qkv_bias;
     c->output_bias = shared->attention_output_bias;
     c->norm = shared->norm;
+    c->norm.role = ROLE_QK_NORM;
     c->rotary = rotary_configure(settings, c->head_dim, own_option(settings, c, "rotary-base"));
     c->dropout = (float)setting_number(settings, "attention-dropout", 0);
     return c;
@@ -98,8 +100,8 @@ static Tensor *attention_forward(Scope *s, const void *config, Tensor *x, const 
                                      {"value", c->kv_heads * c->value_dim, c->kv_heads}};
     s = scope_child(s, "self_attention");
 
-    Tensor *p =
-        project(s, "linear_qkv", x, c->qkv_bias, .rows = {fused, SECTIONS}, .interleave = "key", .shard = SHARD_ROWS);
+    Tensor *p = project(s, "linear_qkv", x, c->qkv_bias, .rows = {fused, SECTIONS}, .interleave = "key",
+                        .shard = SHARD_ROWS, .muon = MUON_BY_SECTION);
     AttentionInputs inputs = {
         .v = scaled(s, section(s, p, V), c->value_scale),
         .sinks = sink_logits(s, c),
@@ -117,5 +119,19 @@ static Tensor *attention_forward(Scope *s, const void *config, Tensor *x, const 
                    .init = INIT_OUTPUT);
 }
 
-const LayerKind attention_layer = {'*', "attention", "self_attention.linear_qkv.layer_norm_", attention_configure,
-                                   attention_forward};
+static bool attention_review(const void *config, const Review *review, Error *err) {
+    static const char fused[] = "self_attention.linear_qkv.weight";
+    const AttentionConfig *c = config;
+    const int64_t queries = c->heads * c->head_dim, gates = c->output_gate ? c->heads * c->value_dim : 0;
+    const ClippedRows rows[] = {{fused, 0, queries / c->kv_heads, queries / c->kv_heads, CLIP_QUERIES},
+                                {fused, queries + gates, c->head_dim, c->head_dim, CLIP_KEYS}};
+    review_logits(review, &(QkClip){c->heads, c->kv_heads, rows, COUNT(rows)});
+    return true;
+}
+
+const LayerKind attention_layer = {'*',
+                                   "attention",
+                                   "self_attention.linear_qkv.layer_norm_",
+                                   attention_configure,
+                                   attention_forward,
+                                   attention_review};

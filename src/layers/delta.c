@@ -62,6 +62,11 @@ static Tensor *delta_mix(Scope *s, const DeltaConfig *c, const Projected *p, int
     return project(s, "out_proj", o, false, .shape = {hidden}, .shard = SHARD_COLUMNS, .init = INIT_OUTPUT);
 }
 
+static bool delta_review(const void *config, const Review *review, Error *err) {
+    review_scan(review, "self_attention");
+    return true;
+}
+
 static const void *gdn_configure(Settings *settings, const SharedConfig *shared, LayerPlace place) {
     DeltaConfig *c = delta_configure(settings, shared);
     settings_check_divides(settings, "linear-num-key-heads", c->key_heads, "linear-num-value-heads", c->value_heads);
@@ -136,6 +141,6 @@ static Tensor *kda_forward(Scope *s, const void *config, Tensor *x, const Batch 
     return delta_mix(s, c, &parts, width(x), batch);
 }
 
-const LayerKind gated_delta_net_layer = {'G', "Gated DeltaNet", "self_attention.in_proj.layer_norm_", gdn_configure,
-                                         gdn_forward};
-const LayerKind kda_layer = {'K', "Kimi Delta Attention", "input_layernorm.", kda_configure, kda_forward};
+const LayerKind gated_delta_net_layer = {'G',           "Gated DeltaNet", "self_attention.in_proj.layer_norm_",
+                                         gdn_configure, gdn_forward,      delta_review};
+const LayerKind kda_layer = {'K', "Kimi Delta Attention", "input_layernorm.", kda_configure, kda_forward, delta_review};

@@ -9,9 +9,10 @@ NormWeights norm_weights(Scope *s, const char *prefix, int64_t size, NormConfig 
     Arena *arena = s->graph->arena;
     NormWeights weights = {.zero_centred = config.zero_centred, .eps = config.eps};
     weights.weight = param(s, arena_printf(arena, "%sweight", prefix), .shape = {size},
-                           .init = config.zero_centred ? INIT_ZEROS : INIT_ONES);
+                           .init = config.zero_centred ? INIT_ZEROS : INIT_ONES, .role = config.role);
     if (config.subtract_mean) {
-        weights.bias = param(s, arena_printf(arena, "%sbias", prefix), .shape = {size}, .init = INIT_ZEROS);
+        weights.bias =
+            param(s, arena_printf(arena, "%sbias", prefix), .shape = {size}, .init = INIT_ZEROS, .role = config.role);
     }
     return weights;
 }
@@ -34,6 +35,14 @@ const void *review_statistic(const Review *review, const char *name) {
 
 Param *review_param(const Review *review, const char *name) {
     return params_find(review->params, arena_printf(review->arena, "%s.%s", review->place.name, name));
+}
+
+void review_scan(const Review *review, const char *scope) {
+    const double *sums = review_statistic(review, arena_printf(review->arena, "%s." SCAN_STATISTIC, scope));
+    if (!sums || !review->layer_metrics) return;
+    json_object_object_add(review->layer_metrics, "gate_decay", json_new_double(sums[SUM_DECAYS] / sums[SUM_TOKENS]));
+    json_object_object_add(review->layer_metrics, "state_norm",
+                           json_new_double(sqrt(sums[SUM_STATE_SQUARES] / sums[SUM_STATES])));
 }
 
 Tensor *convolve(Scope *s, Tensor *x, int64_t taps, bool biased, const Batch *batch) {

@@ -9,6 +9,7 @@
 typedef struct NormConfig {
     bool subtract_mean, zero_centred;
     float eps;
+    ParamRole role;
 } NormConfig;
 
 /* What all the layers of a model have in common. */
@@ -46,6 +47,9 @@ typedef struct Review {
 /* The layer's statistic or parameter, by its name under the layer's scope; NULL if there is none. */
 const void *review_statistic(const Review *review, const char *name);
 Param *review_param(const Review *review, const char *name);
+
+/* Reports the statistics of the scan in the layer's child `scope`. */
+void review_scan(const Review *review, const char *scope);
 
 typedef struct LayerKind {
     char symbol;

@@ -45,7 +45,7 @@ static Tensor *mamba_forward(Scope *s, const void *config, Tensor *x, const Batc
                                      {"dt", heads, heads}};
     s = scope_child(s, "mixer");
 
-    Tensor *p = project(s, "in_proj", x, c->biased, .rows = {fused, SECTIONS}, .shard = SHARD_ROWS);
+    Tensor *p = project(s, "in_proj", x, c->biased, .rows = {fused, SECTIONS}, .shard = SHARD_ROWS, .muon = MUON_NEVER);
     Tensor *xbc = convolve(s, sections(s, p, X, C), c->conv_width, c->conv_biased, batch);
     GateInputs gates = {.raw_decay = section(s, p, DT), .step_min = c->step_min, .step_max = c->step_max};
     gates.dt_bias = param(s, "dt_bias", .shape = {heads}, .shard = SHARD_ROWS, .init = INIT_DT_BIAS, .fp32 = true);
@@ -68,6 +68,11 @@ static Tensor *mamba_forward(Scope *s, const void *config, Tensor *x, const Batc
     return project(s, "out_proj", y, c->biased, .shape = {width(x)}, .shard = SHARD_COLUMNS, .init = INIT_OUTPUT);
 }
 
+static bool mamba_review(const void *config, const Review *review, Error *err) {
+    review_scan(review, "mixer");
+    return true;
+}
+
 /* Megatron takes the inner width for twice the hidden size, whatever it is, and leaves the convolution out. */
 static Flops mamba_flops(const void *config) {
     const MambaConfig *c = config;
@@ -75,5 +80,5 @@ static Flops mamba_flops(const void *config) {
     return (Flops){.per_token = (double)(projections + 14 * h * c->state_dim)};
 }
 
-const LayerKind mamba_layer = {'M',           "Mamba-2",           "mixer.in_proj.layer_norm_", mamba_configure,
-                               mamba_forward, .flops = mamba_flops};
+const LayerKind mamba_layer = {'M',          "Mamba-2",  "mixer.in_proj.layer_norm_", mamba_configure, mamba_forward,
+                               mamba_review, mamba_flops};

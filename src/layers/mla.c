@@ -5,6 +5,7 @@
 #include "graph/ops/activate.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/join_heads.h"
+#include "layers/qk_clip.h"
 #include "layers/rotary.h"
 
 typedef struct MlaConfig {
@@ -113,6 +114,19 @@ static Tensor *mla_forward(Scope *s, const void *config, Tensor *x, const Batch 
                    .init = INIT_OUTPUT);
 }
 
+/* All heads share the rotary key, so a head's rotary queries take its whole clip. */
+static bool mla_review(const void *config, const Review *review, Error *err) {
+    const MlaConfig *c = config;
+    const char *q =
+        c->query_rank > 0 ? "self_attention.linear_q_up_proj.weight" : "self_attention.linear_q_proj.weight";
+    const int64_t head_dim = c->plain_dim + c->rotary_dim;
+    const ClippedRows rows[] = {{q, 0, head_dim, c->plain_dim, CLIP_QUERIES},
+                                {q, c->plain_dim, head_dim, c->rotary_dim, CLIP_ALONE},
+                                {"self_attention.linear_kv_up_proj.weight", 0, c->plain_dim, c->plain_dim, CLIP_KEYS}};
+    review_logits(review, &(QkClip){c->heads, c->heads, rows, COUNT(rows)});
+    return true;
+}
+
 /* Megatron counts one multiply-add for each channel of a latent, with a norm there or without. */
 static Flops mla_flops(const void *config) {
     const MlaConfig *c = config;
@@ -122,5 +136,5 @@ static Flops mla_flops(const void *config) {
     return (Flops){2.0 * (double)(q + kv + h * (values + c->gate_width)), (double)(keys + values)};
 }
 
-const LayerKind mla_layer = {'+',           "latent attention", "input_layernorm.",
-                             mla_configure, mla_forward,        .flops = mla_flops};
+const LayerKind mla_layer = {'+',         "latent attention", "input_layernorm.", mla_configure,
+                             mla_forward, mla_review,         mla_flops};

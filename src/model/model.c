@@ -29,6 +29,8 @@ Model *model_open(Arena *arena, const Options *options, const char *name, HubFil
     Model *model = ARENA_NEW(arena, Model);
     *model = (Model){.arena = arena, .seed = (uint64_t)options_int(options, "seed")};
     model->layer_statistics = options_switch(options, "log-layer-statistics");
+    model->max_logits = model->layer_statistics || options_switch(options, "qk-clip") ||
+                        options_switch(options, "log-max-attention-logit");
     if (name && !model_source_open(arena, name, files, &model->source, err)) return NULL;
     const bool ok = (model->source.options ? configure_from_source : configure_from_flags)(model, options, err);
     return ok && recompute_resolve(options, model->config, &model->recompute, err) ? model : NULL;
@@ -50,6 +52,8 @@ bool model_place(Model *model, const Options *options, bool measure_only, Error 
     if (!model->device) return false;
     arena_defer(model->arena, close_device, model->device);
     model->params = params_new(model->arena, model->device, choose_precision(options, model->device));
+    model->params->muon = !options_is(options, "optimizer", "adam");
+    model->params->qk_norms_decay = options_switch(options, "apply-wd-to-qk-layernorm");
     model->buffers = buffers_new(model->arena, model->device);
     model->workspace = workspace_new(model->arena, model->device);
     stack_declare(model->params, model->config);

@@ -20,7 +20,7 @@ typedef struct Model {
     BufferStore *buffers;
     Workspace *workspace;
     Recompute recompute;
-    bool layer_statistics;
+    bool layer_statistics, max_logits;
     bool replays_routes; /* passes compiled from now on, but for those with caches, follow their rows' routes */
     LIST(Pass *) passes;
 } Model;

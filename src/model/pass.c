@@ -46,7 +46,7 @@ static bool same_spec(const PassSpec *a, const PassSpec *b) {
     const BatchShape *x = &a->shape, *y = &b->shape;
     return a->kind == b->kind && a->mtp == b->mtp && x->tokens == y->tokens && x->longest == y->longest &&
            x->caching == y->caching && x->max_positions == y->max_positions && x->slots == y->slots &&
-           x->training == y->training && x->layer_statistics == y->layer_statistics;
+           x->training == y->training && x->layer_statistics == y->layer_statistics && x->max_logits == y->max_logits;
 }
 
 static const Batch *routed_batch(Scope *s, const BatchShape *shape, RouteShape routes, bool replays) {
@@ -85,10 +85,6 @@ Pass *model_pass_for_tokens(Model *model, PassKind kind, MtpUse mtp, int64_t tok
                       &(PassSpec){kind, {.tokens = capacity, .longest = capacity, .max_positions = capacity}, mtp});
 }
 
-size_t pass_peak_bytes(const Model *model, const Pass *pass, ParamNeeds needs) {
-    return params_bytes(model->params, needs) + pass->program->workspace_bytes + pass->program->buffer_bytes;
-}
-
 static void append_row(Row *batch, int32_t start, const Row *row) {
     const size_t bytes = (size_t)row->length * sizeof(int32_t);
     memcpy(batch->input_ids + start, row->input_ids, bytes);
@@ -122,6 +118,21 @@ static void join_rows(const Pass *pass, const Feed *feed) {
     REQUIRE(!feed->slots || filled == batch->length);
     for (int32_t t = filled; t < batch->length; t++) pass->is_real[t] = 0;
     pad_batch(batch, filled, pass->spec.shape.longest);
+}
+
+/* The scans leave a state only for a document with a slot. For statistics, one a row is enough. */
+static const int32_t *slots_at_row_ends(const Pass *pass, const Feed *feed) {
+    REQUIRE(feed->count <= pass->spec.shape.slots);
+    for (int32_t d = 0; d < pass->row->segments; d++) pass->slots[d] = -1;
+    int32_t first = 0;
+    for (int r = 0; r < feed->count; r++) {
+        const Row *row = feed->rows[r];
+        int32_t last = row->segments - 1;
+        while (last >= 0 && row->starts[last] >= row->real_tokens) last--;
+        if (last >= 0) pass->slots[first + last] = r;
+        first += row->segments;
+    }
+    return pass->slots;
 }
 
 /* Moves every segment's tokens and targets one place to the left, for the next depth. */
@@ -161,11 +172,13 @@ bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err) {
         if (replayed) row_keep_routes(model->arena, pass->row, width(replayed));
         pass->borders = arena_alloc(model->arena, borders_bytes(tokens));
         pass->is_real = ARENA_ARRAY(model->arena, int32_t, tokens);
+        pass->slots = ARENA_ARRAY(model->arena, int32_t, tokens);
         pass->weights = ARENA_ARRAY(model->arena, float, tokens);
     }
     join_rows(pass, feed);
     const Row *row = pass->row;
-    borders_fill(pass->borders, tokens, row->starts, row->segments, feed->past, feed->slots);
+    const int32_t *slots = pass->spec.shape.layer_statistics ? slots_at_row_ends(pass, feed) : feed->slots;
+    borders_fill(pass->borders, tokens, row->starts, row->segments, feed->past, slots);
 
     const size_t bytes = (size_t)tokens * sizeof(int32_t);
     const DropoutClock clock = {.seed = model->seed, .first_token = (uint64_t)feed->first_token};

@@ -42,7 +42,7 @@ struct Pass {
     /* Host memory in which a batch is put together. */
     Row *row;
     void *borders;
-    int32_t *is_real;
+    int32_t *is_real, *slots;
     float *weights;
 };
 
@@ -54,9 +54,6 @@ int64_t pass_capacity(int64_t tokens);
 
 /* A pass, not for training and without caches, that has room for any documents of `tokens` in all. */
 Pass *model_pass_for_tokens(Model *model, PassKind kind, MtpUse mtp, int64_t tokens);
-
-/* The device memory that the parameters and this pass need together. */
-size_t pass_peak_bytes(const Model *model, const Pass *pass, ParamNeeds needs);
 
 /* What, beside the rows, a run of a pass depends on. */
 typedef struct Feed {

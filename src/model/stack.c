@@ -80,11 +80,12 @@ Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recomput
     Scope *embedding = scope_child(s, "embedding"), *decoder = scope_child(s, "decoder");
     Stack stack;
     stack.words = stack.head = param(embedding, "word_embeddings.weight", .shape = {config->vocabulary, hidden},
-                                     .shard = SHARD_ROWS, .init = INIT_EMBEDDING);
+                                     .shard = SHARD_ROWS, .init = INIT_EMBEDDING, .role = ROLE_VOCABULARY);
     Tensor *x = embed_batch(embedding, config, stack.words, batch);
     stack.hidden = run_layers(decoder, config, recompute, 0, config->layer_count, x, "final_norm.", batch);
     if (!config->tied_head) {
-        stack.head = param(s, "output_layer.weight", .shape = {config->vocabulary, hidden}, .shard = SHARD_ROWS);
+        stack.head = param(s, "output_layer.weight", .shape = {config->vocabulary, hidden}, .shard = SHARD_ROWS,
+                           .role = ROLE_VOCABULARY);
     }
     return stack;
 }
@@ -128,8 +129,10 @@ void stack_declare(ParamStore *store, const ModelConfig *config) {
     for (int block = 0; block < config->mtp.stored_blocks; block++) {
         const int64_t first = store->list.count;
         mtp_block(s, config, &none, batch, block, stack, batch->ids);
-        for (int64_t i = first; i < store->list.count && block >= config->mtp.used_blocks; i++)
-            param_carry(store->list.items[i]);
+        for (int64_t i = first; i < store->list.count; i++) {
+            store->list.items[i]->clipped_apart = config->mtp.detached;
+            if (block >= config->mtp.used_blocks) param_carry(store->list.items[i]);
+        }
     }
     arena_free(arena);
 }

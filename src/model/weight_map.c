@@ -82,7 +82,7 @@ TensorSet map_tensors(Arena *arena, const WeightMap *map) {
 }
 
 static bool has_array(const MappedTensor *tensor, ParamArray array) {
-    return array == ARRAY_MASTER || !tensor->pieces.items[0].param->frozen;
+    return array == ARRAY_MASTER || tensor->pieces.items[0].param->arrays[array];
 }
 
 static bool check_indices(const StoredTensor *found, int32_t limit, Error *err) {

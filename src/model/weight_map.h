@@ -36,7 +36,7 @@ WeightMap map_megatron(Arena *arena, const ParamStore *store);
 TensorSet map_tensors(Arena *arena, const WeightMap *map);
 
 /* Fills one array of the parameters. Every tensor of the map, copies aside, must be in `set` with its shape.
- * An array that a frozen parameter lacks is passed over, here and in saving. `where` names the files for messages. */
+ * An array that a parameter lacks is passed over, here and in saving. `where` names the files for messages. */
 bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *set, const char *where,
               Error *err);
 

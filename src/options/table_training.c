@@ -17,13 +17,15 @@ static const Option length[] = {
 };
 
 static const Option optimiser[] = {
-    {"optimizer", OPTION_TEXT, "adam", "The optimiser; adam is AdamW", .choices = "adam"},
+    {"optimizer", OPTION_TEXT, "adam", "adam is AdamW; muon and dist_muon give the hidden matrices to Muon",
+     .choices = "adam muon dist_muon"},
     {"adam-beta1", OPTION_NUMBER, "0.9", "The decay of the gradient's average", .range = RANGE_BELOW_ONE},
     {"adam-beta2", OPTION_NUMBER, "0.999", "The decay of its square's average", .range = RANGE_BELOW_ONE},
     {"adam-eps", OPTION_NUMBER, "1e-8", "Added to the divisor", .range = RANGE_POSITIVE},
     {"clip-grad", OPTION_NUMBER, "1", "The largest norm of the gradient; 0 is no clipping",
      .range = RANGE_NOT_NEGATIVE},
     {"weight-decay", OPTION_NUMBER, "0.01", "Of matrices, not of vectors", .range = RANGE_NOT_NEGATIVE},
+    {"apply-wd-to-qk-layernorm", OPTION_SWITCH, NULL, "Decay attention's norms of q and k too"},
     {"weight-decay-incr-style", OPTION_TEXT, "constant", "How weight decay changes over the run",
      .choices = "constant linear cosine"},
     {"start-weight-decay", OPTION_NUMBER, NULL, "Where it starts, if it changes", .range = RANGE_NOT_NEGATIVE},
@@ -36,10 +38,36 @@ static const Option optimiser[] = {
     {"hysteresis", OPTION_INT, "2", "It halves from this many overflows on", .range = RANGE_SIZE},
 };
 
+static const Option muon[] = {
+    {"muon-momentum", OPTION_NUMBER, "0.9", "The decay of the gradient's average", .range = RANGE_BELOW_ONE},
+    {"muon-nesterov", OPTION_SWITCH, NULL, "Look ahead, by mixing the gradient into that average again"},
+    {"muon-num-ns-steps", OPTION_INT, "5", "Newton-Schulz steps", .range = "[1, 1000]"},
+    {"muon-coefficient-type", OPTION_TEXT, "quintic", "Their polynomials", .choices = "quintic simple"},
+    {"muon-fp32-matmul-prec", OPTION_TEXT, "medium", "On a GPU, medium runs them in bf16 and the others in fp32",
+     .choices = "low medium high highest"},
+    {"muon-scale-mode", OPTION_TEXT, "spectral", "How a matrix's shape scales its update",
+     .choices = "spectral unit_rms_norm shape_scaling"},
+    {"muon-extra-scale-factor", OPTION_NUMBER, "1", "A further factor of the update", .range = RANGE_POSITIVE},
+    {"muon-no-split-qkv", OPTION_SWITCH, NULL, "Take attention's fused projection as one matrix"},
+    {"muon-tp-mode", OPTION_TEXT, "duplicated", "How a sharded matrix is taken; in one process all are alike",
+     .choices = "duplicated distributed blockwise"},
+    {"muon-scalar-optimizer", OPTION_TEXT, "adam", "What takes the other parameters", .choices = "adam"},
+};
+
+static const Option qk_clip[] = {
+    {"qk-clip", OPTION_SWITCH, NULL, "After each update, scale down the queries and keys of heads with large logits"},
+    {"qk-clip-threshold", OPTION_NUMBER, "100", "The largest logit that is left alone", .range = RANGE_POSITIVE},
+    {"qk-clip-alpha", OPTION_NUMBER, "0.5", "The queries' share of the scaling", .range = "(0, 1)"},
+};
+
 static const Option schedule[] = {
     {"lr", OPTION_NUMBER, NULL, "The peak learning rate; 1e-5 by default when fine-tuning",
      .range = RANGE_NOT_NEGATIVE},
     {"min-lr", OPTION_NUMBER, "0", "The rate after the decay", .range = RANGE_NOT_NEGATIVE},
+    {"decoupled-lr", OPTION_NUMBER, NULL, "The peak rate of the embedding and the output layer; by default --lr",
+     .range = RANGE_NOT_NEGATIVE},
+    {"decoupled-min-lr", OPTION_NUMBER, NULL, "Their rate after the decay; by default --min-lr",
+     .range = RANGE_NOT_NEGATIVE},
     {"lr-decay-style", OPTION_TEXT, "linear", "The shape of the decay",
      .choices = "constant linear cosine inverse-square-root WSD"},
     {"lr-decay-iters", OPTION_INT, NULL, "The step at which the decay ends; by default the last", .range = RANGE_SIZE},
@@ -84,6 +112,7 @@ static const Option reports[] = {
     {"log-interval", OPTION_INT, "100", "Steps between lines of the log, when it is not a terminal",
      .range = RANGE_SIZE},
     {"log-layer-statistics", OPTION_SWITCH, NULL, "Add each layer's statistics to the metrics, under its name"},
+    {"log-max-attention-logit", OPTION_SWITCH, NULL, "Add the largest attention logit to the metrics"},
     {"eval-interval", OPTION_INT, NULL, "Steps between validations; there is then one at the end too",
      .range = RANGE_SIZE},
     {"eval-iters", OPTION_INT, "100", "Batches in a validation; by default no more than the validation data holds",
@@ -93,6 +122,8 @@ static const Option reports[] = {
 const OptionTopic training_topics[] = {
     {"Batches and length", length, COUNT(length), COMMANDS_TRAINING, TRAIT_RUN},
     {"Optimiser", optimiser, COUNT(optimiser), COMMANDS_TRAINING, TRAIT_RUN},
+    {"Muon", muon, COUNT(muon), COMMANDS_TRAINING, TRAIT_RUN},
+    {"QK clip", qk_clip, COUNT(qk_clip), COMMANDS_TRAINING, TRAIT_RUN},
     {"Learning rate", schedule, COUNT(schedule), COMMANDS_TRAINING, TRAIT_RUN},
     {"Memory", memory, COUNT(memory), COMMANDS_TRAINING | COMMAND_SCORE},
     {"Saving and resuming", saving, COUNT(saving), COMMANDS_TRAINING},

@@ -113,6 +113,7 @@ static bool read_trainer(const Json *json, Checkpoint *checkpoint, Error *err) {
         !json_as_number(json_get(json, "loss_scale"), &checkpoint->position.optimiser.loss_scale)) {
         return user_error(err, "it lacks a fingerprint, the options, train_iters or loss_scale.");
     }
+    if (!(checkpoint->position.optimiser.loss_scale > 0)) return user_error(err, "loss_scale must be above 0.");
     identity->start = strtoull(start, NULL, 16);
     identity->data = strtoull(data, NULL, 16);
     return true;
@@ -157,6 +158,13 @@ bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const Ru
     if (!stored || !check_same(path, stored->description, model->config->description, elsewhere, err)) return false;
     if (then->start != identity->start) {
         return user_error(err, "%s is from another run, which started from other weights.\n%s", path, elsewhere);
+    }
+    const char *optimiser = json_get_string(then->run_options, "optimizer"); /* absent at its default, adam */
+    if ((optimiser != NULL) != model->params->muon) {
+        return user_error(err,
+                          "%s holds the state of --optimizer %s, from which %s cannot go on.\n"
+                          "To take only its weights, pass it as --load with --finetune, and choose another --save.",
+                          path, optimiser ? optimiser : "adam", options_text(options, "optimizer"));
     }
     if (!options_switch(options, "override-opt-param-scheduler") &&
         !check_same(path, then->run_options, identity->run_options,

@@ -2,10 +2,59 @@
 
 #include <math.h>
 
-static void launch_sum_of_squares(const Optimiser *optimiser, Launch *launch) {
-    const ParamStore *params = optimiser->params;
-    const SumSquares sum = {params->gradients, params->gradient_count, &optimiser->scalars->gradient_squares};
-    launch->device->kernels->sum_squares(launch, &sum);
+#include "base/log.h"
+
+enum { GRADIENT_PADDING = DEVICE_ALIGNMENT / sizeof(float) }; /* each takes a multiple of this many floats */
+
+/* One sum for each run of parameters that are clipped together. Their gradients lie end to end. */
+static void launch_sums_of_squares(const ParamStore *params, UpdateScalars *scalars, Launch *launch) {
+    const float *next = launch->measuring ? (const float *)MEASURING_ADDRESS : params->gradients;
+    int64_t count = 0;
+    for (int64_t i = 0; i < params->list.count; i++) {
+        const Param *param = params->list.items[i];
+        if (!param->frozen) count += round_up(param->count, GRADIENT_PADDING);
+        const bool run_goes_on =
+            i + 1 < params->list.count && params->list.items[i + 1]->clipped_apart == param->clipped_apart;
+        if (run_goes_on || count == 0) continue;
+        const SumSquares sum = {next, count, &scalars->gradient_squares[param->clipped_apart]};
+        launch->device->kernels->sum_squares(launch, &sum);
+        next += count;
+        count = 0;
+    }
+}
+
+size_t optimiser_workspace_bytes(const ParamStore *params, const Options *options) {
+    Launch measuring = {.device = params->device, .measuring = true, .scratch = MEASURING_ADDRESS};
+    launch_sums_of_squares(params, (UpdateScalars *)MEASURING_ADDRESS, &measuring);
+    const MuonConfig muon = muon_configure(options, params->device);
+    return (size_t)max_i64((int64_t)measuring.scratch_used, (int64_t)muon_scratch_bytes(&muon, params));
+}
+
+static void warn_of_idle_flags(const ParamStore *params, const Options *options) {
+    Json *all = options_to_json(options, TRAIT_RUN);
+    const bool clips = options_switch(options, "qk-clip");
+    json_object_object_foreach(all, name, value) {
+        (void)value;
+        if (!options_given(options, name)) continue;
+        if (!params->muon && text_starts_with(name, "muon-")) {
+            log_warning("--%s has no effect without --optimizer muon.", name);
+        }
+        if (!clips && text_starts_with(name, "qk-clip-")) log_warning("--%s has no effect without --qk-clip.", name);
+    }
+    json_object_put(all);
+    bool normalised = false;
+    for (int64_t i = 0; i < params->list.count; i++) normalised |= params->list.items[i]->spec.role == ROLE_QK_NORM;
+    if (clips && normalised) {
+        log_warning("--qk-layernorm undoes --qk-clip in attention layers: the norms restore the size of q and k.");
+    }
+}
+
+static bool check_loss_scale(const Options *options, bool scaled, Error *err) {
+    if (options_has(options, "loss-scale")) return scaled || user_error(err, "--loss-scale is for --fp16 only.");
+    const double least = options_number(options, "min-loss-scale"),
+                 first = options_number(options, "initial-loss-scale");
+    return !scaled || least <= first ||
+           user_error(err, "--min-loss-scale is %g, above --initial-loss-scale, %g.", least, first);
 }
 
 static void release_optimiser(void *resource) {
@@ -13,72 +62,88 @@ static void release_optimiser(void *resource) {
     optimiser->params->device->release(optimiser->params->device, optimiser->scalars);
 }
 
-Optimiser *optimiser_new(Arena *arena, ParamStore *params, const Options *options, Error *err) {
+Optimiser *optimiser_new(Arena *arena, ParamStore *params, Workspace *workspace, const Options *options, Error *err) {
     const bool scaled = params->precision == DTYPE_F16, fixed = options_has(options, "loss-scale");
-    if (fixed && !scaled) {
-        error_set(err, ERROR_USER, "--loss-scale is for --fp16 only.");
+    if (!check_loss_scale(options, scaled, err) ||
+        !workspace_reserve(workspace, optimiser_workspace_bytes(params, options), err)) {
         return NULL;
     }
+    warn_of_idle_flags(params, options);
+    Device *device = params->device;
     Optimiser *optimiser = ARENA_NEW(arena, Optimiser);
     *optimiser = (Optimiser){
         .params = params,
+        .workspace = workspace,
         .state.loss_scale = scaled ? options_number(options, fixed ? "loss-scale" : "initial-loss-scale") : 1,
         .beta1 = options_number(options, "adam-beta1"),
         .beta2 = options_number(options, "adam-beta2"),
         .eps = options_number(options, "adam-eps"),
         .max_norm = options_number(options, "clip-grad"),
+        .muon = muon_configure(options, device),
         .scale_adapts = scaled && !fixed,
         .min_scale = options_number(options, "min-loss-scale"),
         .scale_window = options_int(options, "loss-scale-window"),
         .hysteresis = options_int(options, "hysteresis"),
-        .scalars = (UpdateScalars *)MEASURING_ADDRESS,
+        .scalars = device->allocate(device, sizeof(UpdateScalars)),
     };
-    Device *device = params->device;
-    Launch measuring = {.device = device, .measuring = true, .scratch = MEASURING_ADDRESS};
-    launch_sum_of_squares(optimiser, &measuring);
-    optimiser->scalars = device->allocate(device, DEVICE_ALIGNMENT + measuring.scratch_used);
     if (!optimiser->scalars) {
         error_set(err, ERROR_SYSTEM, "%s is out of memory.", device->description);
         return NULL;
     }
-    optimiser->scratch = (char *)optimiser->scalars + DEVICE_ALIGNMENT;
     arena_defer(arena, release_optimiser, optimiser);
     return optimiser;
 }
 
-static void queue_norm(const Optimiser *optimiser, const UpdateScalars *scalars) {
-    Device *device = optimiser->params->device;
-    device->upload(device, optimiser->scalars, scalars, sizeof *scalars);
-    launch_sum_of_squares(optimiser, &(Launch){.device = device, .scratch = optimiser->scratch});
+void optimiser_restore(Optimiser *optimiser, const OptimiserState *state) {
+    if (optimiser->scale_adapts) optimiser->state = *state;
+    optimiser->state.updates = state->updates;
 }
 
-static bool await_norm(const Optimiser *optimiser, double *norm, Error *err) {
+static void queue_norm(const Optimiser *optimiser, const UpdateScalars *scalars) {
+    Device *device = optimiser->params->device;
+    Launch launch = {.device = device, .scratch = optimiser->workspace->memory};
+    device->upload(device, optimiser->scalars, scalars, sizeof *scalars);
+    launch_sums_of_squares(optimiser->params, optimiser->scalars, &launch);
+}
+
+static bool await_norm(Optimiser *optimiser, double *norm, Error *err) {
     Device *device = optimiser->params->device;
     UpdateScalars scalars = {0};
     device->download(device, &scalars, optimiser->scalars, sizeof scalars);
     if (!device->wait(device, err)) return false;
-    *norm = sqrt(scalars.gradient_squares) * scalars.gradient_scale;
+    optimiser->apart_norm = sqrt(scalars.gradient_squares[1]) * scalars.gradient_scale;
+    *norm = isfinite(optimiser->apart_norm) ? sqrt(scalars.gradient_squares[0]) * scalars.gradient_scale
+                                            : optimiser->apart_norm;
     return true;
 }
 
-static void queue_adamw(const Optimiser *optimiser, const Param *param) {
-    const AdamW update = {
+static void queue_update(const Optimiser *optimiser, const Param *param) {
+    Device *device = optimiser->params->device;
+    const Update update = {
         .scalars = optimiser->scalars,
+        .clip_group = param->clipped_apart,
+        .rate_group = param->spec.role == ROLE_VOCABULARY,
+        .decays = param->decays,
+        .master = param->arrays[ARRAY_MASTER],
+        .gradient = param->arrays[ARRAY_GRADIENT],
+        .working = param_working_copy(param),
+    };
+    if (param->by_muon) {
+        muon_queue(&optimiser->muon, device, param, &update, optimiser->workspace->memory);
+        return;
+    }
+    const AdamW adamw = {
+        .update = update,
         .beta1 = (float)optimiser->beta1,
         .beta2 = (float)optimiser->beta2,
         .eps = (float)optimiser->eps,
         .beta1_complement = (float)(1 - optimiser->beta1),
         .beta2_complement = (float)(1 - optimiser->beta2),
-        .decays = param->decays,
-        .master = param->arrays[ARRAY_MASTER],
-        .gradient = param->arrays[ARRAY_GRADIENT],
         .m = param->arrays[ARRAY_FIRST_MOMENT],
         .v = param->arrays[ARRAY_SECOND_MOMENT],
-        .working = param_working_copy(param),
         .count = param->count,
     };
-    Launch launch = {.device = optimiser->params->device};
-    launch.device->kernels->adamw(&launch, &update);
+    device->kernels->adamw(&(Launch){.device = device}, &adamw);
 }
 
 static void adapt_loss_scale(Optimiser *optimiser, bool overflowed) {
@@ -87,26 +152,26 @@ static void adapt_loss_scale(Optimiser *optimiser, bool overflowed) {
         state->good_steps = 0;
         if (++state->overflows >= optimiser->hysteresis)
             state->loss_scale = fmax(state->loss_scale / 2, optimiser->min_scale);
-    } else if (++state->good_steps == optimiser->scale_window) {
+    } else if (++state->good_steps >= optimiser->scale_window) {
         state->good_steps = state->overflows = 0;
         state->loss_scale *= 2;
     }
 }
 
-bool optimiser_step(Optimiser *optimiser, double rate, double weight_decay, double *norm, Error *err) {
+bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *err) {
     const double step = (double)(optimiser->state.updates + 1);
     const UpdateScalars scalars = {
-        .gradient_scale = (float)(1 / optimiser->state.loss_scale),
+        .gradient_scale = 1 / optimiser->state.loss_scale,
         .max_norm = (float)optimiser->max_norm,
-        .learning_rate = (float)rate,
-        .weight_decay = (float)weight_decay,
+        .learning_rates = {(float)rates.rate, (float)rates.vocabulary_rate},
+        .weight_decay = (float)rates.weight_decay,
         .first_correction = (float)(1 - pow(optimiser->beta1, step)),
         .second_correction = (float)(1 - pow(optimiser->beta2, step)),
     };
     queue_norm(optimiser, &scalars);
     const ParamStore *params = optimiser->params;
     for (int64_t i = 0; i < params->list.count; i++) {
-        if (!params->list.items[i]->frozen) queue_adamw(optimiser, params->list.items[i]);
+        if (!params->list.items[i]->frozen) queue_update(optimiser, params->list.items[i]);
     }
     if (!await_norm(optimiser, norm, err)) return false;
     if (isfinite(*norm)) optimiser->state.updates++;
@@ -115,9 +180,9 @@ bool optimiser_step(Optimiser *optimiser, double rate, double weight_decay, doub
 }
 
 bool optimiser_scale_gradients(Optimiser *optimiser, double factor, double *norm, Error *err) {
-    enum { ROW = DEVICE_ALIGNMENT / sizeof(float) }; /* every gradient is padded to this */
     const ParamStore *params = optimiser->params;
-    const Matrix all = matrix_dense(params->gradients, params->gradient_count / ROW, ROW, DTYPE_F32);
+    const Matrix all =
+        matrix_dense(params->gradients, params->gradient_count / GRADIENT_PADDING, GRADIENT_PADDING, DTYPE_F32);
     Launch launch = {.device = params->device};
     launch.device->kernels->combine(&launch, &(Combine){.a = all, .y = all, .scale = (float)factor});
     queue_norm(optimiser, &(UpdateScalars){.gradient_scale = 1});

@@ -1,8 +1,8 @@
-/* Clipping and AdamW on the fp32 master weights, and fp16's loss scale. */
+/* Clipping, AdamW and Muon on the fp32 master weights, and fp16's loss scale. */
 #pragma once
 
-#include "graph/params.h"
-#include "options/options.h"
+#include "graph/program.h"
+#include "train/muon.h"
 
 /* What, beside the moments, a checkpoint keeps. */
 typedef struct OptimiserState {
@@ -13,21 +13,36 @@ typedef struct OptimiserState {
 
 typedef struct Optimiser {
     ParamStore *params;
+    Workspace *workspace; /* a step's scratch lies where the activations were */
     OptimiserState state;
     double beta1, beta2, eps, max_norm;
+    MuonConfig muon;
     bool scale_adapts;
     double min_scale;
     int64_t scale_window, hysteresis;
-    UpdateScalars *scalars; /* these two are on the device */
-    char *scratch;
+    UpdateScalars *scalars; /* on the device */
+    double apart_norm;      /* at the last step, of the gradients that are clipped apart */
 } Optimiser;
 
-/* Its device memory is released with `arena`. The parameters must have gradients, and for optimiser_step moments. */
-Optimiser *optimiser_new(Arena *arena, ParamStore *params, const Options *options, Error *err);
+/* The workspace that a step takes. The parameters need not be allocated. */
+size_t optimiser_workspace_bytes(const ParamStore *params, const Options *options);
 
-/* Updates the weights, clears the gradients and waits for the device. `*norm` is the gradient's, before clipping. If it
- * is not finite the weights stay as they were. */
-bool optimiser_step(Optimiser *optimiser, double rate, double weight_decay, double *norm, Error *err);
+/* Its device memory is released with `arena`. The parameters must have gradients, and for optimiser_step moments. */
+Optimiser *optimiser_new(Arena *arena, ParamStore *params, Workspace *workspace, const Options *options, Error *err);
+
+/* Goes on from a checkpoint's state. A fixed loss scale stays as the options have it. */
+void optimiser_restore(Optimiser *optimiser, const OptimiserState *state);
+
+typedef struct StepRates {
+    double rate;
+    double vocabulary_rate; /* of the embedding and the output layer */
+    double weight_decay;
+} StepRates;
+
+/* Updates the weights, clears the gradients and waits for the device. `*norm` is the gradient's, before clipping and
+ * without what is clipped apart. If any gradient is not finite, neither is `*norm`, and the weights stay as they were.
+ */
+bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *err);
 
 /* Multiplies all gradients by `factor` and returns their norm. */
 bool optimiser_scale_gradients(Optimiser *optimiser, double factor, double *norm, Error *err);

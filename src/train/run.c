@@ -28,12 +28,11 @@ static bool take_step(Run *run, Json *line, Error *err) {
     RunPosition *position = &run->position;
     const int64_t batch = step_rows(&run->data.length, position->rows);
     const int64_t rows = min_i64(batch, run->data.train_rows - position->rows);
-    const double rate = schedule_rate(&run->schedule, position->scheduled_rows);
-    const double weight_decay = schedule_weight_decay(&run->schedule, position->scheduled_rows);
+    const StepRates rates = schedule_rates(&run->schedule, position->scheduled_rows);
     const double loss_scale = run->optimiser->state.loss_scale;
     double norm;
     if (!stepper_queue_gradient(run->stepper, position->rows, rows, loss_scale, err) ||
-        !optimiser_step(run->optimiser, rate, weight_decay, &norm, err)) {
+        !optimiser_step(run->optimiser, rates, &norm, err)) {
         return false;
     }
     Totals totals = {0};
@@ -57,7 +56,10 @@ static bool take_step(Run *run, Json *line, Error *err) {
     add_number(line, "lm_loss", loss_mean(totals.losses[0]));
     add_mtp_losses(line, totals.losses, run->model->config->mtp.depths);
     add_number(line, "grad_norm", norm);
-    add_number(line, "learning_rate", rate);
+    const Mtp *mtp = &run->model->config->mtp;
+    if (mtp->detached && mtp->depths > 0) add_number(line, "mtp_grad_norm", run->optimiser->apart_norm);
+    add_number(line, "learning_rate", rates.rate);
+    if (options_has(run->options, "decoupled-lr")) add_number(line, "decoupled_learning_rate", rates.vocabulary_rate);
     if (scaled) add_number(line, "loss_scale", loss_scale);
     add_count(line, "tokens_seen", position->tokens);
     if (!review_layers(run->model, run->options, &totals, isfinite(norm), line, err)) return false;

@@ -87,15 +87,16 @@ static bool check_fit(Run *run, Error *err) {
     Model *model = run->model;
     const int64_t micro = run->data.length.micro_rows, length = run->data.seq_length;
     const size_t free_bytes = model->device->memory_bytes;
-    run->peak_bytes = pass_peak_bytes(model, training_pass(model, micro, length), NEED_OPTIMISER);
+    run->peak_bytes = training_peak_bytes(model, training_pass(model, micro, length), run->options);
     if (run->peak_bytes <= free_bytes) return true;
 
     const char *mend = "Use a shorter --seq-length, or --recompute-granularity full.";
-    if (params_bytes(model->params, NEED_OPTIMISER) > free_bytes)
+    if (params_bytes(model->params, NEED_OPTIMISER) + optimiser_workspace_bytes(model->params, run->options) >
+        free_bytes)
         mend = "The weights and the optimiser alone are too large.";
     for (int64_t rows = 1; rows < micro; rows++) {
         if (micro % rows != 0) continue;
-        if (pass_peak_bytes(model, training_pass(model, rows, length), NEED_OPTIMISER) > free_bytes) break;
+        if (training_peak_bytes(model, training_pass(model, rows, length), run->options) > free_bytes) break;
         mend = arena_printf(model->arena, "Pass --micro-batch-size %lld, which fits.", (long long)rows);
     }
     return user_error(err, "this run needs %s, but %s has %s free.\n%s", human_bytes((double)run->peak_bytes).text,
@@ -105,11 +106,11 @@ static bool check_fit(Run *run, Error *err) {
 static bool load_state(Arena *arena, Run *run, const Checkpoint *resumed, Error *err) {
     Model *model = run->model;
     if (!params_allocate(model->params, NEED_OPTIMISER, err)) return false;
-    run->optimiser = optimiser_new(arena, model->params, run->options, err);
+    run->optimiser = optimiser_new(arena, model->params, model->workspace, run->options, err);
     if (!run->optimiser) return false;
     if (!resumed) return model_load_weights(model, err);
     log_info("Resuming from %s.", resumed->path);
-    run->optimiser->state = resumed->position.optimiser;
+    optimiser_restore(run->optimiser, &resumed->position.optimiser);
     return checkpoint_restore(resumed, model, err);
 }
 

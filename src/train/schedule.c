@@ -89,6 +89,17 @@ static bool resolve_weight_decay(const Options *options, Schedule *schedule, Err
     return true;
 }
 
+static bool resolve_decoupled(const Options *options, Schedule *schedule, Error *err) {
+    const bool has_peak = options_has(options, "decoupled-lr"), has_floor = options_has(options, "decoupled-min-lr");
+    if (has_floor && !has_peak) return user_error(err, "--decoupled-min-lr needs --decoupled-lr.");
+    schedule->vocabulary_peak = has_peak ? options_number(options, "decoupled-lr") : schedule->peak;
+    schedule->vocabulary_floor = has_floor ? options_number(options, "decoupled-min-lr") : schedule->floor;
+    return schedule->vocabulary_floor <= schedule->vocabulary_peak ||
+           user_error(err,
+                      "--decoupled-lr is %g, below the %g that it would decay to.\nGive a lower --decoupled-min-lr.",
+                      schedule->vocabulary_peak, schedule->vocabulary_floor);
+}
+
 bool schedule_resolve(const Options *options, const RunLength *length, Schedule *schedule, Error *err) {
     if (!options_has(options, "lr")) {
         return user_error(err, "training a new model needs --lr.\nGive it, or start from --preset modern.");
@@ -105,21 +116,27 @@ bool schedule_resolve(const Options *options, const RunLength *length, Schedule 
         return user_error(err, "--min-lr and --lr-warmup-init must not be above --lr, which is %g.", schedule->peak);
     }
     return resolve_spans(options, (double)step_rows(length, 0), schedule, err) &&
-           resolve_weight_decay(options, schedule, err);
+           resolve_weight_decay(options, schedule, err) && resolve_decoupled(options, schedule, err);
 }
 
-double schedule_rate(const Schedule *s, int64_t rows) {
+static double rate_at(const Schedule *s, double peak, double least, int64_t rows) {
     const double x = (double)rows;
-    if (s->warmup_end > 0 && x <= s->warmup_end) return s->initial + (s->peak - s->initial) * x / s->warmup_end;
-    if (!s->decay && !s->inverse_root) return s->peak;
-    if (x > s->decay_end) return s->floor;
-    if (s->inverse_root) return fmax(s->floor, s->peak * sqrt(fmax(s->warmup_end, 1)) / sqrt(fmax(x, 1)));
-    if (x <= s->decay_start) return s->peak;
-    return s->floor + (s->peak - s->floor) * s->decay((x - s->decay_start) / (s->decay_end - s->decay_start));
+    if (s->warmup_end > 0 && x <= s->warmup_end) return s->initial + (peak - s->initial) * x / s->warmup_end;
+    if (!s->decay && !s->inverse_root) return peak;
+    if (x > s->decay_end) return least;
+    if (s->inverse_root) return fmax(least, peak * sqrt(fmax(s->warmup_end, 1)) / sqrt(fmax(x, 1)));
+    if (x <= s->decay_start) return peak;
+    return least + (peak - least) * s->decay((x - s->decay_start) / (s->decay_end - s->decay_start));
 }
 
-double schedule_weight_decay(const Schedule *s, int64_t rows) {
+static double weight_decay_at(const Schedule *s, int64_t rows) {
     if (!s->weight_decay_shape || (double)rows > s->run_rows) return s->last_weight_decay;
     const double risen = 1 - s->weight_decay_shape((double)rows / s->run_rows);
     return s->first_weight_decay + (s->last_weight_decay - s->first_weight_decay) * risen;
+}
+
+StepRates schedule_rates(const Schedule *s, int64_t rows) {
+    return (StepRates){.rate = rate_at(s, s->peak, s->floor, rows),
+                       .vocabulary_rate = rate_at(s, s->vocabulary_peak, s->vocabulary_floor, rows),
+                       .weight_decay = weight_decay_at(s, rows)};
 }

@@ -97,6 +97,6 @@ bool score_records(Model *model, const Options *options, RecordReader *reader, b
     if (!gradient) return true;
 
     /* Only now is the divisor known. */
-    Optimiser *optimiser = optimiser_new(model->arena, model->params, options, err);
+    Optimiser *optimiser = optimiser_new(model->arena, model->params, model->workspace, options, err);
     return optimiser && optimiser_scale_gradients(optimiser, 1 / (double)tokens, &summary->grad_norm, err);
 }

@@ -1,5 +1,7 @@
 #include "train/step.h"
 
+#include "train/optimiser.h"
+
 static Pass *pass_for_rows(Model *model, PassKind kind, int64_t rows, int64_t seq_length) {
     const bool training = kind == PASS_CROSS_ENTROPY;
     const BatchShape shape = {
@@ -8,12 +10,21 @@ static Pass *pass_for_rows(Model *model, PassKind kind, int64_t rows, int64_t se
         .max_positions = seq_length,
         .training = training,
         .layer_statistics = training && model->layer_statistics,
+        .slots = training && model->layer_statistics ? rows : 0,
+        .max_logits = training && model->max_logits,
     };
     return model_pass(model, &(PassSpec){kind, shape, training ? MTP_TRAINED : MTP_UNUSED});
 }
 
 Pass *training_pass(Model *model, int64_t micro_rows, int64_t seq_length) {
     return pass_for_rows(model, PASS_CROSS_ENTROPY, micro_rows, seq_length);
+}
+
+size_t training_peak_bytes(const Model *model, const Pass *training, const Options *options) {
+    const size_t activations = training->program->workspace_bytes;
+    const size_t update = optimiser_workspace_bytes(model->params, options);
+    return params_bytes(model->params, NEED_OPTIMISER) + training->program->buffer_bytes +
+           (activations > update ? activations : update);
 }
 
 Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t seq_length, int64_t capacity) {

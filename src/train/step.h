@@ -25,6 +25,9 @@ typedef struct Totals {
 /* The pass that trains on `micro_rows` rows at a time. */
 Pass *training_pass(Model *model, int64_t micro_rows, int64_t seq_length);
 
+/* The device memory of training with that pass: the parameters, and the workspace that it shares with the optimiser. */
+size_t training_peak_bytes(const Model *model, const Pass *training, const Options *options);
+
 /* `capacity` is the most rows in a step. Lives as long as the model. */
 Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t seq_length, int64_t capacity);
 

@@ -23,13 +23,19 @@ static void multiply(const void *closure) {
             for (int64_t j = 0; j < columns; j++) row[j] += a[i * inner + k] * b[k * columns + j];
         }
         if (op.accumulate) floats_from(before.data(), matrix_row(op.c, i), op.c.dtype, columns);
-        for (int64_t j = 0; j < columns; j++) row[j] += before[j];
+        if (op.addend.data) floats_from(before.data(), matrix_row(op.addend, i), op.c.dtype, columns);
+        for (int64_t j = 0; j < columns; j++) {
+            row[j] = op.addend.data ? op.product_factor * row[j] + op.addend_factor * before[j] : row[j] + before[j];
+        }
         floats_to(matrix_row(op.c, i), op.c.dtype, row.data(), columns);
     }
 }
 
 bool library_matmul(Launch *launch, const Matmul &op, const void *) {
-    if (!launch->measuring) emulator::queue_call(cuda_device(launch)->stream, multiply, &op, sizeof op);
+    for (int i = 0; i <= op.further && !launch->measuring; i++) {
+        const Matmul one = matmul_in_stack(op, i);
+        emulator::queue_call(cuda_device(launch)->stream, multiply, &one, sizeof one);
+    }
     return false;
 }
 

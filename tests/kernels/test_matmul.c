@@ -14,7 +14,8 @@ typedef struct MatmulCase {
     Case base;
     Form form;
     int64_t a_cols, c_cols;
-    bool bias, accumulate, fp32_result;
+    bool bias, accumulate, fp32_result, addend;
+    int further; /* the tokens are then the rows of all of a's matrices */
 } MatmulCase;
 
 /* clang-format off */
@@ -38,6 +39,18 @@ static const MatmulCase matmul_cases[] = {
      .fp32_result = true},
     {{"input gradient, cut along the outputs", .lengths = {67}}, INPUT_GRADIENT, 1501, 50},
     {{"both transposed", .lengths = {50}}, BOTH_TRANSPOSED, 33, 40},
+    {{"an addend", .lengths = {70}}, INPUT_GRADIENT, 70, 48, .addend = true},
+    {{"an addend, cut along the outputs", .lengths = {67}}, INPUT_GRADIENT, 1501, 50, .addend = true},
+    {{"a stack", LAYOUT_DENSE, .lengths = {3 * 32}}, FORWARD, 64, 32, .further = 2},
+    {{"a stack, transposed", .lengths = {4 * 40}}, WEIGHT_GRADIENT, 24, 24, .further = 3},
+    {{"a stack of odd sizes, with an addend", LAYOUT_DENSE, .lengths = {5 * 7}}, INPUT_GRADIENT, 7, 13, .addend = true,
+     .further = 4},
+    {{"a stack of single rows, with an addend", LAYOUT_DENSE, .lengths = {3}}, INPUT_GRADIENT, 1, 32, .addend = true,
+     .further = 2},
+    {{"a stack with an addend, each operand misaligned", LAYOUT_EACH_MISALIGNED, .lengths = {2 * 32}}, INPUT_GRADIENT,
+     32, 48, .addend = true, .further = 1},
+    {{"a stack of experts, with an addend", LAYOUT_DENSE, .large = true, .lengths = {8 * 256}}, INPUT_GRADIENT, 256, 512,
+     .addend = true, .further = 7},
     {{"forward, misaligned", LAYOUT_MISALIGNED, .lengths = {65}}, FORWARD, 64, 48, .bias = true},
     {{"weight gradient, misaligned", LAYOUT_MISALIGNED, .lengths = {65}}, WEIGHT_GRADIENT, 64, 48, .accumulate = true,
      .fp32_result = true},
@@ -58,14 +71,22 @@ static void run_matmul(Trial *t, const void *row) {
         .transpose_a = c->form == WEIGHT_GRADIENT || c->form == BOTH_TRANSPOSED,
         .transpose_b = c->form == FORWARD || c->form == BOTH_TRANSPOSED,
         .accumulate = c->accumulate,
+        .product_factor = 2.5F,
+        .addend_factor = -3,
+        .further = c->further,
     };
-    const int64_t inner = m.transpose_a ? t->tokens : c->a_cols, c_rows = m.transpose_a ? c->a_cols : t->tokens;
+    const int64_t count = c->further + 1, a_rows = t->tokens / count;
+    const int64_t inner = m.transpose_a ? a_rows : c->a_cols, c_rows = count * (m.transpose_a ? c->a_cols : a_rows);
     m.a = INPUT(t, "a", t->tokens, c->a_cols);
-    m.b = INPUT(t, "b", m.transpose_b ? c->c_cols : inner, m.transpose_b ? inner : c->c_cols, .spread = 0.25F);
+    m.b =
+        INPUT(t, "b", count * (m.transpose_b ? c->c_cols : inner), m.transpose_b ? inner : c->c_cols, .spread = 0.25F);
     m.bias = PARAMETER(t, "bias", c->c_cols, .absent = !c->bias);
     m.c = OPERAND(t, "c", c->accumulate ? ROLE_UPDATED : ROLE_OUTPUT, c_rows, c->c_cols,
                   c->fp32_result ? STORED_FP32 : STORED_AS_PRECISION,
                   .accuracy = c->fp32_result ? ACCURATE_TO_FP32 : ACCURATE_TO_PRECISION);
+    m.addend = INPUT(t, "addend", c_rows, c->c_cols, .absent = !c->addend);
+    Matrix *const stacked[] = {&m.a, &m.b, &m.c, &m.addend};
+    for (size_t i = 0; i < COUNT(stacked); i++) stacked[i]->rows /= count;
     LAUNCH(t, matmul, &m);
 }
 

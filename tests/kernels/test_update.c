@@ -18,6 +18,10 @@ typedef struct UpdateCase {
     bool no_decay;
     float max_norm;
     double gradient_squares; /* 0: a norm of 2 after unscaling */
+    double other_squares;    /* of the group that it is not in; 0: a norm of 8 */
+    int group;               /* of the clip and of the rate */
+    int64_t matrices;        /* Muon: how many the count is cut into */
+    bool nesterov, no_gradient;
 } UpdateCase;
 
 static const UpdateCase squares_cases[] = {
@@ -73,6 +77,8 @@ static const UpdateCase adamw_cases[] = {
     {{"under the clip", .lengths = {1027}}, .max_norm = 5},
     {{"an infinite norm only clears", .lengths = {1027}}, COPY_NARROW, .max_norm = 1, .gradient_squares = INFINITY},
     {{"a norm of NaN only clears", .lengths = {1027}}, COPY_NARROW, .gradient_squares = NAN},
+    {{"the second clip and rate", .lengths = {1027}}, .max_norm = 1, .group = 1},
+    {{"the other group's overflow only clears", .lengths = {1027}}, COPY_NARROW, .other_squares = INFINITY},
     {{"five million", .large = true, .lengths = {5000003}}},
 };
 
@@ -80,41 +86,101 @@ static float fill_second_moment(const Case *row, uint64_t key, int64_t r, int64_
     return (float)(0.1 * random_uniform(key, (uint64_t)column));
 }
 
+static bool is_skipped(const UpdateCase *c) {
+    return !isfinite(c->gradient_squares + c->other_squares);
+}
+
+static Accuracy accuracy_of(const UpdateCase *c) {
+    return is_skipped(c) ? ACCURATE_EXACTLY : ACCURATE_TO_FP32;
+}
+
 /* The rate, the decay and eps are large, so that a fault in any of them shows in the master. */
-static AdamW declare_adamw(Trial *t, const UpdateCase *c, Accuracy accuracy) {
-    const UpdateScalars scalars = {
-        .gradient_squares = c->gradient_squares == 0 ? 256 : c->gradient_squares,
-        .gradient_scale = 0.125F,
+static Update declare_update(Trial *t, const UpdateCase *c) {
+    UpdateScalars scalars = {
+        .gradient_scale = 0.125,
         .max_norm = c->max_norm,
-        .learning_rate = 0.05F,
+        .learning_rates = {0.05F, 0.2F},
         .weight_decay = 0.1F,
         .first_correction = (float)(1 - pow(0.9, 3)),
         .second_correction = (float)(1 - pow(0.95, 3)),
     };
-    AdamW a = {trial_table(t, "scalars", &scalars, sizeof scalars), 0.9F, 0.95F, 1e-2F, 0.1F, 0.05F, !c->no_decay};
-    a.count = t->tokens;
-    a.master = FLOATS(t, "master", ROLE_UPDATED, 1, a.count, .accuracy = accuracy);
-    a.gradient = FLOATS(t, "gradient", ROLE_UPDATED, 1, a.count, .spread = 8, .accuracy = ACCURATE_EXACTLY);
-    a.m = FLOATS(t, "m", ROLE_UPDATED, 1, a.count, .spread = 0.3F, .accuracy = accuracy);
-    a.v = FLOATS(t, "v", ROLE_UPDATED, 1, a.count, .fill = fill_second_moment, .accuracy = accuracy);
-    return a;
+    scalars.gradient_squares[c->group] = c->gradient_squares == 0 ? 256 : c->gradient_squares;
+    scalars.gradient_squares[1 - c->group] = c->other_squares == 0 ? 4096 : c->other_squares;
+    return (Update){trial_table(t, "scalars", &scalars, sizeof scalars), c->group, c->group, !c->no_decay};
+}
+
+static float fill_zero(const Case *row, uint64_t key, int64_t r, int64_t column) {
+    return 0;
+}
+
+static float *declare_gradient(Trial *t, const UpdateCase *c) {
+    return FLOATS(t, "gradient", ROLE_UPDATED, 1, t->tokens, .spread = 8, .fill = c->no_gradient ? fill_zero : NULL,
+                  .accuracy = ACCURATE_EXACTLY);
+}
+
+/* A master that differs in its last bit may round the other way, so the copy is held to the trial's own master, by the
+ * cast that this returns. */
+static CastWeights declare_weights(Trial *t, const UpdateCase *c, Update *update) {
+    update->master = FLOATS(t, "master", ROLE_UPDATED, 1, t->tokens, .accuracy = accuracy_of(c));
+    CastWeights cast = {update->master, .count = t->tokens};
+    cast.working =
+        declare_copy(t, is_skipped(c) ? COPY_NONE : c->copy, (Spec){"rounded master", ROLE_OUTPUT, .unchecked = true});
+    update->working = declare_copy(
+        t, c->copy, (Spec){"working", ROLE_UPDATED, .accuracy = ACCURATE_EXACTLY, .same_as = cast.working.data});
+    return cast;
 }
 
 static void run_adamw(Trial *t, const void *row) {
     const UpdateCase *c = row;
-    const bool skipped = !isfinite(c->gradient_squares);
-    AdamW a = declare_adamw(t, c, skipped ? ACCURATE_EXACTLY : ACCURATE_TO_FP32);
-
-    /* A master that differs in its last bit may round the other way, so the copy is held to the trial's own master. */
-    CastWeights cast = {a.master, .count = a.count};
-    cast.working =
-        declare_copy(t, skipped ? COPY_NONE : c->copy, (Spec){"rounded master", ROLE_OUTPUT, .unchecked = true});
-    a.working = declare_copy(
-        t, c->copy, (Spec){"working", ROLE_UPDATED, .accuracy = ACCURATE_EXACTLY, .same_as = cast.working.data});
+    AdamW a = {declare_update(t, c), 0.9F, 0.95F, 1e-2F, 0.1F, 0.05F, .count = t->tokens};
+    const CastWeights cast = declare_weights(t, c, &a.update);
+    a.update.gradient = declare_gradient(t, c);
+    a.m = FLOATS(t, "m", ROLE_UPDATED, 1, a.count, .spread = 0.3F, .accuracy = accuracy_of(c));
+    a.v = FLOATS(t, "v", ROLE_UPDATED, 1, a.count, .fill = fill_second_moment, .accuracy = accuracy_of(c));
     LAUNCH(t, adamw, &a);
-    if (cast.working.data) {
-        LAUNCH(t, cast_weights, &cast);
-    }
+    LAUNCH(t, cast_weights, &cast);
+}
+
+static const UpdateCase muon_cases[] = {
+    {{"one element", .lengths = {1}}, COPY_NARROW, .matrices = 1},
+    {{"no working copy", .lengths = {1024}}, .matrices = 1},
+    {{"many blocks", .lengths = {70003}}, COPY_NARROW, .matrices = 1, .nesterov = true},
+    {{"odd matrices, each with its norm", .lengths = {7 * 35}}, COPY_BF16_IN_FP32, .matrices = 7, .nesterov = true},
+    {{"matrices of several blocks", .lengths = {3 * 5001}}, COPY_NARROW, .matrices = 3, .no_decay = true},
+    {{"the second clip and rate", .lengths = {1027}}, .matrices = 1, .max_norm = 1, .group = 1},
+    {{"an expert that never had a token", .lengths = {64}}, .matrices = 2, .no_gradient = true},
+    {{"a norm of NaN only clears", .lengths = {1026}}, COPY_NARROW, .matrices = 2, .gradient_squares = NAN},
+    {{"so does the other group's overflow", .lengths = {1027}}, COPY_NARROW, .matrices = 1, .other_squares = INFINITY},
+    {{"more packs than threads", .large = true, .lengths = {5000004}}, .matrices = 4},
+};
+
+static Muon declare_muon(Trial *t, const UpdateCase *c, Role role_of_x) {
+    const Matrix x = OPERAND(t, "x", role_of_x, 1, t->tokens, .array = true);
+    return (Muon){declare_update(t, c),
+                  0.75F,
+                  0.25F,
+                  c->nesterov,
+                  .scale = 3,
+                  .x = x.data,
+                  .x_dtype = x.dtype,
+                  .matrices = c->matrices,
+                  .matrix_elements = t->tokens / c->matrices};
+}
+
+static void run_muon_start(Trial *t, const void *row) {
+    const UpdateCase *c = row;
+    Muon m = declare_muon(t, c, ROLE_OUTPUT);
+    m.update.gradient = declare_gradient(t, c);
+    m.m = FLOATS(t, "m", ROLE_UPDATED, 1, t->tokens, .spread = 0.3F, .fill = c->no_gradient ? fill_zero : NULL,
+                 .accuracy = accuracy_of(c));
+    LAUNCH(t, muon_start, &m);
+}
+
+static void run_muon_finish(Trial *t, const void *row) {
+    Muon m = declare_muon(t, row, ROLE_INPUT);
+    const CastWeights cast = declare_weights(t, row, &m.update);
+    LAUNCH(t, muon_finish, &m);
+    LAUNCH(t, cast_weights, &cast);
 }
 
 int main(void) {
@@ -122,6 +188,8 @@ int main(void) {
         {"sum_squares", run_sum_squares, ROWS(squares_cases), .fp32_only = true},
         {"cast_weights", run_cast, ROWS(cast_cases)},
         {"adamw", run_adamw, ROWS(adamw_cases)},
+        {"muon_start", run_muon_start, ROWS(muon_cases)},
+        {"muon_finish", run_muon_finish, ROWS(muon_cases)},
     };
     return run_suites(suites, COUNT(suites));
 }

@@ -116,6 +116,10 @@ Tensor *attention(Scope *s, const AttentionInputs *inputs, const Batch *batch) {
     Tensor *o = writes(node, a->o, new_tensor(s, tokens, inputs->heads * a->value_dim, inputs->q->dtype));
     if (caching != CACHE_DECODE) writes(node, a->log_sum, new_array(s, inputs->heads, tokens, DTYPE_F32));
     reads_dropout(node, &a->dropout, inputs->dropout, batch);
+    if (batch->shape.max_logits) {
+        reads(node, a->is_real, batch->is_real);
+        updates(node, a->max_logit, maximum_statistic(s, MAX_LOGIT_STATISTIC, inputs->heads, batch));
+    }
     node->flops.per_pair = (double)(inputs->heads * (a->key_dim + a->value_dim)); /* two products, halved by the mask */
     node_add(node);
     return o;

@@ -21,5 +21,7 @@ typedef struct AttentionInputs {
     float scale, dropout;
 } AttentionInputs;
 
+#define MAX_LOGIT_STATISTIC "max_logit" /* [heads], if the batch asks for it */
+
 /* With caches it also stores the keys and values, and a decoding step attends to all that are stored. */
 Tensor *attention(Scope *s, const AttentionInputs *inputs, const Batch *batch);

@@ -1,5 +1,7 @@
 #include "graph/ops/batch.h"
 
+#include <math.h>
+
 #include "base/random.h"
 
 Batch *batch_new(Scope *s, const BatchShape *shape) {
@@ -34,5 +36,14 @@ Tensor *statistic(Scope *s, const char *name, int64_t count, DType dtype, const 
     if (!batch->shape.training) return NULL;
     Tensor *x = buffer_tensor(s, name, 1, count, dtype);
     if (!x->buffer->statistic) x->buffer->statistic = arena_alloc(s->graph->buffers->arena, x->buffer->bytes);
+    return x;
+}
+
+Tensor *maximum_statistic(Scope *s, const char *name, int64_t count, const Batch *batch) {
+    Tensor *x = statistic(s, name, count, DTYPE_F32, batch);
+    if (!x || x->buffer->restart) return x;
+    float *lowest = ARENA_ARRAY(s->graph->buffers->arena, float, count);
+    for (int64_t i = 0; i < count; i++) lowest[i] = -INFINITY;
+    x->buffer->restart = lowest;
     return x;
 }

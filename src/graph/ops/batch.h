@@ -14,9 +14,10 @@ typedef struct BatchShape {
     int64_t longest;       /* the most tokens that a document has in one batch */
     int64_t max_positions; /* every position is below this; also the capacity of an attention cache */
     Caching caching;
-    int64_t slots;
-    bool training;         /* dropout, auxiliary losses and statistics are on */
+    int64_t slots; /* of the caches; with `layer_statistics`, the rows, whose last real documents have one each */
+    bool training; /* dropout, auxiliary losses and statistics are on */
     bool layer_statistics; /* so are the statistics that only --log-layer-statistics asks for */
+    bool max_logits;       /* and each attention head's largest logit */
 } BatchShape;
 
 typedef struct Batch {
@@ -43,3 +44,6 @@ Tensor *cache_tensor(Scope *s, const char *name, const Batch *batch, int64_t row
 /* A buffer of `count` that is zero when a step starts, and that the layer reviews when it ends. Bind it with `updates`.
  * NULL unless the batch is for training. */
 Tensor *statistic(Scope *s, const char *name, int64_t count, DType dtype, const Batch *batch);
+
+/* A statistic of floats that start each step at -infinity. */
+Tensor *maximum_statistic(Scope *s, const char *name, int64_t count, const Batch *batch);

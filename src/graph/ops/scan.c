@@ -123,6 +123,23 @@ static void scan_adjoint(Scope *s, const Node *forward) {
 
 static const Op op_scan = {.name = "scan", .run = scan_run, .adjoint = scan_adjoint};
 
+static void tally_run(Launch *launch, const void *operands) {
+    launch->device->kernels->scan_tally(launch, operands);
+}
+
+static const Op op_tally = {.name = "scan_tally", .run = tally_run};
+
+static void tally(Scope *s, Tensor *log_decay, Tensor *states, const Batch *batch) {
+    Node *node = NODE_NEW(s, &op_tally, ScanTally, .state_elements = width(states));
+    ScanTally *t = node->operands;
+    reads_borders(node, &t->borders, batch);
+    reads(node, t->is_real, batch->is_real);
+    reads(node, t->log_decay, log_decay);
+    reads(node, t->states, states);
+    updates(node, t->sums, statistic(s, SCAN_STATISTIC, SCAN_SUMS * sizeof(double), DTYPE_U8, batch));
+    node_add(node);
+}
+
 Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
     const int64_t heads = width(inputs->gates.beta), value_dim = width(inputs->v) / heads;
     Node *node =
@@ -139,6 +156,9 @@ Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
     reads(node, c->skip, inputs->skip);
     Tensor *state = cache_tensor(s, "state", batch, heads * inputs->key_dim, value_dim, DTYPE_F32);
     reads(node, c->initial_state, state);
+    if (batch->shape.layer_statistics) {
+        state = new_array(s, batch->shape.slots, heads * inputs->key_dim * value_dim, DTYPE_F32);
+    }
     updates(node, c->final_state, state);
     Tensor *o = writes(node, c->o, new_tensor(s, inputs->v->rows, width(inputs->v), inputs->v->dtype));
     if (s->graph->differentiable) {
@@ -147,5 +167,6 @@ Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
     }
     node->flops.per_token = 8.0 * (double)(heads * value_dim * value_dim); /* Megatron's, whatever the key size */
     node_add(node);
+    if (batch->shape.layer_statistics) tally(s, inputs->gates.log_decay, state, batch);
     return o;
 }

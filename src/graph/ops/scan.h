@@ -29,4 +29,6 @@ typedef struct ScanInputs {
     bool normalise_qk, bounded_decay;
 } ScanInputs;
 
+#define SCAN_STATISTIC "scan_sums" /* SCAN_SUMS doubles, if the batch asks for the layers' statistics */
+
 Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch);

@@ -34,6 +34,7 @@ void cpu_scan_gates(Launch *launch, const ScanGates *op) PER_ISA(cpu_scan_gates)
 void cpu_scan_gates_backward(Launch *launch, const ScanGates *op) PER_ISA(cpu_scan_gates_backward);
 size_t cpu_scan_kept_bytes(const Scan *op) PER_ISA(cpu_scan_kept_bytes);
 void cpu_scan(Launch *launch, const Scan *op) PER_ISA(cpu_scan);
+void cpu_scan_tally(Launch *launch, const ScanTally *op) PER_ISA(cpu_scan_tally);
 void cpu_scan_backward(Launch *launch, const Scan *op) PER_ISA(cpu_scan_backward);
 void cpu_rope(Launch *launch, const Rope *op) PER_ISA(cpu_rope);
 void cpu_rope_backward(Launch *launch, const Rope *op) PER_ISA(cpu_rope_backward);
@@ -52,4 +53,6 @@ void cpu_experts(Launch *launch, const Experts *op) PER_ISA(cpu_experts);
 void cpu_experts_backward(Launch *launch, const Experts *op) PER_ISA(cpu_experts_backward);
 void cpu_sum_squares(Launch *launch, const SumSquares *op) PER_ISA(cpu_sum_squares);
 void cpu_adamw(Launch *launch, const AdamW *op) PER_ISA(cpu_adamw);
+void cpu_muon_start(Launch *launch, const Muon *op) PER_ISA(cpu_muon_start);
+void cpu_muon_finish(Launch *launch, const Muon *op) PER_ISA(cpu_muon_finish);
 void cpu_cast_weights(Launch *launch, const CastWeights *op) PER_ISA(cpu_cast_weights);

@@ -130,8 +130,16 @@ static void add_layers(const void *arguments, const Task *task) {
     }
 }
 
-void cpu_matmul(Launch *launch, const Matmul *op) {
-    REQUIRE(op->a.dtype == DTYPE_F32 && op->b.dtype == DTYPE_F32 && op->c.dtype == DTYPE_F32);
+static void mix_in_addend(const void *arguments, const Task *task) {
+    const Matmul *op = arguments;
+    for (int64_t i = task->first; i < task->end; i++) {
+        float *c = float_row(op->c, i);
+        row_scale(c, c, op->product_factor, op->c.cols);
+        row_add(c, float_row(op->addend, i), op->addend_factor, op->c.cols);
+    }
+}
+
+static void multiply(Launch *launch, const Matmul *op) {
     Cut cut = cut_product(op);
     cut.later_layers = scratch_floats(launch, (cut.layers - 1) * op->c.rows * op->c.cols);
     TileSupply measure = {0};
@@ -139,6 +147,17 @@ void cpu_matmul(Launch *launch, const Matmul *op) {
     const Work pieces = {.items = cut.row_pieces * cut.col_pieces * cut.layers, .workspace = measure.used};
     run_tasks(launch, pieces, multiply_piece, &cut);
     if (cut.layers > 1) run_tasks(launch, work_on_rows(op->c.rows, op->c.cols * cut.layers), add_layers, &cut);
+    if (op->addend.data) run_tasks(launch, work_on_rows(op->c.rows, op->c.cols), mix_in_addend, op);
+}
+
+void cpu_matmul(Launch *launch, const Matmul *op) {
+    REQUIRE(op->a.dtype == DTYPE_F32 && op->b.dtype == DTYPE_F32 && op->c.dtype == DTYPE_F32);
+    const size_t scratch_before = launch->scratch_used;
+    for (int i = 0; i <= op->further; i++) {
+        const Matmul one = matmul_in_stack(*op, i);
+        launch->scratch_used = scratch_before;
+        multiply(launch, &one);
+    }
 }
 
 static void sum_rows(const void *arguments, const Task *task) {

@@ -61,37 +61,107 @@ void cpu_cast_weights(Launch *launch, const CastWeights *op) {
     run_tasks(launch, work_on_runs(op->count), cast_part, op);
 }
 
-static void update_run(AdamW op, float gradient_factor, int64_t first, int64_t end) {
-    const UpdateScalars s = *op.scalars;
-    const float retained = op.decays ? (float)(1 - (double)s.learning_rate * s.weight_decay) : 1;
-    const float step = s.learning_rate / s.first_correction, root_correction = 1 / sqrtf(s.second_correction);
+/* An Update's numbers. Nothing overflows fp16 on a host, so a loss scale rises until its inverse would be a denormal,
+ * which tasks flush. Hence the gradient's factor is applied in two parts, of which one is a power of two. */
+typedef struct Factors {
+    float gradient[2], rate, retained;
+} Factors;
+
+static Factors factors_of(const Update *update) {
+    const double factor = update_gradient_factor(update);
+    const float rate = update->scalars->learning_rates[update->rate_group];
+    int exponent;
+    frexp(factor, &exponent);
+    return (Factors){
+        .gradient = {ldexpf(1, exponent / 2), (float)ldexp(factor, -(exponent / 2))},
+        .rate = rate,
+        .retained = update->decays ? (float)(1 - (double)rate * update->scalars->weight_decay) : 1,
+    };
+}
+
+static inline Vec load_gradient(const Update *update, Factors factors, int64_t j, int64_t left) {
+    return vec_load_part(update->gradient + j, left) * factors.gradient[0] * factors.gradient[1];
+}
+
+static void adamw_run(AdamW op, Factors factors, int64_t first, int64_t end) {
+    const UpdateScalars s = *op.update.scalars;
+    const float step = factors.rate / s.first_correction, root_correction = 1 / sqrtf(s.second_correction);
+    float *master = op.update.master;
     for (int64_t j = first; j < end; j += LANES) {
         const int64_t left = end - j;
-        const Vec g = vec_load_part(op.gradient + j, left) * gradient_factor;
+        const Vec g = load_gradient(&op.update, factors, j, left);
         const Vec m = op.beta1 * vec_load_part(op.m + j, left) + op.beta1_complement * g;
         const Vec v = op.beta2 * vec_load_part(op.v + j, left) + op.beta2_complement * g * g;
         const Vec change = step * m / (vec_sqrt(v) * root_correction + op.eps);
         vec_store_part(op.m + j, m, left);
         vec_store_part(op.v + j, v, left);
-        vec_store_part(op.master + j, vec_load_part(op.master + j, left) * retained - change, left);
+        vec_store_part(master + j, vec_load_part(master + j, left) * factors.retained - change, left);
     }
 }
 
-static void update_part(const void *arguments, const Task *task) {
+static void adamw_part(const void *arguments, const Task *task) {
     const AdamW *op = arguments;
-    const UpdateScalars *s = op->scalars;
-    const double norm = s->gradient_scale * sqrt(s->gradient_squares);
-    const double clip = s->max_norm > 0 ? fmin(1, s->max_norm / (norm + 1e-6)) : 1;
+    const Factors factors = factors_of(&op->update);
     for (int64_t first = task->first; first < task->end; first += RUN) {
         const int64_t end = min_i64(task->end, first + RUN);
-        if (isfinite(norm)) {
-            update_run(*op, (float)(s->gradient_scale * clip), first, end);
-            refresh_working_copy(op->working, op->master, first, end);
+        if (!update_is_skipped(&op->update)) {
+            adamw_run(*op, factors, first, end);
+            refresh_working_copy(op->update.working, op->update.master, first, end);
         }
-        row_clear(op->gradient + first, end - first);
+        row_clear(op->update.gradient + first, end - first);
     }
 }
 
 void cpu_adamw(Launch *launch, const AdamW *op) {
-    run_tasks(launch, work_on_runs(op->count), update_part, op);
+    run_tasks(launch, work_on_runs(op->count), adamw_part, op);
+}
+
+/* Leaves u in x. */
+static void momentum_part(const void *arguments, const Task *task) {
+    const Muon op = *(const Muon *)arguments;
+    const Factors factors = factors_of(&op.update);
+    float *x = op.x;
+    if (update_is_skipped(&op.update)) {
+        row_clear(x + task->first, task->end - task->first);
+    } else {
+        for (int64_t j = task->first; j < task->end; j += LANES) {
+            const int64_t left = task->end - j;
+            const Vec share = op.momentum_complement * load_gradient(&op.update, factors, j, left);
+            const Vec m = op.momentum * vec_load_part(op.m + j, left) + share;
+            vec_store_part(op.m + j, m, left);
+            vec_store_part(x + j, op.nesterov ? op.momentum * m + share : m, left);
+        }
+    }
+    row_clear(op.update.gradient + task->first, task->end - task->first);
+}
+
+void cpu_muon_start(Launch *launch, const Muon *op) {
+    REQUIRE(op->x_dtype == DTYPE_F32);
+    const int64_t size = op->matrix_elements;
+    run_tasks(launch, work_on_runs(op->matrices * size), momentum_part, op);
+    const size_t scratch_before = launch->scratch_used;
+    for (int64_t i = 0; i < op->matrices; i++) {
+        const Matrix x = matrix_dense((float *)op->x + i * size, 1, size, DTYPE_F32);
+        double squares = 0;
+        launch->scratch_used = scratch_before;
+        cpu_sum_squares(launch, &(SumSquares){x.data, size, &squares});
+        cpu_combine(launch, &(Combine){.a = x, .y = x, .scale = (float)(1 / fmax(sqrt(squares), MUON_LEAST_NORM))});
+    }
+}
+
+static void muon_finish_part(const void *arguments, const Task *task) {
+    const Muon *op = arguments;
+    if (update_is_skipped(&op->update)) return;
+    const Factors factors = factors_of(&op->update);
+    float *master = op->update.master;
+    for (int64_t first = task->first; first < task->end; first += RUN) {
+        const int64_t count = min_i64(task->end - first, RUN);
+        row_scale(master + first, master + first, factors.retained, count);
+        row_add(master + first, (const float *)op->x + first, -factors.rate * op->scale, count);
+        refresh_working_copy(op->update.working, master, first, first + count);
+    }
+}
+
+void cpu_muon_finish(Launch *launch, const Muon *op) {
+    run_tasks(launch, work_on_runs(op->matrices * op->matrix_elements), muon_finish_part, op);
 }

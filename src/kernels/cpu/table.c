@@ -31,6 +31,7 @@ const Kernels CPU_KERNELS = {
     .scan_gates_backward = cpu_scan_gates_backward,
     .scan_kept_bytes = cpu_scan_kept_bytes,
     .scan = cpu_scan,
+    .scan_tally = cpu_scan_tally,
     .scan_backward = cpu_scan_backward,
     .rope = cpu_rope,
     .rope_backward = cpu_rope_backward,
@@ -49,5 +50,7 @@ const Kernels CPU_KERNELS = {
     .experts_backward = cpu_experts_backward,
     .sum_squares = cpu_sum_squares,
     .adamw = cpu_adamw,
+    .muon_start = cpu_muon_start,
+    .muon_finish = cpu_muon_finish,
     .cast_weights = cpu_cast_weights,
 };

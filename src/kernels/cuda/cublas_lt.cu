@@ -18,12 +18,12 @@ constexpr uintptr_t BEST_ALIGNMENT = 16;     /* no algorithm gains from more */
 
 struct Plan {
     cublasLtMatmulDesc_t product;
-    cublasLtMatrixLayout_t a, b, c;
+    cublasLtMatrixLayout_t a, b, c, addend;
     cublasLtMatmulAlgo_t algorithm;
     bool found;
 };
 
-using PlanKey = std::array<int64_t, 15>;
+using PlanKey = std::array<int64_t, 18>;
 
 } // namespace
 
@@ -35,6 +35,7 @@ struct MatmulLibrary {
     decltype(&cublasLtMatmulDescSetAttribute) set_product;
     decltype(&cublasLtMatmulDescDestroy) destroy_product;
     decltype(&cublasLtMatrixLayoutCreate) create_layout;
+    decltype(&cublasLtMatrixLayoutSetAttribute) set_layout;
     decltype(&cublasLtMatrixLayoutDestroy) destroy_layout;
     decltype(&cublasLtMatmulPreferenceCreate) create_preference;
     decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference;
@@ -62,6 +63,7 @@ bool open_library(MatmulLibrary *lt, Error *err) {
         {"cublasLtMatmulDescSetAttribute", &lt->set_product},
         {"cublasLtMatmulDescDestroy", &lt->destroy_product},
         {"cublasLtMatrixLayoutCreate", &lt->create_layout},
+        {"cublasLtMatrixLayoutSetAttribute", &lt->set_layout},
         {"cublasLtMatrixLayoutDestroy", &lt->destroy_layout},
         {"cublasLtMatmulPreferenceCreate", &lt->create_preference},
         {"cublasLtMatmulPreferenceSetAttribute", &lt->set_preference},
@@ -86,9 +88,19 @@ uint32_t alignment_of(const Matrix &m) {
     return (uint32_t)(bits & -bits);
 }
 
-cublasLtMatrixLayout_t transposed_layout(MatmulLibrary *lt, const Matrix &m) {
+/* What the library adds to the product: its C, where `c` is its D. */
+const Matrix &addend_of(const Matmul &op) {
+    return op.addend.data ? op.addend : op.c;
+}
+
+cublasLtMatrixLayout_t transposed_layout(MatmulLibrary *lt, const Matrix &m, int further) {
     cublasLtMatrixLayout_t layout = nullptr;
     lt->create_layout(&layout, data_type(m.dtype), m.cols, m.rows, max_i64(m.stride, m.cols));
+    if (!layout || further == 0) return layout;
+    const int32_t count = further + 1;
+    const int64_t distance = m.rows * m.stride;
+    lt->set_layout(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, sizeof count);
+    lt->set_layout(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &distance, sizeof distance);
     return layout;
 }
 
@@ -108,13 +120,13 @@ bool choose_algorithm(MatmulLibrary *lt, const Matmul &op, Plan *plan) {
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, (uint32_t)CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(op.b));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(op.a));
-    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(op.c));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(addend_of(op)));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(op.c));
 
     cublasLtMatmulHeuristicResult_t best = {};
     int count = 0;
     const cublasStatus_t status =
-        lt->heuristic(lt->handle, plan->product, plan->b, plan->a, plan->c, plan->c, preference, 1, &best, &count);
+        lt->heuristic(lt->handle, plan->product, plan->b, plan->a, plan->addend, plan->c, preference, 1, &best, &count);
     lt->destroy_preference(preference);
     plan->algorithm = best.algo;
     return status == CUBLAS_STATUS_SUCCESS && count > 0;
@@ -129,17 +141,20 @@ Plan make_plan(MatmulLibrary *lt, const Matmul &op, const void *bias) {
         set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
         set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias); /* the heuristic reads its alignment */
     }
-    plan.a = transposed_layout(lt, op.a);
-    plan.b = transposed_layout(lt, op.b);
-    plan.c = transposed_layout(lt, op.c);
-    plan.found = plan.a && plan.b && plan.c && choose_algorithm(lt, op, &plan);
+    plan.a = transposed_layout(lt, op.a, op.further);
+    plan.b = transposed_layout(lt, op.b, op.further);
+    plan.c = transposed_layout(lt, op.c, op.further);
+    plan.addend = transposed_layout(lt, addend_of(op), op.further);
+    plan.found = plan.a && plan.b && plan.c && plan.addend && choose_algorithm(lt, op, &plan);
     return plan;
 }
 
 const Plan &plan_for(MatmulLibrary *lt, const Matmul &op, const void *bias) {
-    const PlanKey key = {op.a.rows,      op.a.cols,   op.a.stride,        alignment_of(op.a), op.a.dtype,
-                         op.transpose_a, op.b.rows,   op.b.cols,          op.b.stride,        alignment_of(op.b),
-                         op.transpose_b, op.c.stride, alignment_of(op.c), op.c.dtype,         bias != nullptr};
+    const Matrix &addend = addend_of(op);
+    const PlanKey key = {
+        op.a.rows,          op.a.cols,  op.a.stride,     alignment_of(op.a), op.a.dtype,           op.transpose_a,
+        op.b.rows,          op.b.cols,  op.b.stride,     alignment_of(op.b), op.transpose_b,       op.c.stride,
+        alignment_of(op.c), op.c.dtype, bias != nullptr, addend.stride,      alignment_of(addend), op.further};
     const auto [entry, is_new] = lt->plans.try_emplace(key);
     if (is_new) entry->second = make_plan(lt, op, bias);
     return entry->second;
@@ -160,11 +175,13 @@ bool library_matmul(Launch *launch, const Matmul &op, const void *bias) {
     const Plan &plan = plan_for(lt, op, adds_bias ? bias : nullptr);
     if (adds_bias) set_attribute(lt, plan, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
 
-    const float alpha = 1.0F, beta = op.accumulate ? 1.0F : 0.0F;
+    const float alpha = op.addend.data ? op.product_factor : 1.0F;
+    const float beta = op.addend.data ? op.addend_factor : (float)op.accumulate;
     cublasStatus_t status = CUBLAS_STATUS_NOT_SUPPORTED;
     if (plan.found) {
-        status = lt->multiply(lt->handle, plan.product, &alpha, op.b.data, plan.b, op.a.data, plan.a, &beta, op.c.data,
-                              plan.c, op.c.data, plan.c, &plan.algorithm, workspace, WORKSPACE_BYTES, device->stream);
+        status = lt->multiply(lt->handle, plan.product, &alpha, op.b.data, plan.b, op.a.data, plan.a, &beta,
+                              addend_of(op).data, plan.addend, op.c.data, plan.c, &plan.algorithm, workspace,
+                              WORKSPACE_BYTES, device->stream);
     }
     if (status == CUBLAS_STATUS_SUCCESS) return adds_bias;
     return system_error(&device->failure, "cuBLASLt could not multiply %s matrices of %ld x %ld and %ld x %ld: %s.",
@@ -175,7 +192,7 @@ void matmul_library_close(MatmulLibrary *lt) {
     if (!lt) return;
     for (const auto &[key, plan] : lt->plans) {
         if (plan.product) lt->destroy_product(plan.product);
-        for (cublasLtMatrixLayout_t layout : {plan.a, plan.b, plan.c}) {
+        for (cublasLtMatrixLayout_t layout : {plan.a, plan.b, plan.c, plan.addend}) {
             if (layout) lt->destroy_layout(layout);
         }
     }

@@ -37,6 +37,7 @@ static Kernels filled_table() {
     table.scan_kept_bytes = cuda_scan_kept_bytes;
     table.scan = cuda_scan;
     table.scan_backward = cuda_scan_backward;
+    table.scan_tally = cuda_scan_tally;
 
     /* Attention */
     table.rope = cuda_rope;
@@ -60,6 +61,8 @@ static Kernels filled_table() {
     /* Updates */
     table.sum_squares = cuda_sum_squares;
     table.adamw = cuda_adamw;
+    table.muon_start = cuda_muon_start;
+    table.muon_finish = cuda_muon_finish;
     table.cast_weights = cuda_cast_weights;
     return table;
 }

@@ -37,6 +37,7 @@ void cuda_scan_gates(Launch *launch, const ScanGates *op);
 void cuda_scan_gates_backward(Launch *launch, const ScanGates *op);
 size_t cuda_scan_kept_bytes(const Scan *op);
 void cuda_scan(Launch *launch, const Scan *op);
+void cuda_scan_tally(Launch *launch, const ScanTally *op);
 void cuda_scan_backward(Launch *launch, const Scan *op);
 
 void cuda_rope(Launch *launch, const Rope *op);
@@ -58,4 +59,6 @@ void cuda_experts_backward(Launch *launch, const Experts *op);
 
 void cuda_sum_squares(Launch *launch, const SumSquares *op);
 void cuda_adamw(Launch *launch, const AdamW *op);
+void cuda_muon_start(Launch *launch, const Muon *op);
+void cuda_muon_finish(Launch *launch, const Muon *op);
 void cuda_cast_weights(Launch *launch, const CastWeights *op);

@@ -10,7 +10,25 @@ typedef struct Matmul {
     bool transpose_a, transpose_b;
     bool accumulate;
     const float *bias; /* [c.cols], optional; never with `accumulate` */
+
+    /* Optional, of c's shape and type, with neither of the last two nor an empty product:
+     * c = product_factor * op(a) op(b) + addend_factor * addend. */
+    Matrix addend;
+    float product_factor, addend_factor;
+
+    /* So many more products follow, none empty or with a bias. Each operand has their matrices below its own. */
+    int further;
 } Matmul;
+
+/* One of the products of a stack, from 0 to `further`. */
+PORTABLE_INLINE Matmul matmul_in_stack(Matmul op, int index) {
+    op.a = matrix_rows(op.a, index * op.a.rows, op.a.rows);
+    op.b = matrix_rows(op.b, index * op.b.rows, op.b.rows);
+    op.c = matrix_rows(op.c, index * op.c.rows, op.c.rows);
+    op.addend = matrix_rows(op.addend, index * op.addend.rows, op.addend.rows);
+    op.further = 0;
+    return op;
+}
 
 /* sums[j] += sum over rows of x[., j] */
 typedef struct ColumnSum {

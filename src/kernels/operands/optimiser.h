@@ -1,5 +1,7 @@
-/* Operands of the kernels that update weights. All arrays are flat and aligned to 16 bytes. */
+/* Operands of the kernels that update weights. All arrays are flat; but for Muon's, they are aligned to 16 bytes. */
 #pragma once
+
+#include <math.h>
 
 #include "base/dtype.h"
 
@@ -23,25 +25,67 @@ typedef struct CastWeights {
     int64_t count;
 } CastWeights;
 
+enum { CLIP_GROUPS = 2, RATE_GROUPS = 2 };
+
 /* What changes from step to step. It lies in the device's memory. */
 typedef struct UpdateScalars {
-    double gradient_squares; /* of the whole model, as stored: before unscaling and clipping */
-    float gradient_scale;    /* undoes a loss scale */
-    float max_norm;          /* 0: no clipping */
-    float learning_rate, weight_decay;
+    double gradient_squares[CLIP_GROUPS]; /* as stored: before unscaling and clipping */
+    double gradient_scale;                /* undoes a loss scale */
+    float max_norm;                       /* 0: no clipping */
+    float learning_rates[RATE_GROUPS], weight_decay;
     float first_correction, second_correction; /* 1 - beta^step */
 } UpdateScalars;
 
-/* With n = gradient_scale * sqrt(gradient_squares), g = gradient * gradient_scale * min(1, max_norm / (n + 1e-6)):
- *     m = beta1 m + (1 - beta1) g;    v = beta2 v + (1 - beta2) g^2
- *     master = master (1 - rate * decay) - rate (m / first_correction) / (sqrt(v / second_correction) + eps)
- * It then refreshes the working copy and clears the gradient. If n is not finite it only clears the gradient. */
-typedef struct AdamW {
+/* What every optimiser has. With n = gradient_scale * sqrt(gradient_squares[clip_group]), it takes
+ *     g = gradient * gradient_scale * min(1, max_norm / (n + 1e-6))
+ * and from that a direction d. With rate = learning_rates[rate_group]:
+ *     master = master (1 - rate * decay) - rate d
+ * It then refreshes the working copy and clears the gradient. If the squares of any group are not finite, the step is
+ * skipped: it only clears the gradient. */
+typedef struct Update {
     const UpdateScalars *scalars;
+    int clip_group, rate_group;
+    bool decays;
+    float *master, *gradient;
+    WorkingCopy working;
+} Update;
+
+PORTABLE_INLINE bool update_is_skipped(const Update *update) {
+    double all = 0;
+    for (int group = 0; group < CLIP_GROUPS; group++) all += update->scalars->gradient_squares[group];
+    return !isfinite(all);
+}
+
+/* g / gradient */
+PORTABLE_INLINE double update_gradient_factor(const Update *update) {
+    const UpdateScalars *s = update->scalars;
+    const double norm = s->gradient_scale * sqrt(s->gradient_squares[update->clip_group]);
+    return s->gradient_scale * (s->max_norm > 0 ? fmin(1.0, s->max_norm / (norm + 1e-6)) : 1.0);
+}
+
+/*     m = beta1 m + (1 - beta1) g;    v = beta2 v + (1 - beta2) g^2
+ *     d = (m / first_correction) / (sqrt(v / second_correction) + eps) */
+typedef struct AdamW {
+    Update update;
     float beta1, beta2, eps;
     float beta1_complement, beta2_complement; /* 1 - beta, formed in double */
-    bool decays;
-    float *master, *gradient, *m, *v;
-    WorkingCopy working;
+    float *m, *v;
     int64_t count;
 } AdamW;
+
+#define MUON_LEAST_NORM 1e-7
+
+/* The two ends of Muon's update, for matrices that lie end to end. Between them the caller orthogonalises each of x.
+ *     muon_start:    m = momentum m + (1 - momentum) g;    u = m, or with `nesterov`, momentum m + (1 - momentum) g
+ *                    x = u / max(the norm of its matrix, MUON_LEAST_NORM), or 0 in a skipped step; clears the gradient
+ *     muon_finish:   d = scale * x */
+typedef struct Muon {
+    Update update;
+    float momentum, momentum_complement;
+    bool nesterov;
+    float scale;
+    float *m;
+    void *x;
+    DType x_dtype; /* fp32, or on a GPU a 16-bit type */
+    int64_t matrices, matrix_elements;
+} Muon;

@@ -69,3 +69,16 @@ typedef struct Scan {
     const float *d_final_state; /* optional */
     float *d_initial_state;     /* optional; written for the documents that read a state */
 } Scan;
+
+typedef enum ScanSum { SUM_DECAYS, SUM_TOKENS, SUM_STATE_SQUARES, SUM_STATES, SCAN_SUMS } ScanSum;
+
+/* A scan's statistics. Each real token adds its mean of exp(log_decay) to sums[SUM_DECAYS], and 1 to sums[SUM_TOKENS].
+ * Each document that has a slot adds its state's mean square to sums[SUM_STATE_SQUARES], and 1 to sums[SUM_STATES]. */
+typedef struct ScanTally {
+    Borders borders;
+    const int32_t *is_real; /* [tokens] */
+    Matrix log_decay;       /* fp32 */
+    const float *states;    /* [slots, state_elements] */
+    int64_t state_elements;
+    double *sums;
+} ScanTally;

@@ -31,6 +31,7 @@ static const Kernels reference_kernels = {
     .scan_gates_backward = reference_scan_gates_backward,
     .scan_kept_bytes = reference_scan_kept_bytes,
     .scan = reference_scan,
+    .scan_tally = reference_scan_tally,
     .scan_backward = reference_scan_backward,
     .rope = reference_rope,
     .rope_backward = reference_rope_backward,
@@ -49,6 +50,8 @@ static const Kernels reference_kernels = {
     .experts_backward = reference_experts_backward,
     .sum_squares = reference_sum_squares,
     .adamw = reference_adamw,
+    .muon_start = reference_muon_start,
+    .muon_finish = reference_muon_finish,
     .cast_weights = reference_cast_weights,
 };
 

@@ -1,7 +1,6 @@
 #include "kernels/reference/reference.h"
 
-void reference_matmul(Launch *launch, const Matmul *m) {
-    if (launch->measuring) return;
+static void multiply(const Launch *launch, const Matmul *m) {
     const int64_t inner = m->transpose_a ? m->a.rows : m->a.cols;
 #pragma omp parallel for collapse(2) num_threads(launch->device->threads)
     for (int64_t i = 0; i < m->c.rows; i++) {
@@ -13,8 +12,16 @@ void reference_matmul(Launch *launch, const Matmul *m) {
                 const double b = m->transpose_b ? get(m->b, j, k) : get(m->b, k, j);
                 sum += a * b;
             }
+            if (m->addend.data) sum = m->product_factor * sum + m->addend_factor * get(m->addend, i, j);
             put(m->c, i, j, sum);
         }
+    }
+}
+
+void reference_matmul(Launch *launch, const Matmul *m) {
+    for (int i = 0; i <= m->further && !launch->measuring; i++) {
+        const Matmul one = matmul_in_stack(*m, i);
+        multiply(launch, &one);
     }
 }
 

@@ -15,28 +15,66 @@ void reference_cast_weights(Launch *launch, const CastWeights *c) {
     }
 }
 
-static void update_weights(const AdamW *a, double gradient_factor) {
-    const UpdateScalars *s = a->scalars;
-    const double rate = s->learning_rate, decay = a->decays ? s->weight_decay : 0;
-    for (int64_t i = 0; i < a->count; i++) {
-        const double g = a->gradient[i] * gradient_factor;
-        const double m = (double)a->beta1 * a->m[i] + a->beta1_complement * g;
-        const double v = (double)a->beta2 * a->v[i] + a->beta2_complement * g * g;
-        const double direction = (m / s->first_correction) / (sqrt(v / s->second_correction) + a->eps);
-        a->master[i] = (float)(a->master[i] * (1 - rate * decay) - rate * direction);
-        a->m[i] = (float)m;
-        a->v[i] = (float)v;
+static bool is_skipped(const Update *u) {
+    for (int group = 0; group < CLIP_GROUPS; group++) {
+        if (!isfinite(u->scalars->gradient_squares[group])) return true;
     }
+    return false;
+}
+
+static double clipped_gradient(const Update *u, int64_t i) {
+    const UpdateScalars *s = u->scalars;
+    const double norm = s->gradient_scale * sqrt(s->gradient_squares[u->clip_group]);
+    const double clip = s->max_norm > 0 ? fmin(1, s->max_norm / (norm + 1e-6)) : 1;
+    return u->gradient[i] * s->gradient_scale * clip;
+}
+
+static void move_weight(const Update *u, int64_t i, double direction) {
+    const double rate = u->scalars->learning_rates[u->rate_group], decay = u->decays ? u->scalars->weight_decay : 0;
+    u->master[i] = (float)(u->master[i] * (1 - rate * decay) - rate * direction);
 }
 
 void reference_adamw(Launch *launch, const AdamW *a) {
     if (launch->measuring) return;
-    const UpdateScalars *s = a->scalars;
-    const double norm = s->gradient_scale * sqrt(s->gradient_squares);
-    if (isfinite(norm)) {
-        const double clip = s->max_norm > 0 ? fmin(1, s->max_norm / (norm + 1e-6)) : 1;
-        update_weights(a, s->gradient_scale * clip);
-        reference_cast_weights(launch, &(CastWeights){a->master, a->working, a->count});
+    const Update *u = &a->update;
+    if (!is_skipped(u)) {
+        const UpdateScalars *s = u->scalars;
+        for (int64_t i = 0; i < a->count; i++) {
+            const double g = clipped_gradient(u, i);
+            const double m = (double)a->beta1 * a->m[i] + a->beta1_complement * g;
+            const double v = (double)a->beta2 * a->v[i] + a->beta2_complement * g * g;
+            move_weight(u, i, (m / s->first_correction) / (sqrt(v / s->second_correction) + a->eps));
+            a->m[i] = (float)m;
+            a->v[i] = (float)v;
+        }
+        reference_cast_weights(launch, &(CastWeights){u->master, u->working, a->count});
     }
-    for (int64_t i = 0; i < a->count; i++) a->gradient[i] = 0;
+    for (int64_t i = 0; i < a->count; i++) u->gradient[i] = 0;
+}
+
+void reference_muon_start(Launch *launch, const Muon *m) {
+    if (launch->measuring) return;
+    const int64_t size = m->matrix_elements;
+    double *u = new_doubles(size);
+    for (int64_t first = 0; first < m->matrices * size; first += size) {
+        for (int64_t i = 0; i < size && !is_skipped(&m->update); i++) {
+            const double share = m->momentum_complement * clipped_gradient(&m->update, first + i);
+            const double average = (double)m->momentum * m->m[first + i] + share;
+            u[i] = m->nesterov ? m->momentum * average + share : average;
+            m->m[first + i] = (float)average;
+        }
+        const double norm = fmax(sqrt(dot(u, u, size)), MUON_LEAST_NORM);
+        for (int64_t i = 0; i < size; i++) {
+            ((float *)m->x)[first + i] = (float)(u[i] / norm);
+            m->update.gradient[first + i] = 0;
+        }
+    }
+    free(u);
+}
+
+void reference_muon_finish(Launch *launch, const Muon *m) {
+    if (launch->measuring || is_skipped(&m->update)) return;
+    const int64_t count = m->matrices * m->matrix_elements;
+    for (int64_t i = 0; i < count; i++) move_weight(&m->update, i, (double)m->scale * ((const float *)m->x)[i]);
+    reference_cast_weights(launch, &(CastWeights){m->update.master, m->update.working, count});
 }
