@@ -152,7 +152,7 @@ def test_gate_decay_and_state_norm(braid, device, tmp_path, symbol):
     decays, states, tensors = [], [], read_values(start)
     rows = braid.json_lines("peek", *run, "--rows", 3, "--json")
     for row in rows:
-        documents = [ids for ids in np.split(row["input_ids"], row["cu_seqlens"][1:-1]) if ids.any()]
+        documents = np.split(row["input_ids"], row["cu_seqlens"][1:])[:-1]
         inputs = [scan_inputs(symbol, Weights(tensors, "decoder.layers.0."), tensors[WORDS][ids]) for ids in documents]
         decays += [np.exp(log_decay) for _, _, log_decay, _ in inputs]
         states.append(last_state(symbol, inputs[-1]))

@@ -163,7 +163,9 @@ def test_muons_memory_is_planned(braid, tmp_path):
     adam, muon = (braid.json_lines("plan", *run, name, "--json")[0]["peak_memory_bytes"] for name in ("adam", "muon"))
     unit = 4 * 256 * 32768
     assert muon - adam == pytest.approx(2 * 2 * unit - 3 * unit, rel=0.5)
-    used = braid.peak_memory("train", *run, "muon", "--mock-data", "--train-iters", 1, *CONSTANT, "--muon-num-ns-steps", 1)
+    used = braid.peak_memory(
+        "train", *run, "muon", "--mock-data", "--train-iters", 1, *CONSTANT, "--muon-num-ns-steps", 1
+    )
     assert 0.9 * muon < used < muon + 100e6
 
 
