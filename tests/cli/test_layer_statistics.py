@@ -11,7 +11,7 @@ from mixer_formulas import Weights, by_head, cut, sigmoid, unit
 
 SIZES = """--num-attention-heads 4 --kv-channels 8 --group-query-attention --num-query-groups 2 --kv-lora-rank 20
     --qk-head-dim 8 --qk-pos-emb-head-dim 12 --v-head-dim 10 --mamba-head-dim 8 --mamba-state-dim 16
-    --mamba-num-groups 2""".split()
+    --mamba-num-groups 2"""
 MIXERS = {
     "*": partial(formulas.attention, groups=2),
     "+": partial(formulas.mla, frequencies=formulas.plain_frequencies(12)),
@@ -72,7 +72,7 @@ def row_factors(tensors, layer, logits, threshold, alpha):
 
 @pytest.mark.parametrize("shape", ["", "--attention-output-gate --q-lora-rank 32 --add-qkv-bias"])
 def test_qk_clip_scales_the_heads_above_the_threshold_inside_mtp_too(braid, device, tmp_path, monkeypatch, shape):
-    start = models.fresh_weights(braid, tmp_path / "start", models.flags("*+/+*", *SIZES, *shape.split()))
+    start = models.fresh_weights(braid, tmp_path / "start", models.flags("*+/+*", *SIZES.split(), *shape.split()))
     ids = models.documents([70, 80, 5, 90, 1])
     logits = largest_logits(monkeypatch, read_values(start), ids)
     threshold = min(heads.max() for heads in logits.values()) * 0.97
@@ -146,7 +146,7 @@ def last_state(symbol, inputs):
 
 @pytest.mark.parametrize("symbol", ["G", "K", "M"])
 def test_gate_decay_and_state_norm(braid, device, tmp_path, symbol):
-    start = models.fresh_weights(braid, tmp_path / "start", models.flags(symbol, *SIZES))
+    start = models.fresh_weights(braid, tmp_path / "start", models.flags(symbol, *SIZES.split()))
     models.edit_weights(start, lambda name, values: values - 3 if name.endswith("A_log") else None)
     run = ("--model", start, *one_pass(tmp_path, models.documents([70, 80, 5, 90, 1, 12]), device))
     decays, states, tensors = [], [], read_values(start)
@@ -169,6 +169,12 @@ def test_gate_decay_and_state_norm(braid, device, tmp_path, symbol):
 
 
 def test_statistics_cost_one_state_a_row(braid, device):
-    model = (*models.flags("GKM", *SIZES, "--seq-length", 4096, head=64), "--micro-batch-size", 2, "--device", device)
+    model = (
+        *models.flags("GKM", *SIZES.split(), "--seq-length", 4096, head=64),
+        "--micro-batch-size",
+        2,
+        "--device",
+        device,
+    )
     off, on = (braid.json_lines("plan", *model, *more, "--json")[0] for more in ((), ("--log-layer-statistics",)))
     assert 0 < on["peak_memory_bytes"] - off["peak_memory_bytes"] < 1e6

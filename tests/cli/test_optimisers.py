@@ -15,7 +15,7 @@ CONSTANT = ("--lr-decay-style", "constant", "--lr-warmup-iters", 0, "--eval-iter
 SIZES = """--mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2 --kv-lora-rank 20 --qk-head-dim 8 --v-head-dim 8
     --qk-pos-emb-head-dim 4 --num-experts 3 --moe-router-topk 2 --moe-ffn-hidden-size 7 --moe-aux-loss-coeff 0
     --moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate --num-attention-heads 4 --group-query-attention
-    --num-query-groups 2 --attention-output-gate""".split()
+    --num-query-groups 2 --attention-output-gate"""
 
 
 def under_pattern_names(name):
@@ -124,7 +124,7 @@ UPDATES = {
 @pytest.mark.parametrize("case", UPDATES)
 def test_two_updates_of_every_kind_of_parameter(braid, device, tmp_path, case):
     more = ("--qk-layernorm", "--add-qkv-bias", "--untie-embeddings-and-output-weights")
-    before = models.fresh_weights(braid, tmp_path / "start", models.flags("M*G+EK-", *SIZES, *more))
+    before = models.fresh_weights(braid, tmp_path / "start", models.flags("M*G+EK-", *SIZES.split(), *more))
     ids, place = models.documents([90, 70, 90]), ("--device", device, "--fp32")
     data = write_documents(tmp_path / "data.jsonl", ids)
     flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in UPDATES[case].items()]
@@ -171,7 +171,7 @@ def test_muons_memory_is_planned(braid, tmp_path):
 
 def ten_steps(pattern, device, *more):
     run = ("--mock-data", "--seq-length", 70, "--train-iters", 10, "--global-batch-size", 4, "--micro-batch-size", 2)
-    return (*models.flags(pattern, *SIZES), *run, "--eval-iters", 0, "--device", device, *more)
+    return (*models.flags(pattern, *SIZES.split()), *run, "--eval-iters", 0, "--device", device, *more)
 
 
 def whole_and_resumed(braid, folder, run, stop=5):
