@@ -41,12 +41,13 @@ def test_rewriting_a_document_or_a_tail_changes_no_other_bit(braid, device, tmp_
     assert after[2][31:] != before[2][31:]
 
 
-def test_decoding_agrees_with_scoring_when_slots_are_reused(braid, device, tmp_path):
+@pytest.mark.parametrize("slots", [2, 9], ids=["slots are reused", "the prompts together exceed a cache"])
+def test_decoding_agrees_with_scoring(braid, device, tmp_path, slots):
     """Prompts end before, at and after the end of an entry, and every ring wraps round."""
     checkpoint = models.fresh_weights(braid, tmp_path / "run", model("W-C-H-", *STREAMS))
     flags = ("--model", checkpoint, "--device", device, "--fp32")
-    prompts = write_documents(tmp_path / "prompts.jsonl", models.documents([30, 1, 28, 6, 3]))
-    sampling = ("--max-new-tokens", 40, "--ignore-eos", "--max-batch-size", 2, "--json")
+    prompts = write_documents(tmp_path / "prompts.jsonl", models.documents([30, 1, 28, 6, 3, 27, 29, 20, 21]))
+    sampling = ("--max-new-tokens", 40, "--ignore-eos", "--max-batch-size", slots, "--json")
     answers = braid.json_lines("generate", *flags, "--data-path", prompts, *sampling)
     logprobs, _ = models.score(braid, tmp_path, flags, [a["input_ids"] + a["output_ids"] for a in answers])
     for answer, scored in zip(answers, logprobs, strict=True):

@@ -6,8 +6,10 @@ static Series series_layout(int64_t ratio, const Batch *batch) {
     return (Series){.ratio = (int)ratio, .spacing = batch->shape.caching == CACHE_DECODE ? 1 : (int)ratio};
 }
 
+/* Of one document. Prefill and decoding must agree on this, to share their caches. */
 static int64_t most_items(int64_t ratio, const Batch *batch) {
-    return max_i64(1, max_i64(batch->shape.max_positions, batch->shape.longest) / ratio);
+    const BatchShape *shape = &batch->shape;
+    return max_i64(1, (shape->caching == CACHE_NONE ? shape->longest : shape->max_positions) / ratio);
 }
 
 /* Binds a series whose ring, named `name`, holds `ring` items of a document. 0 means all of them. */
