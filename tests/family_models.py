@@ -22,6 +22,11 @@ FAMILY_MODELS = {
     "llama": ("llama", "*-*-", f"{GROUPED} --use-rope-scaling --original-max-position-embeddings 16"),
     "llama with biases and zero-centred gains": ("llama", "*-", "--disable-bias-linear=false --apply-layernorm-1p"),
     "qwen2": ("qwen2", "*-*-", f"{GROUPED} --add-qkv-bias"),
+    "qwen2 with windows": (
+        "qwen2",
+        "*-*-",
+        "--add-qkv-bias --window-size 9,0 --window-attn-by-block --window-attn-skip-freq [0,1]",
+    ),
     "mimo": ("mimo", "*-*-/*-/*-", f"{GROUPED} --add-qkv-bias {UNTIED}"),
     "qwen3": ("qwen3", "*-*-", f"{GROUPED} --qk-layernorm --position-embedding-type yarn {YARN}"),
     "qwen3_moe": ("qwen3_moe", "*-*E*E*-", f"{GROUPED} --qk-layernorm {EXPERTS}"),

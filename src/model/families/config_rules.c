@@ -128,6 +128,7 @@ bool config_rules_require(const ConfigRule *rules, const Json *config, const cha
         if (rule->include && !config_rules_require(rule->include, config, symbols, err)) return false;
         const bool needed = rule->required && (!*rule->required || strpbrk(symbols, rule->required));
         if (!needed || config_find(config, rule->key)) continue;
+        if (rule->nullable && config_is_null(config, rule->key)) continue;
         return user_error(err, "it has no %s, which this model needs.\nAdd the key.", key_name(config, rule->key).text);
     }
     return true;
@@ -163,7 +164,7 @@ void config_rules_write(const ConfigRule *rules, const Json *description, Json *
             block_kinds_write(rule, description, config);
         } else if (rule->key) {
             Json *value = written_value(rule, description, config);
-            if (value) config_put(config, rule->key, value);
+            if (value || rule->nullable) config_put(config, rule->key, value);
         }
     }
 }

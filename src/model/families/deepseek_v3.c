@@ -4,6 +4,7 @@
 static const ConfigRule shared_config[] = {
     {"num_hidden_layers", .blocks = {BLOCKS_COUNT, "+E"}},
     {.include = latent_decoder_config},
+    {"q_lora_rank", "q-lora-rank", .required = "+", .nullable = true}, /* absent, it would not mean none */
     {.codec = &latent_rope_codec},
     {.include = deepseek_router_config},
     {"moe_layer_freq", .value = "1"},

@@ -46,6 +46,7 @@ typedef struct ConfigRule {
     const char *required; /* a model with one of these layers is refused without the key */
     const char *times;    /* the option is this earlier rule's key times `key`; a product of 0 gives it no value */
     bool negated;
+    bool nullable; /* null says that the option has no value: it meets `required`, and is written */
     BlockKinds blocks;
     const ConfigCodec *codec;
     const struct ConfigRule *include;

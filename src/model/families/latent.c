@@ -1,17 +1,5 @@
 #include "model/families/latent.h"
 
-static bool read_query_rank(Arena *arena, const Json *config, Options *options, Error *err) {
-    static const ConfigRule rank[] = {{"q_lora_rank", "q-lora-rank"}, {0}};
-    return config_rules_read(arena, rank, config, options, err);
-}
-
-/* Queries without a latent need a null: an absent key gets transformers' default rank. */
-static void write_query_rank(const Json *description, Json *config) {
-    config_put(config, "q_lora_rank", json_object_get(json_get(description, "q-lora-rank")));
-}
-
-static const ConfigCodec query_rank_codec = {read_query_rank, write_query_rank};
-
 const ConfigRule latent_decoder_config[] = {
     {.include = decoder_config},
     {.option = "qk-layernorm", .value = "true"},
@@ -19,7 +7,7 @@ const ConfigRule latent_decoder_config[] = {
     {"attention_bias", .value = "false"},
     {"num_key_value_heads", "num-attention-heads"}, /* for writing: every head has its own key */
     {"num_attention_heads", "num-attention-heads", .required = "+"},
-    {.codec = &query_rank_codec},
+    {"q_lora_rank", "q-lora-rank", .nullable = true},
     {"kv_lora_rank", "kv-lora-rank", .required = "+"},
     {"qk_nope_head_dim", "qk-head-dim", .required = "+"},
     {"qk_rope_head_dim", "qk-pos-emb-head-dim", .required = "+"},

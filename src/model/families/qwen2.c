@@ -1,5 +1,5 @@
 /* Qwen2 and Qwen2.5: Llama with biases on q, k and v. MiMo-7B is the same, with multi-token prediction. */
-#include "model/families/common.h"
+#include "model/families/windows.h"
 
 static const ConfigRule config[] = {
     {.option = "max-position-embeddings", .value = "32768"},
@@ -8,7 +8,7 @@ static const ConfigRule config[] = {
     {.include = decoder_config},
     {.include = attention_config},
     {.codec = &rope_codec},
-    {"use_sliding_window", .value = "false"},
+    {.codec = &qwen_windows_codec},
     {0},
 };
 

@@ -29,7 +29,7 @@ static void write_windows(const Json *description, Json *config) {
     if (used) windows_write(marks, description, config);
 }
 
-static const ConfigCodec windows_codec = {read_windows, write_windows};
+const ConfigCodec qwen_windows_codec = {read_windows, write_windows};
 
 static const ConfigRule config[] = {
     {.option = "max-position-embeddings", .value = "32768"},
@@ -38,7 +38,7 @@ static const ConfigRule config[] = {
     {.include = llama_like_config},
     {.include = transformer_blocks},
     {.codec = &rope_codec},
-    {.codec = &windows_codec},
+    {.codec = &qwen_windows_codec},
     {0},
 };
 

@@ -8,3 +8,6 @@
 bool windows_read(Arena *arena, const ConfigRule *marks, const Json *config, int64_t keys, bool always,
                   Options *options, Error *err);
 void windows_write(const ConfigRule *marks, const Json *description, Json *config);
+
+/* use_sliding_window, sliding_window, and max_window_layers or layer_types. */
+extern const ConfigCodec qwen_windows_codec;
