@@ -37,7 +37,7 @@ static bool holds_exponents(const StoredTensor *factors) {
 
 static float factor_at(const StoredTensor *factors, int64_t index) {
     if (holds_exponents(factors)) return ldexpf(1, ((const uint8_t *)factors->data)[index] - 127);
-    float factor;
+    float factor = 0;
     stored_floats(factors, index, 1, &factor);
     return factor;
 }
