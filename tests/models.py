@@ -66,5 +66,10 @@ def train(braid, folder, *run_flags):
     return read_lines(folder / "metrics.jsonl")
 
 
+def planned_bytes(braid, *run_flags):
+    """At a length where the activations, and not the kernels' scratch, decide it."""
+    return braid.json_lines("plan", *run_flags, "--seq-length", 16384, "--json")[0]["peak_memory_bytes"]
+
+
 def files_of(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

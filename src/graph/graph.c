@@ -8,13 +8,23 @@ Graph *graph_new(Arena *arena, ParamStore *params, BufferStore *buffers, bool di
     return graph;
 }
 
-Flops graph_flops(const Graph *graph) {
-    Flops total = {0};
-    for (int64_t i = 0; i < graph->forward_nodes; i++) {
-        total.per_token += graph->nodes.items[i]->flops.per_token;
-        total.per_pair += graph->nodes.items[i]->flops.per_pair;
+static void add_flops(Flops *total, const Graph *graph, int64_t first, int64_t end, double sign) {
+    for (int64_t i = first; i < end; i++) {
+        total->per_token += sign * graph->nodes.items[i]->flops.per_token;
+        total->per_pair += sign * graph->nodes.items[i]->flops.per_pair;
     }
+}
+
+Flops graph_flops(const Graph *graph) {
+    Flops total = graph->convention;
+    add_flops(&total, graph, 0, graph->forward_nodes, 1);
     return total;
+}
+
+void graph_count_as(Graph *graph, int64_t first, Flops flops) {
+    add_flops(&graph->convention, graph, first, graph->nodes.count, -1);
+    graph->convention.per_token += flops.per_token;
+    graph->convention.per_pair += flops.per_pair;
 }
 
 Scope *scope_root(Graph *graph) {

@@ -53,6 +53,7 @@ typedef struct Graph {
     StringList recomputed_parts; /* see scope_part */
     LIST(Node *) nodes;          /* in the order in which they run */
     int64_t forward_nodes;
+    Flops convention;       /* what Megatron counts beyond the nodes' own FLOPs, or short of them */
     LIST(Tensor *) tensors; /* the bases */
 } Graph;
 
@@ -65,6 +66,9 @@ typedef struct Scope {
 
 Graph *graph_new(Arena *arena, ParamStore *params, BufferStore *buffers, bool differentiable);
 Flops graph_flops(const Graph *graph);
+
+/* Makes the forward nodes from `first` on count as `flops` together. */
+void graph_count_as(Graph *graph, int64_t first, Flops flops);
 
 Scope *scope_root(Graph *graph);
 Scope *scope_child(const Scope *s, const char *name);

@@ -10,6 +10,8 @@ Node *node_new(Scope *s, const Op *op, const void *operands, size_t bytes) {
 Node *node_like(Scope *s, const Op *op, const Node *forward) {
     Node *node = node_new(s, op, forward->operands, forward->operand_bytes);
     node->forward = forward;
+    const double passes = op == forward->op ? 1 : 2; /* an adjoint has two products for each of the forward pass */
+    node->flops = (Flops){passes * forward->flops.per_token, passes * forward->flops.per_pair};
     for (int64_t i = 0; i < forward->bindings.count; i++) binding_set(node, &forward->bindings.items[i], NULL);
     return node;
 }

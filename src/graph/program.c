@@ -102,14 +102,34 @@ static void launch_nodes(const Program *program, int64_t first, int64_t end) {
     }
 }
 
+static void time_nodes(const Program *program, int64_t first, int64_t end) {
+    Device *device = device_of(program);
+    if (device->is_host) {
+        for (int64_t i = first; i < end; i++) {
+            const double started = seconds_now();
+            launch_nodes(program, i, i + 1);
+            program->node_seconds[i] += seconds_now() - started;
+        }
+        return;
+    }
+    device->mark_time(device, first);
+    for (int64_t i = first; i < end; i++) {
+        launch_nodes(program, i, i + 1);
+        device->mark_time(device, i + 1);
+    }
+    Error stays; /* for the caller's own wait */
+    if (!device->wait(device, &stays)) return;
+    for (int64_t i = first; i < end; i++) program->node_seconds[i] += device->seconds_between(device, i, i + 1);
+}
+
 void program_run(Program *program, Direction direction) {
     REQUIRE(program->memory);
     Device *device = device_of(program);
     const Graph *graph = program->graph;
     const int64_t first = direction == FORWARD ? 0 : graph->forward_nodes;
     const int64_t end = direction == FORWARD ? graph->forward_nodes : graph->nodes.count;
-    if (!device->record) {
-        launch_nodes(program, first, end);
+    if (program->node_seconds || !device->record) {
+        (program->node_seconds ? time_nodes : launch_nodes)(program, first, end);
         return;
     }
     if (!program->recordings[direction]) {

@@ -18,6 +18,7 @@ typedef struct Program {
     size_t workspace_bytes, buffer_bytes;
     char *memory; /* what its nodes are bound to */
     Recording *recordings[DIRECTIONS];
+    double *node_seconds; /* while set, runs go node by node, wait for the device, and add each node's time here */
 } Program;
 
 /* The workspace's device memory is released with `arena`. */

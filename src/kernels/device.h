@@ -15,10 +15,11 @@ struct Device {
     const char *kind; /* "cpu", "cuda" or "reference" */
     char description[128];
     const Kernels *kernels;
-    bool is_host;        /* its memory is the host's, and its activations are fp32 at every precision */
-    int threads;         /* of the host */
-    size_t memory_bytes; /* free when it was opened */
-    double peak_flops;   /* dense, for 16-bit operands; 0 if unknown */
+    bool is_host;          /* its memory is the host's, and its activations are fp32 at every precision */
+    int threads;           /* of the host */
+    size_t memory_bytes;   /* free when it was opened */
+    double peak_flops;     /* dense, for 16-bit operands; 0 if unknown */
+    double peak_bandwidth; /* of its memory, in bytes a second; 0 if unknown */
 
     /* Zeroed and aligned to DEVICE_ALIGNMENT; NULL if there is no room. */
     void *(*allocate)(Device *, size_t bytes);
@@ -37,6 +38,11 @@ struct Device {
     Recording *(*finish_recording)(Device *); /* NULL after a failure, which `wait` reports */
     void (*replay)(Device *, Recording *);
     void (*release_recording)(Device *, Recording *);
+
+    /* Queues a reading of the clock into place `mark`, from 0; after `wait`, gives the time between two. NULL on a
+     * host. */
+    void (*mark_time)(Device *, int64_t mark);
+    double (*seconds_between)(Device *, int64_t first, int64_t last);
 
     void (*close)(Device *);
 };

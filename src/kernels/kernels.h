@@ -79,4 +79,5 @@ struct Kernels {
     void (*muon_start)(Launch *, const Muon *);
     void (*muon_finish)(Launch *, const Muon *);
     void (*cast_weights)(Launch *, const CastWeights *);
+    void (*draw_weights)(Launch *, const DrawWeights *);
 };

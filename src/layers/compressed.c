@@ -136,7 +136,7 @@ static Tensor *compressed_forward(Scope *s, const void *config, Tensor *x, const
     SparseInputs inputs = {.window = c->window, .scale = 1 / sqrtf((float)size), .dropout = c->dropout};
     Tensor *down = project(s, "linear_q_down_proj", x, false, .shape = {c->query_rank});
     Tensor *latent = add_norm(up, &down, NULL, &latent_norm);
-    latent->producer->flops.per_token = 2.0 * (double)(c->query_rank + size); /* Megatron counts the two norms */
+    s->graph->convention.per_token += 2.0 * (double)(c->query_rank + size); /* Megatron counts the two norms */
     Tensor *q = project(up, "linear_q_up_proj", latent, false, .shape = {queries}, .shard = SHARD_ROWS);
     inputs.q = turn(up, &c->rotary, q, size, &head_norm, batch);
     inputs.tokens = turn(s, &c->rotary, project(s, "linear_kv_proj", x, false, .shape = {size}), size, &kv_norm, batch);

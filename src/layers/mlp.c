@@ -26,8 +26,9 @@ Sections mlp_sections(Scope *s, const MlpConfig *c) {
 
 Tensor *mlp_apply(Scope *s, const MlpConfig *c, Tensor *x) {
     Tensor *p = project(s, "linear_fc1", x, c->biased, .rows = mlp_sections(s, c), .shard = SHARD_ROWS);
-    Tensor *inner = c->gated ? activate(s, c->function, section(s, p, GATE), section(s, p, UP), c->clamp)
-                             : activate(s, c->function, p, NULL, 0);
+    Scope *part = scope_part(s, "mlp_act");
+    Tensor *inner = c->gated ? activate(part, c->function, section(s, p, GATE), section(s, p, UP), c->clamp)
+                             : activate(part, c->function, p, NULL, 0);
     return project(s, "linear_fc2", inner, c->biased, .shape = {width(x)}, .shard = SHARD_COLUMNS, .init = INIT_OUTPUT);
 }
 

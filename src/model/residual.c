@@ -43,7 +43,7 @@ static Tensor *weigh_and_merge(Scope *s, Residual *residual, int64_t count, int6
     const RopeInputs rms = {.head_dim = width(residual->streams), .norm = &(NormWeights){.eps = c->norm_eps}};
     Tensor *joined = rope(cheap, combine(cheap, residual->streams, NULL, DTYPE_F32), &rms, residual->batch);
     Tensor *logits = project(s, "mapping_proj", joined, false, .shape = {count}, .fp32 = true);
-    logits->producer->flops = (Flops){0}; /* as Megatron counts */
+    s->graph->convention.per_token -= logits->producer->flops.per_token; /* as Megatron counts */
     Tensor *scale = param(s, "scale", .shape = {scales}, .init = INIT_ONES, .fp32 = true);
     Tensor *base = param(s, "base", .shape = {count}, .init = INIT_ZEROS, .fp32 = true);
     residual->pending = stream_weights(s, &c->streams, logits, scale, base);

@@ -54,9 +54,7 @@ static void add_layer(Scope *s, const ModelConfig *config, const Layer *layer, b
     const int64_t first_node = s->graph->nodes.count;
     Tensor *delta = dropout(s, layer->kind->forward(s, layer->config, x, batch), config->hidden_dropout, batch);
     config->residual.form->add(s, residual, delta);
-    if (!layer->kind->flops) return;
-    for (int64_t i = first_node; i < s->graph->nodes.count; i++) s->graph->nodes.items[i]->flops = (Flops){0};
-    x->producer->flops = layer->kind->flops(layer->config);
+    if (layer->kind->flops) graph_count_as(s->graph, first_node, layer->kind->flops(layer->config));
 }
 
 /* Layers [first, first + count) on a residual that starts as `x`, and then the norm that `s` and `norm_prefix` name. */
@@ -104,7 +102,7 @@ static Tensor *mtp_block(Scope *s, const ModelConfig *config, const Recompute *r
     ahead = plain_norm(s, config, "enorm.", ahead);
     Tensor *both = join(s, ahead, plain_norm(s, config, "hnorm.", previous.hidden));
     Tensor *x = project(s, "eh_proj", both, false, .shape = {hidden}, .shard = SHARD_ROWS);
-    x->producer->flops.per_token += 6.0 * (double)hidden; /* Megatron counts these three norms */
+    s->graph->convention.per_token += 6.0 * (double)hidden; /* Megatron counts these three norms */
     const int length = config->mtp.block_length;
     return run_layers(s, config, recompute, config->layer_count + block * length, length, x, "final_layernorm.", batch);
 }

@@ -89,7 +89,7 @@ static const Option memory[] = {
      .choices = "uniform block"},
     {"recompute-num-layers", OPTION_INT, "1", "full: the layers in a run, or the leading layers", .range = "[1, 4096]"},
     {"recompute-modules", OPTION_LIST, "core_attn", "selective: the parts to compute again",
-     .choices = "core_attn layernorm mlp moe moe_act shared_experts mla_up_proj mhc gdn gdn_norm_out"},
+     .choices = "core_attn layernorm mlp mlp_act moe moe_act shared_experts mla_up_proj mhc gdn gdn_norm_out"},
     {"recompute-activations", OPTION_SWITCH, NULL, "The same as --recompute-granularity selective"},
 };
 
@@ -111,6 +111,7 @@ static const Option reports[] = {
      .placeholder = "FILE"},
     {"log-interval", OPTION_INT, "100", "Steps between lines of the log, when it is not a terminal",
      .range = RANGE_SIZE},
+    {"profile", OPTION_SWITCH, NULL, "Log the third step's time by operation, beside each one's bound"},
     {"log-layer-statistics", OPTION_SWITCH, NULL, "Add each layer's statistics to the metrics, under its name"},
     {"log-max-attention-logit", OPTION_SWITCH, NULL, "Add the largest attention logit to the metrics"},
     {"eval-interval", OPTION_INT, NULL, "Steps between validations; there is then one at the end too",

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "model/export.h"
+#include "train/profile.h"
 
 static void add_number(Json *line, const char *key, double value) {
     json_object_object_add(line, key, json_new_double(value));
@@ -23,6 +24,12 @@ static void add_speed(const Run *run, const Totals *totals, double seconds, Json
     add_count(line, "peak_memory_bytes", (int64_t)run->peak_bytes);
 }
 
+/* The third step is the first that pays for nothing but itself. */
+static bool is_profiled(const Run *run) {
+    const int64_t step = min_i64(run->first_iteration + 2, run->data.length.iterations);
+    return options_switch(run->options, "profile") && run->position.iteration + 1 == step;
+}
+
 static bool take_step(Run *run, Json *line, Error *err) {
     const double started = seconds_now();
     RunPosition *position = &run->position;
@@ -30,6 +37,8 @@ static bool take_step(Run *run, Json *line, Error *err) {
     const int64_t rows = min_i64(batch, run->data.train_rows - position->rows);
     const StepRates rates = schedule_rates(&run->schedule, position->scheduled_rows);
     const double loss_scale = run->optimiser->state.loss_scale;
+    const bool profiled = is_profiled(run);
+    if (profiled) profile_start(run->stepper);
     double norm;
     if (!stepper_queue_gradient(run->stepper, position->rows, rows, loss_scale, err) ||
         !optimiser_step(run->optimiser, rates, &norm, err)) {
@@ -64,6 +73,7 @@ static bool take_step(Run *run, Json *line, Error *err) {
     add_count(line, "tokens_seen", position->tokens);
     if (!review_layers(run->model, run->options, &totals, isfinite(norm), line, err)) return false;
     add_speed(run, &totals, seconds_now() - started, line);
+    if (profiled) profile_finish(run->stepper, &totals, seconds_now() - started);
     return true;
 }
 
@@ -99,6 +109,7 @@ static bool export_model(const Run *run, const char *save, Error *err) {
 bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
     const Options *options = run->options;
     const char *save = options_text(options, "save");
+    run->first_iteration = run->position.iteration + 1;
     const double started = seconds_now() - (run->metrics ? run->metrics->earlier_seconds : 0);
     for (bool stop = false; !stop && !is_finished(run);) {
         Json *line = json_object_new_object();

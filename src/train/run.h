@@ -18,6 +18,7 @@ typedef struct Run {
     RunPosition position;
     MetricsFile *metrics; /* optional */
     size_t peak_bytes;
+    int64_t first_iteration; /* of this process */
 } Run;
 
 /* Checks the flags and files, plans the memory, and loads the model or the checkpoint to resume. All of it lives as

@@ -1,5 +1,7 @@
 """The training loop: its loss, its precision, its schedules and its memory."""
 
+import re
+
 import models
 import numpy as np
 import pytest
@@ -129,6 +131,7 @@ def test_the_planned_memory_is_what_a_run_takes(braid, tmp_path):
         ("full", "--recompute-method", "block", "--recompute-num-layers", 3),
         ("selective", "--recompute-modules", "core_attn", "layernorm", "mlp", "gdn"),
         ("selective", "--recompute-modules", "gdn_norm_out"),
+        ("selective", "--recompute-modules", "mlp_act"),
     ],
 )
 def test_recomputation_saves_memory_and_changes_no_bit(braid, device, tmp_path, recompute):
@@ -159,3 +162,13 @@ def test_a_run_that_diverges_stops_and_one_that_cannot_fit_never_starts(braid, t
         "train", *run, "--seq-length", 65536, "--micro-batch-size", 16384, "--save", tmp_path / "no"
     )
     assert "--micro-batch-size" in message and not (tmp_path / "no").exists()
+
+
+def test_a_profile_names_the_operations_and_changes_no_bit(braid, device, tmp_path):
+    run = (*models.flags("G-*E"), "--mock-data", "--train-iters", 4, "--seq-length", 64, "--device", device)
+    log = braid("train", *run, "--profile", "--save", tmp_path / "timed").stderr
+    braid("train", *run, "--save", tmp_path / "plain")
+    assert read_tensors(tmp_path / "timed/hf") == read_tensors(tmp_path / "plain/hf")
+    shares = {row[0]: float(row[1]) for row in re.findall(r"^  (\S+) +\d+ +[\d.]+ +([\d.]+)%", log, re.MULTILINE)}
+    assert {"scan_backward", "attention", "experts", "cross_entropy", "optimiser_and_host"} <= shares.keys()
+    assert sum(shares.values()) == pytest.approx(100, abs=2)

@@ -1,4 +1,5 @@
 /* The emulated GPU's memory, stream and graphs. */
+#include <ctime>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -17,7 +18,9 @@ struct Graph {
 struct Stream {
     Graph *recording;
 };
-struct Event {};
+struct Event {
+    clock_t time;
+};
 
 namespace {
 
@@ -134,9 +137,16 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
     return cudaSuccess;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) {
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
+    event->time = clock();
     return cudaSuccess;
 }
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t first, cudaEvent_t last) {
+    *milliseconds = 1000.0F * (float)(last->time - first->time) / CLOCKS_PER_SEC;
+    return cudaSuccess;
+}
+
 cudaError_t cudaEventSynchronize(cudaEvent_t) {
     return cudaSuccess;
 }

@@ -22,6 +22,7 @@ typedef struct UpdateCase {
     int group;               /* of the clip and of the rate */
     int64_t matrices;        /* Muon: how many the count is cut into */
     bool nesterov, no_gradient;
+    bool no_master;
 } UpdateCase;
 
 static const UpdateCase squares_cases[] = {
@@ -61,9 +62,24 @@ static const UpdateCase cast_cases[] = {
 
 static void run_cast(Trial *t, const void *row) {
     const UpdateCase *c = row;
-    CastWeights w = {.master = PARAMETER(t, "master", t->tokens, .spread = c->spread), .count = t->tokens};
+    CastWeights w = {.master = (float *)PARAMETER(t, "master", t->tokens, .spread = c->spread), .count = t->tokens};
     w.working = declare_copy(t, c->copy, (Spec){"working", ROLE_OUTPUT, .accuracy = ACCURATE_EXACTLY});
     LAUNCH(t, cast_weights, &w);
+}
+
+static const UpdateCase draw_cases[] = {
+    {{"no working copy", .lengths = {1027}}},
+    {{"both arrays", .lengths = {70003}}, COPY_NARROW},
+    {{"no master", .lengths = {1027}}, COPY_NARROW, .no_master = true},
+};
+
+static void run_draw(Trial *t, const void *row) {
+    const UpdateCase *c = row;
+    DrawWeights d = {.weights.count = t->tokens, .key = 7, .deviation = 0.3F};
+    d.weights.master =
+        FLOATS(t, "master", ROLE_OUTPUT, 1, t->tokens, .absent = c->no_master, .accuracy = ACCURATE_TO_FP32);
+    d.weights.working = declare_copy(t, c->copy, (Spec){"working", ROLE_OUTPUT});
+    LAUNCH(t, draw_weights, &d);
 }
 
 static const UpdateCase adamw_cases[] = {
@@ -187,6 +203,7 @@ int main(void) {
     const Suite suites[] = {
         {"sum_squares", run_sum_squares, ROWS(squares_cases), .fp32_only = true},
         {"cast_weights", run_cast, ROWS(cast_cases)},
+        {"draw_weights", run_draw, ROWS(draw_cases)},
         {"adamw", run_adamw, ROWS(adamw_cases)},
         {"muon_start", run_muon_start, ROWS(muon_cases)},
         {"muon_finish", run_muon_finish, ROWS(muon_cases)},

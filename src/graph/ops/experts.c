@@ -173,6 +173,8 @@ Tensor *routed_experts(Scope *s, Tensor *x, Routing routing, const ExpertWeights
     const int64_t fused = weights->w1->rows / e->experts;
     if (s->graph->differentiable) writes(node, e->hidden, new_tensor(s, x->rows * e->top_k, fused, x->dtype));
     Tensor *y = writes(node, e->y, new_tensor(s, x->rows, x->cols, x->dtype));
+    const int64_t each = (weights->w1->param->count + weights->w2->param->count) / e->experts;
+    node->flops.per_token = 2.0 * (double)(e->top_k * each);
     node_add(node);
     return y;
 }

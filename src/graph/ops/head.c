@@ -85,6 +85,7 @@ static void add_with_gradients(Node *node, Tensor *x, Tensor *weight, Tensor *d_
     reads(node, h->d_logprob, d_logprob);
     if (needs_gradient(x)) writes(node, h->dx, gradient_share(node->scope, x));
     updates(node, h->d_weight, gradient_share(node->scope, weight));
+    node->flops.per_token *= 1 + needs_gradient(x) + needs_gradient(weight);
     node_add(node);
 }
 
@@ -113,6 +114,8 @@ TokenScores token_scores(Scope *s, Tensor *x, Tensor *weight, Tensor *labels) {
 Tensor *cross_entropy(Scope *s, Tensor *x, Tensor *weight, Tensor *labels, Tensor *d_logprob) {
     Node *node = head_node(s, &op_cross_entropy, x, weight, labels);
     const Head *h = node->operands;
+    const Flops forward_alone = node->flops;
     add_with_gradients(node, x, weight, d_logprob);
+    graph_count_as(s->graph, s->graph->nodes.count - 1, forward_alone);
     return node_tensor(node, &h->logprob);
 }

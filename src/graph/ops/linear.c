@@ -27,6 +27,7 @@ static void linear_adjoint(Scope *s, const Node *forward) {
         reads(node, m->a, dy);
         reads(node, m->b, kept(s, x));
         updates(node, m->c, gradient_share(s, weight));
+        node->flops = forward->flops;
         node_add(node);
     }
     if (needs_gradient(bias)) {
@@ -42,6 +43,7 @@ static void linear_adjoint(Scope *s, const Node *forward) {
         reads(node, m->a, dy);
         reads(node, m->b, weight);
         writes(node, m->c, gradient_share(s, x));
+        node->flops = forward->flops;
         node_add(node);
     }
 }

@@ -56,3 +56,4 @@ void cpu_adamw(Launch *launch, const AdamW *op) PER_ISA(cpu_adamw);
 void cpu_muon_start(Launch *launch, const Muon *op) PER_ISA(cpu_muon_start);
 void cpu_muon_finish(Launch *launch, const Muon *op) PER_ISA(cpu_muon_finish);
 void cpu_cast_weights(Launch *launch, const CastWeights *op) PER_ISA(cpu_cast_weights);
+void cpu_draw_weights(Launch *launch, const DrawWeights *op) PER_ISA(cpu_draw_weights);

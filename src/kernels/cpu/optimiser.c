@@ -61,6 +61,17 @@ void cpu_cast_weights(Launch *launch, const CastWeights *op) {
     run_tasks(launch, work_on_runs(op->count), cast_part, op);
 }
 
+static void draw_part(const void *arguments, const Task *task) {
+    const DrawWeights *op = arguments;
+    float *values = op->weights.master ? op->weights.master : op->weights.working.data;
+    for (int64_t i = task->first; i < task->end; i++) values[i] = op->deviation * random_normal(op->key, (uint64_t)i);
+    refresh_working_copy(op->weights.working, values, task->first, task->end);
+}
+
+void cpu_draw_weights(Launch *launch, const DrawWeights *op) {
+    run_tasks(launch, work_on_runs(op->weights.count), draw_part, op);
+}
+
 /* An Update's numbers. Nothing overflows fp16 on a host, so a loss scale rises until its inverse would be a denormal,
  * which tasks flush. Hence the gradient's factor is applied in two parts, of which one is a power of two. */
 typedef struct Factors {

@@ -53,4 +53,5 @@ const Kernels CPU_KERNELS = {
     .muon_start = cpu_muon_start,
     .muon_finish = cpu_muon_finish,
     .cast_weights = cpu_cast_weights,
+    .draw_weights = cpu_draw_weights,
 };

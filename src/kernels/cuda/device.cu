@@ -1,6 +1,7 @@
 /* The Device of one GPU: one stream, on which everything is queued in order. */
 #include <cstdio>
 #include <cstring>
+#include <vector>
 
 #include "kernels/cuda/cublas_lt.cuh"
 #include "kernels/cuda/table.cuh"
@@ -23,6 +24,7 @@ struct StagingRing {
 
 struct Gpu : CudaDevice {
     StagingRing ring;
+    std::vector<cudaEvent_t> marks;
 };
 
 Gpu *gpu_of(Device *device) {
@@ -117,6 +119,23 @@ void release_recording(Device *, Recording *recording) {
     if (recording) cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(recording));
 }
 
+void mark_time(Device *device, int64_t mark) {
+    Gpu *gpu = gpu_of(device);
+    while ((int64_t)gpu->marks.size() <= mark) {
+        cudaEvent_t event;
+        if (!cuda_check(gpu, cudaEventCreateWithFlags(&event, cudaEventDefault), "create an event")) return;
+        gpu->marks.push_back(event);
+    }
+    cuda_check(gpu, cudaEventRecord(gpu->marks[mark], gpu->stream), "read its clock");
+}
+
+double seconds_between(Device *device, int64_t first, int64_t last) {
+    Gpu *gpu = gpu_of(device);
+    float milliseconds = 0;
+    cuda_check(gpu, cudaEventElapsedTime(&milliseconds, gpu->marks[first], gpu->marks[last]), "read its clock");
+    return milliseconds / 1000.0;
+}
+
 void close(Device *device) {
     Gpu *gpu = gpu_of(device);
     if (gpu->stream) cudaStreamSynchronize(gpu->stream);
@@ -124,26 +143,35 @@ void close(Device *device) {
     for (cudaEvent_t event : gpu->ring.emptied) {
         if (event) cudaEventDestroy(event);
     }
+    for (cudaEvent_t event : gpu->marks) cudaEventDestroy(event);
     if (gpu->ring.memory) cudaFreeHost(gpu->ring.memory);
     if (gpu->stream) cudaStreamDestroy(gpu->stream);
     delete gpu;
 }
 
-/* Dense bf16 with fp32 accumulation, from NVIDIA's data sheets. The first row whose text is in the name counts. */
-double peak_flops_of(const char *name) {
+/* Dense bf16 with fp32 accumulation, and memory bandwidth where all cards of the name have the same, from NVIDIA's data
+ * sheets. The first row whose text is in the name counts. */
+void look_up_peaks(Gpu *gpu) {
     static const struct {
         const char *name;
-        double flops;
+        double flops, bandwidth;
     } cards[] = {
-        {"H100 PCIe", 756e12}, {"H100 NVL", 835e12}, {"H200 NVL", 835e12}, {"H100", 989e12},     {"H200", 989e12},
-        {"GB200", 2500e12},    {"B200", 2250e12},    {"RTX A", 0},         {"A100", 312e12},     {"A800", 312e12},
-        {"L40S", 362e12},      {"L40", 181e12},      {"L4", 121e12},       {"RTX 4090", 165e12},
+        {"H100 PCIe", 756e12, 2e12},  {"H100 NVL", 835e12, 3.9e12},
+        {"H200 NVL", 835e12, 4.8e12}, {"H100", 989e12, 3.35e12},
+        {"H200", 989e12, 4.8e12},     {"GB200", 2500e12, 8e12},
+        {"B200", 2250e12, 8e12},      {"RTX A", 0, 0},
+        {"A100", 312e12, 0},          {"A800", 312e12, 0},
+        {"L40S", 362e12, 864e9},      {"L40", 181e12, 864e9},
+        {"L4", 121e12, 300e9},        {"RTX 4090", 165e12, 1008e9},
     };
-    if (strstr(name, "MIG") || strstr(name, "Laptop")) return 0; /* a part of the card that is named */
+    const char *name = gpu->description;
+    if (strstr(name, "MIG") || strstr(name, "Laptop")) return; /* a part of the card that is named */
     for (const auto &card : cards) {
-        if (strstr(name, card.name)) return card.flops;
+        if (!strstr(name, card.name)) continue;
+        gpu->peak_flops = card.flops;
+        gpu->peak_bandwidth = card.bandwidth;
+        return;
     }
-    return 0;
 }
 
 void assume_h100(Gpu *gpu) {
@@ -234,6 +262,8 @@ Device *cuda_device_open(const DeviceRequest *request, Error *err) {
     gpu->finish_recording = finish_recording;
     gpu->replay = replay;
     gpu->release_recording = release_recording;
+    gpu->mark_time = mark_time;
+    gpu->seconds_between = seconds_between;
     gpu->close = close;
 
     if (request->measure_only) {
@@ -242,6 +272,6 @@ Device *cuda_device_open(const DeviceRequest *request, Error *err) {
         close(gpu);
         return nullptr;
     }
-    gpu->peak_flops = peak_flops_of(gpu->description);
+    look_up_peaks(gpu);
     return gpu;
 }

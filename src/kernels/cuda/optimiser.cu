@@ -47,6 +47,14 @@ __device__ __forceinline__ int64_t element_index(int i) {
     return ((int64_t)blockIdx.x * ELEMENTS + i) * THREADS + threadIdx.x;
 }
 
+__global__ void __launch_bounds__(THREADS) draw_kernel(DrawWeights op) {
+    const int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x;
+    if (index >= op.weights.count) return;
+    const float value = op.deviation * random_normal(op.key, index);
+    if (op.weights.master) op.weights.master[index] = value;
+    if (op.weights.working.data) store_working(op.weights.working, index, value);
+}
+
 __global__ void __launch_bounds__(THREADS) cast_kernel(CastWeights op) {
     float master[ELEMENTS];
 #pragma unroll
@@ -179,6 +187,10 @@ void cuda_sum_squares(Launch *launch, const SumSquares *op) {
 
 void cuda_cast_weights(Launch *launch, const CastWeights *op) {
     if (op->working.data) launch_kernel(launch, cast_kernel, blocks_for(op->count), THREADS, 0, *op);
+}
+
+void cuda_draw_weights(Launch *launch, const DrawWeights *op) {
+    launch_kernel(launch, draw_kernel, blocks_for(op->weights.count, 1), THREADS, 0, *op);
 }
 
 void cuda_adamw(Launch *launch, const AdamW *op) {

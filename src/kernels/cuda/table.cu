@@ -64,6 +64,7 @@ static Kernels filled_table() {
     table.muon_start = cuda_muon_start;
     table.muon_finish = cuda_muon_finish;
     table.cast_weights = cuda_cast_weights;
+    table.draw_weights = cuda_draw_weights;
     return table;
 }
 

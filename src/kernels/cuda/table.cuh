@@ -62,3 +62,4 @@ void cuda_adamw(Launch *launch, const AdamW *op);
 void cuda_muon_start(Launch *launch, const Muon *op);
 void cuda_muon_finish(Launch *launch, const Muon *op);
 void cuda_cast_weights(Launch *launch, const CastWeights *op);
+void cuda_draw_weights(Launch *launch, const DrawWeights *op);

@@ -20,10 +20,17 @@ typedef struct WorkingCopy {
 } WorkingCopy;
 
 typedef struct CastWeights {
-    const float *master;
+    float *master;
     WorkingCopy working;
     int64_t count;
 } CastWeights;
+
+/* master[i] = deviation * random_normal(key, i), and the working copy to match. Either of the two may be absent. */
+typedef struct DrawWeights {
+    CastWeights weights;
+    uint64_t key;
+    float deviation;
+} DrawWeights;
 
 enum { CLIP_GROUPS = 2, RATE_GROUPS = 2 };
 

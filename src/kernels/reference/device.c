@@ -53,6 +53,7 @@ static const Kernels reference_kernels = {
     .muon_start = reference_muon_start,
     .muon_finish = reference_muon_finish,
     .cast_weights = reference_cast_weights,
+    .draw_weights = reference_draw_weights,
 };
 
 Device *reference_device_open(const DeviceRequest *request, Error *err) {

@@ -78,3 +78,11 @@ void reference_muon_finish(Launch *launch, const Muon *m) {
     for (int64_t i = 0; i < count; i++) move_weight(&m->update, i, (double)m->scale * ((const float *)m->x)[i]);
     reference_cast_weights(launch, &(CastWeights){m->update.master, m->update.working, count});
 }
+
+void reference_draw_weights(Launch *launch, const DrawWeights *d) {
+    if (launch->measuring) return;
+    CastWeights cast = d->weights;
+    if (!cast.master) cast.master = cast.working.data;
+    for (int64_t i = 0; i < cast.count; i++) cast.master[i] = d->deviation * random_normal(d->key, (uint64_t)i);
+    reference_cast_weights(launch, &cast);
+}

@@ -128,3 +128,4 @@ void reference_adamw(Launch *launch, const AdamW *a);
 void reference_muon_start(Launch *launch, const Muon *m);
 void reference_muon_finish(Launch *launch, const Muon *m);
 void reference_cast_weights(Launch *launch, const CastWeights *c);
+void reference_draw_weights(Launch *launch, const DrawWeights *d);

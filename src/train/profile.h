@@ -1,0 +1,8 @@
+/* --profile: one step's time by operation, beside the least that its products or its bytes would take. */
+#pragma once
+
+#include "train/step.h"
+
+/* Between these two, the stepper's training pass runs node by node. The second logs the table. */
+void profile_start(const Stepper *stepper);
+void profile_finish(const Stepper *stepper, const Totals *totals, double step_seconds);
