@@ -1,7 +1,7 @@
 # Compiles the .cu files as C++, against the headers of tests/emulator in place of CUDA's.
 enable_language(CXX)
 
-list(FILTER cuda_sources EXCLUDE REGEX "/cublas_lt\\.cu$")
+list(FILTER cuda_sources EXCLUDE REGEX "/(cublas_lt|[^/]*hopper[^/]*)\\.cu$")
 file(GLOB emulator_sources CONFIGURE_DEPENDS tests/emulator/*.cpp)
 
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX

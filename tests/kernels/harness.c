@@ -31,14 +31,24 @@ static Device *baseline_device_open(const DeviceRequest *request, Error *err) {
     return device;
 }
 
+/* The GPU's kernels as any but Hopper runs them. */
+static Device *portable_device_open(const DeviceRequest *request, Error *err) {
+    setenv("BRAID_CUDA_PORTABLE", "1", 1);
+    Device *device = cuda_device_open(request, err);
+    unsetenv("BRAID_CUDA_PORTABLE");
+    return device;
+}
+
 static const Backend reference = {"reference", reference_device_open};
 static const Backend cpu = {"cpu", cpu_device_open};
 static const Backend baseline = {"baseline", baseline_device_open};
 static const Backend cuda = {"cuda", cuda_device_open};
+static const Backend portable = {"portable", portable_device_open};
 
 static const Target targets[] = {
-    {&reference, "fp32", DTYPE_F32}, {&cpu, "fp32", DTYPE_F32},  {&baseline, "fp32", DTYPE_F32},
-    {&cuda, "bf16", DTYPE_BF16},     {&cuda, "fp32", DTYPE_F32}, {&cuda, "fp16", DTYPE_F16},
+    {&reference, "fp32", DTYPE_F32}, {&cpu, "fp32", DTYPE_F32},      {&baseline, "fp32", DTYPE_F32},
+    {&cuda, "bf16", DTYPE_BF16},     {&cuda, "fp32", DTYPE_F32},     {&cuda, "fp16", DTYPE_F16},
+    {&portable, "bf16", DTYPE_BF16}, {&portable, "fp16", DTYPE_F16},
 };
 
 /* One row on one target. */
@@ -87,7 +97,7 @@ static bool open_back_end(Bench *bench, const Backend *backend) {
     Error err = {0};
     bench->device = bench->second_device = backend->open(&(DeviceRequest){.threads = 1}, &err);
     if (!bench->device) {
-        const bool excused = backend == &cuda && !cuda_device_present();
+        const bool excused = (backend == &cuda || backend == &portable) && !cuda_device_present();
         printf("%s %s: %s\n", excused ? "skipping" : "FAIL", backend->name, err.message);
         return excused;
     }

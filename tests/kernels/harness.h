@@ -9,7 +9,7 @@
  * Cases run in a child process, which is replaced after a crash, a hang or a device's fault, so that one run reports
  * on every case. (In gdb: set follow-fork-mode child.)
  *
- *     BRAID_TEST_BACKEND     reference, cpu, baseline or cuda; several may be given, with commas
+ *     BRAID_TEST_BACKEND     reference, cpu, baseline, cuda or portable; several may be given, with commas
  *     BRAID_TEST_PRECISION   fp32, bf16 or fp16; likewise
  *     BRAID_TEST_CASE        run only the cases whose "suite: name" contains this
  *     BRAID_TEST_VERBOSE     print every error figure */

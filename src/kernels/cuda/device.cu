@@ -1,5 +1,6 @@
 /* The Device of one GPU: one stream, on which everything is queued in order. */
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -221,6 +222,18 @@ bool start_gpu(Gpu *gpu, Error *err) {
     return wait(gpu, err);
 }
 
+bool choose_forms(Gpu *gpu, Error *err) {
+    const char *setting = getenv("BRAID_CUDA_PORTABLE");
+    const bool portable = setting && strcmp(setting, "1") == 0;
+    if (setting && *setting && !portable && strcmp(setting, "0") != 0) {
+        return user_error(err, "BRAID_CUDA_PORTABLE is '%s'.\nSet it to 1 or 0, or leave it unset.", setting);
+    }
+#ifdef __NVCC__
+    gpu->hopper = !portable && gpu->capability == 90 && (!gpu->stream || hopper_code_runs(gpu));
+#endif
+    return wait(gpu, err);
+}
+
 } // namespace
 
 bool cuda_check(CudaDevice *device, cudaError_t status, const char *action) {
@@ -266,9 +279,8 @@ Device *cuda_device_open(const DeviceRequest *request, Error *err) {
     gpu->seconds_between = seconds_between;
     gpu->close = close;
 
-    if (request->measure_only) {
-        assume_h100(gpu);
-    } else if (!start_gpu(gpu, err)) {
+    if (request->measure_only) assume_h100(gpu);
+    if (!(request->measure_only || start_gpu(gpu, err)) || !choose_forms(gpu, err)) {
         close(gpu);
         return nullptr;
     }

@@ -14,6 +14,7 @@ struct CudaDevice : Device {
     cudaStream_t stream;
     int multiprocessors;
     int capability;      /* 80 for sm_80, 90 for sm_90 */
+    bool hopper;         /* whether the forms that need sm_90a are used */
     size_t shared_limit; /* bytes of shared memory that one block may have */
     MatmulLibrary *matmul_library;
     Error failure; /* the first; it stays, and `wait` reports it */
@@ -25,6 +26,9 @@ inline CudaDevice *cuda_device(const Launch *launch) {
 
 /* Returns whether `status` is a success. If it is the device's first failure, it is kept: "could not `action`". */
 bool cuda_check(CudaDevice *device, cudaError_t status, const char *action);
+
+/* Whether the GPU runs code that was compiled for sm_90a. */
+bool hopper_code_runs(CudaDevice *device);
 
 /* Lets `kernel` be launched with `bytes` of dynamic shared memory. */
 void allow_shared_bytes(CudaDevice *device, const void *kernel, size_t bytes);
