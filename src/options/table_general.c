@@ -11,10 +11,9 @@ static const Option general[] = {
      .range = "[1, 4096]", .commands = COMMANDS_ALL},
     {"seed", OPTION_INT, "1234", "The seed of initial weights, data order, dropout and sampling",
      .range = RANGE_NOT_NEGATIVE, .traits = TRAIT_RUN | TRAIT_DATA},
-    {"bf16", OPTION_SWITCH, NULL, "Compute in bfloat16, the default on a GPU", .excludes = "fp16 fp32",
-     .traits = TRAIT_RUN},
-    {"fp16", OPTION_SWITCH, NULL, "Compute in float16", .excludes = "fp32", .traits = TRAIT_RUN},
-    {"fp32", OPTION_SWITCH, NULL, "Compute in float32, the default on a CPU", .traits = TRAIT_RUN},
+    {"bf16", OPTION_SWITCH, NULL, "Compute in bfloat16, the default on a GPU", .excludes = "fp16 fp32"},
+    {"fp16", OPTION_SWITCH, NULL, "Compute in float16", .excludes = "fp32"},
+    {"fp32", OPTION_SWITCH, NULL, "Compute in float32, the default on a CPU"},
     {"json", OPTION_SWITCH, NULL, "Print the result as JSON",
      .commands = COMMAND_SCORE | COMMAND_GENERATE | COMMAND_PEEK | COMMAND_PLAN},
 };

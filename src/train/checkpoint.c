@@ -40,6 +40,7 @@ static Json *trainer_json(Arena *arena, const RunIdentity *identity, const RunPo
         json_object_object_add(json, counters[i].key, json_object_new_int64(value));
     }
     json_object_object_add(json, "loss_scale", json_new_double(position->optimiser.loss_scale));
+    json_object_object_add(json, "fp16", json_object_new_boolean(identity->scales_loss));
     json_object_object_add(json, "train_iters", json_object_new_int64(identity->iterations));
     json_object_object_add(json, "start_fingerprint", hexadecimal(arena, identity->start));
     json_object_object_add(json, "data_fingerprint", hexadecimal(arena, identity->data));
@@ -114,6 +115,7 @@ static bool read_trainer(const Json *json, Checkpoint *checkpoint, Error *err) {
         return user_error(err, "it lacks a fingerprint, the options, train_iters or loss_scale.");
     }
     if (!(checkpoint->position.optimiser.loss_scale > 0)) return user_error(err, "loss_scale must be above 0.");
+    identity->scales_loss = json_object_get_boolean(json_get(json, "fp16"));
     identity->start = strtoull(start, NULL, 16);
     identity->data = strtoull(data, NULL, 16);
     return true;

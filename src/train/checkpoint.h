@@ -18,6 +18,7 @@ typedef struct RunPosition {
 typedef struct RunIdentity {
     uint64_t start, data; /* fingerprints of the first weights and of the tokens */
     int64_t iterations;
+    bool scales_loss; /* it is in fp16 */
     Json *run_options, *data_options;
 } RunIdentity;
 

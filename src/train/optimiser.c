@@ -94,8 +94,8 @@ Optimiser *optimiser_new(Arena *arena, ParamStore *params, Workspace *workspace,
     return optimiser;
 }
 
-void optimiser_restore(Optimiser *optimiser, const OptimiserState *state) {
-    if (optimiser->scale_adapts) optimiser->state = *state;
+void optimiser_restore(Optimiser *optimiser, const OptimiserState *state, bool has_loss_scale) {
+    if (optimiser->scale_adapts && has_loss_scale) optimiser->state = *state;
     optimiser->state.updates = state->updates;
 }
 

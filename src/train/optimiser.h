@@ -31,7 +31,7 @@ size_t optimiser_workspace_bytes(const ParamStore *params, const Options *option
 Optimiser *optimiser_new(Arena *arena, ParamStore *params, Workspace *workspace, const Options *options, Error *err);
 
 /* Goes on from a checkpoint's state. A fixed loss scale stays as the options have it. */
-void optimiser_restore(Optimiser *optimiser, const OptimiserState *state);
+void optimiser_restore(Optimiser *optimiser, const OptimiserState *state, bool has_loss_scale);
 
 typedef struct StepRates {
     double rate;

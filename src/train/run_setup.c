@@ -73,6 +73,7 @@ static bool identify(Arena *arena, Run *run, const Starts *starts, Error *err) {
         .start = starts->loaded ? starts->loaded->identity.start : model_source_fingerprint(&run->model->source),
         .data = dataset_fingerprint(run->data.dataset),
         .iterations = run->data.length.iterations,
+        .scales_loss = run->model->params->precision == DTYPE_F16,
         .run_options = identifying_options(arena, run->options, TRAIT_RUN),
         .data_options = identifying_options(arena, run->options, TRAIT_DATA),
     };
@@ -110,7 +111,7 @@ static bool load_state(Arena *arena, Run *run, const Checkpoint *resumed, Error 
     if (!run->optimiser) return false;
     if (!resumed) return model_load_weights(model, err);
     log_info("Resuming from %s.", resumed->path);
-    optimiser_restore(run->optimiser, &resumed->position.optimiser);
+    optimiser_restore(run->optimiser, &resumed->position.optimiser, resumed->identity.scales_loss);
     return checkpoint_restore(resumed, model, err);
 }
 

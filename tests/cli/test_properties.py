@@ -9,7 +9,7 @@ import pytest
 from files import Stored, assert_gradients_match, read_tensors, read_values, write_documents, write_tensors
 
 MTP_WEIGHT = 0.5
-SYMBOLS = "MGK*+-E"
+SYMBOLS = "MGK*+-EWCH"
 
 
 def draw_flags(draw, symbols):
@@ -30,6 +30,8 @@ def draw_flags(draw, symbols):
         *("--num-experts", draw.choice([3, 8]), "--moe-ffn-hidden-size", 11, "--moe-aux-loss-coeff", 0),
         *("--mtp-loss-scaling-factor", MTP_WEIGHT),
         *maybe("--group-query-attention", "--num-query-groups", 2),
+        *("--o-lora-rank", 6, "--csa-window-size", 9, "--hca-compress-ratio", 7, "--dsa-indexer-topk", 64),
+        *(() if "/" in pattern else maybe("--enable-hyper-connections")),
         *maybe("--qk-layernorm"),
         *maybe("--attention-output-gate"),
         *maybe("--q-lora-rank", 9),
@@ -120,7 +122,7 @@ class Trial:
         self.check_decoding()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(14))
 def test_a_random_model(braid, device, tmp_path, seed):
     Trial(braid, device, tmp_path, seed).check_all()
 
