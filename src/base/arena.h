@@ -25,7 +25,8 @@ char *arena_printf(Arena *arena, const char *format, ...) PRINTF_LIKE(2);
 /* Makes the arena the owner of a resource: `release(resource)` is called when the arena is freed. */
 void arena_defer(Arena *arena, void (*release)(void *), void *resource);
 
-/* A growing array. It starts zeroed; a push may move `items`. */
+/* A growing array. It starts zeroed; a push may move `items`. (An item's size is taken as that of an array of one,
+ * since linters suspect the size of a pointer.) */
 #define LIST(Type)                                                                                                     \
     struct {                                                                                                           \
         Type *items;                                                                                                   \
@@ -33,7 +34,8 @@ void arena_defer(Arena *arena, void (*release)(void *), void *resource);
     }
 #define LIST_PUSH(arena, list, ...)                                                                                    \
     do {                                                                                                               \
-        (list).items = arena_grow(arena, (list).items, (list).count, &(list).capacity, sizeof *(list).items);          \
+        (list).items =                                                                                                 \
+            arena_grow(arena, (list).items, (list).count, &(list).capacity, sizeof(__typeof__((list).items[0])[1]));   \
         (list).items[(list).count] = (__VA_ARGS__);                                                                    \
         (list).count++;                                                                                                \
     } while (0)
