@@ -117,7 +117,8 @@ void cuda_scan_backward(Launch *launch, const Scan *op) {
     for (Matrix *output : {&aligned.dq, &aligned.dk, &aligned.dv}) *output = aligned_room(launch, *output);
     if (has_channel_gate(*op)) aligned.d_log_decay = aligned_room(launch, op->d_log_decay);
     chunked_backward(launch, aligned);
-    for (Matrix Scan::*output : {&Scan::dq, &Scan::dk, &Scan::dv, &Scan::d_log_decay}) {
-        copy_if_moved(launch, aligned.*output, op->*output);
-    }
+    copy_if_moved(launch, aligned.dq, op->dq);
+    copy_if_moved(launch, aligned.dk, op->dk);
+    copy_if_moved(launch, aligned.dv, op->dv);
+    copy_if_moved(launch, aligned.d_log_decay, op->d_log_decay);
 }
