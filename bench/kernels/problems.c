@@ -26,7 +26,6 @@ void time_scan(Timing *t, const Problem *p) {
     const bool mamba = p->mixer == MIXER_MAMBA;
     Scan s = {t->borders, mamba ? SCAN_ADDITIVE : SCAN_DELTA, p->key_heads, p->heads, p->key_dim, p->value_dim};
     s.normalise_qk = !mamba;
-    s.bounded_decay = p->mixer == MIXER_KDA;
     s.scale = mamba ? 1 : 1 / sqrtf((float)p->key_dim);
     s.skip = mamba ? timing_floats(t, p->heads, 0, 1) : NULL;
     s.q = timing_activation(t, p->key_heads * p->key_dim);

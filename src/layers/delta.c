@@ -6,7 +6,7 @@
 #include "graph/ops/scan.h"
 #include "layers/layer.h"
 
-/* The lowest log-decay that the scan's faster form for a decay on each channel can take. */
+/* The lowest bound that --kda-safe-gate accepts. braid's scans need none. */
 static const float SAFE_LOG_DECAY = -5;
 
 typedef struct DeltaConfig {
@@ -55,7 +55,6 @@ static Tensor *delta_mix(Scope *s, const DeltaConfig *c, const Projected *p, int
         .key_dim = c->key_dim,
         .scale = 1 / sqrtf((float)c->key_dim),
         .normalise_qk = true,
-        .bounded_decay = c->lower_bound < 0 && c->lower_bound >= SAFE_LOG_DECAY,
     };
     Tensor *o = scan(s, &rule, batch);
     o = gated_norm(scope_part(s, "gdn_norm_out"), o, p->z, &out_norm, c->value_dim, c->out_gate, false);

@@ -160,8 +160,7 @@ static const Option delta[] = {
     {"kda-low-rank-gates", OPTION_SWITCH, NULL, "KDA: the decay and the output gate pass through one head's width"},
     {"kda-lower-bound", OPTION_NUMBER, NULL, "KDA: the log-decay is a sigmoid between this and 0",
      .range = "[-1e30, 0)"},
-    {"kda-safe-gate", OPTION_SWITCH, NULL, "KDA: insist on a --kda-lower-bound of at least -5, which is faster",
-     .traits = TRAIT_MODEL},
+    {"kda-safe-gate", OPTION_SWITCH, NULL, "KDA: insist on a --kda-lower-bound of at least -5", .traits = TRAIT_MODEL},
 };
 
 static const Option mamba[] = {

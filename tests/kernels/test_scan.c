@@ -21,7 +21,7 @@ typedef struct ScanCase {
     bool equal_keys;   /* nearly equal keys and beta near 1, the worst case for the triangular solve */
     bool raw_qk;       /* the delta rule without normalise_qk */
     bool other_skip;   /* a skip under the delta rule, or none in Mamba-2 */
-    bool bounded;      /* the promise, with a scalar gate */
+    bool bounded;      /* log-decays from -5 up, with a scalar gate */
     bool forward_only; /* nothing is kept, and the state is updated in place */
     bool no_state_gradients;
 } ScanCase;
@@ -188,7 +188,6 @@ static Scan declare_forward(Trial *t, const ScanCase *c) {
         .key_dim = c->key_dim,
         .value_dim = c->value_dim,
         .normalise_qk = c->mixer != MAMBA && !c->raw_qk,
-        .bounded_decay = is_bounded(c),
         .scale = c->mixer == MAMBA ? 1 : 1 / sqrtf((float)c->key_dim),
     };
     const int64_t keys = (int64_t)s.key_heads * s.key_dim, values = (int64_t)s.value_heads * s.value_dim;

@@ -53,7 +53,6 @@ static float *flat(const Golden *g, const char *name, Role role) {
 static void run_scan(const Golden *g, const GoldenCase *c) {
     Trial *t = g->trial;
     Scan s = {trial_borders(t), SCAN_DELTA, KEY_HEADS, c->value_heads, KEY_DIM, VALUE_DIM};
-    s.bounded_decay = c->lower_bound < 0;
     s.scale = 1 / sqrtf(KEY_DIM);
     s.q = by_token(g, "q", ROLE_INPUT);
     s.k = by_token(g, "k", ROLE_INPUT);

@@ -145,7 +145,7 @@ Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
     Node *node =
         NODE_NEW(s, &op_scan, Scan, .rule = inputs->rule, .key_heads = (int)(width(inputs->k) / inputs->key_dim),
                  .value_heads = (int)heads, .key_dim = (int)inputs->key_dim, .value_dim = (int)value_dim,
-                 .normalise_qk = inputs->normalise_qk, .bounded_decay = inputs->bounded_decay, .scale = inputs->scale);
+                 .normalise_qk = inputs->normalise_qk, .scale = inputs->scale);
     Scan *c = node->operands;
     reads_borders(node, &c->borders, batch);
     reads(node, c->q, inputs->q);

@@ -26,7 +26,7 @@ typedef struct ScanInputs {
     Gates gates;
     int64_t key_dim;
     float scale;
-    bool normalise_qk, bounded_decay;
+    bool normalise_qk;
 } ScanInputs;
 
 #define SCAN_STATISTIC "scan_sums" /* SCAN_SUMS doubles, if the batch asks for the layers' statistics */

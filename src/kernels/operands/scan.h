@@ -50,7 +50,6 @@ typedef struct Scan {
     ScanRule rule;
     int key_heads, value_heads, key_dim, value_dim;
     bool normalise_qk;
-    bool bounded_decay; /* a promise that log_decay >= -5 */
     float scale;
     const float *skip; /* [value_heads], optional */
     Matrix q, k;       /* [tokens, key_heads * key_dim] */
