@@ -28,8 +28,9 @@ static double total_weight(const Candidate *candidates, int32_t count) {
  * vocabulary would take longer than the model's step. Returns how many are sorted. */
 static int32_t sort_front(Candidate *candidates, int32_t vocabulary, int64_t count, double weight) {
     int32_t front = 0;
-    for (float floor = 1e-3F; front < vocabulary && (front < count || total_weight(candidates, front) < weight);
-         floor *= 1e-3F) {
+    float floor = 1;
+    while (front < vocabulary && (front < count || total_weight(candidates, front) < weight)) {
+        floor *= 1e-3F; /* in the end 0, which takes all */
         for (int32_t i = front; i < vocabulary; i++) {
             if (candidates[i].weight < floor) continue;
             const Candidate moved = candidates[i];

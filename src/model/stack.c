@@ -64,7 +64,7 @@ static Tensor *run_layers(Scope *s, const ModelConfig *config, const Recompute *
     config->residual.form->start(s, &residual, x);
     for (int i = first; i < first + count; i++) {
         const Layer *layer = &config->layers[i];
-        const bool recomputed = i < recompute->layers;
+        const bool recomputed = recompute->run > 0 && i < recompute->layers;
         Scope *place = scope_transient(scope_child(scope_root(s->graph), layer->place.name), recomputed);
         add_layer(place, config, layer, !recomputed || layer->place.index % recompute->run == 0, &residual, batch);
     }

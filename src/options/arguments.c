@@ -1,6 +1,7 @@
 /* The words of a command line. */
 #include <string.h>
 
+#include "base/log.h"
 #include "options/presets.h"
 #include "options/store.h"
 
@@ -65,6 +66,17 @@ static bool read_preset(Options *options, Command command, const char *name, Err
                       words_joined(options->arena, names, ", "));
 }
 
+static void report_ignored(const Options *options) {
+    StringList names = {0};
+    for (int64_t i = 0; i < options->table.count; i++) {
+        const Option *option = &options->table.items[i];
+        if (option->traits & TRAIT_IGNORED && options_given(options, option->name))
+            LIST_PUSH(options->arena, names, option->name);
+    }
+    if (names.count > 0)
+        log_info("Ignored, since they only pick an implementation: --%s", words_joined(options->arena, names, ", --"));
+}
+
 bool options_parse(Options *options, Command command, int count, const char *const *arguments, Error *err) {
     const char *run_file = NULL;
     for (Arguments rest = {arguments, count}; rest.next < count;) {
@@ -83,6 +95,7 @@ bool options_parse(Options *options, Command command, int count, const char *con
         rest.next++;
     }
     if (run_file && !read_run_file(options, command, run_file, err)) return false;
+    report_ignored(options);
     const char *preset = options_text(options, "preset");
     return !preset || read_preset(options, command, preset, err);
 }

@@ -30,10 +30,11 @@ typedef enum OptionSource {
 
 /* What an option is, beyond its type. */
 typedef enum OptionTrait {
-    TRAIT_MODEL = 1 << 0, /* it describes the model, and is saved with its weights */
-    TRAIT_SHAPE = 1 << 1, /* the weights depend on it: a user's value that contradicts a loaded model is refused */
-    TRAIT_DATA = 1 << 2,  /* it changes which rows a run sees */
-    TRAIT_RUN = 1 << 3,   /* it changes the updates: optimiser, schedule, batch, seed */
+    TRAIT_MODEL = 1 << 0,   /* it describes the model, and is saved with its weights */
+    TRAIT_SHAPE = 1 << 1,   /* the weights depend on it: a user's value that contradicts a loaded model is refused */
+    TRAIT_DATA = 1 << 2,    /* it changes which rows a run sees */
+    TRAIT_RUN = 1 << 3,     /* it changes the updates: optimiser, schedule, batch, seed */
+    TRAIT_IGNORED = 1 << 4, /* it only picks one of Megatron's implementations; the log says so */
 } OptionTrait;
 
 /* Every option at its default. Lives as long as `arena`. */

@@ -49,7 +49,8 @@ typedef struct OptionTopic {
 } OptionTopic;
 
 /* Each ends with a zeroed entry. */
-extern const OptionTopic general_topics[], model_topics[], data_topics[], training_topics[], inference_topics[];
+extern const OptionTopic general_topics[], model_topics[], data_topics[], training_topics[], inference_topics[],
+    ignored_topics[];
 
 typedef LIST(Option) OptionTable;
 

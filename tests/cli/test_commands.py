@@ -160,3 +160,9 @@ def test_generation_streams_the_text_of_its_json_and_stops_at_an_end_token(braid
     assert end in (0, 1) and not {0, 1} & set(text)
     assert answer["text"] == bytes(text).decode(errors="replace")
     assert braid(*flags).stdout == answer["text"].replace("\r\n", "\n").replace("\r", "\n") + "\n"
+
+
+def test_flags_that_pick_an_implementation_are_listed_and_ignored(braid):
+    result = braid("plan", "--model", LLAMA, "--json", "--spec", "a", "b", "--moe-grouped-gemm")
+    assert "--moe-grouped-gemm, --spec" in result.stderr
+    assert result.stdout == braid("plan", "--model", LLAMA, "--json").stdout

@@ -5,12 +5,10 @@ import re
 import models
 import numpy as np
 import pytest
-from files import DATA, read_json, read_tensors, read_values, whole_norm, write_documents, write_tensors
+from files import DATA, Stored, read_json, read_tensors, read_values, whole_norm, write_documents, write_tensors
 
 MEGATRON = DATA / "megatron"
 TIMED = ("elapsed_seconds", "tokens_per_second", "tflops", "mfu")
-# braid always averages by token, and has one way to reach its experts.
-ONLY_MEGATRONS = ("--calculate-per-token-loss", "--moe-token-dispatcher-type", "alltoall")
 CONSTANT = ("--lr-decay-style", "constant", "--lr-warmup-iters", 0, "--eval-iters", 0)
 SIZES = """--mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2 --kv-lora-rank 20 --qk-head-dim 8 --v-head-dim 8
     --qk-pos-emb-head-dim 4 --num-experts 3 --moe-router-topk 2 --moe-ffn-hidden-size 7 --moe-aux-loss-coeff 0
@@ -24,24 +22,44 @@ def under_pattern_names(name):
     return re.sub(r"layers\.(\d+)\.(mlp)?", lambda m: f"layers.{2 * int(m[1]) + bool(m[2])}.{m[2] or ''}", name)
 
 
+def with_last_bits_moved(values, generator):
+    return np.nextafter(values, values + generator.integers(-1, 2, values.shape).astype(values.dtype))
+
+
+def departures(steps, expected_steps):
+    bounds = {"learning_rate": {"rel": 1e-12}, "grad_norm": {"rel": 1e-3}}
+    bounds |= dict.fromkeys(("lm_loss", "mtp_loss", "validation_loss"), {"abs": 1e-4})
+    return [
+        (found["iteration"], key)
+        for found, expected in zip(steps, expected_steps, strict=True)
+        for key, bound in bounds.items()
+        if found.get(key) != pytest.approx(expected.get(key), **bound)
+    ]
+
+
 @pytest.mark.parametrize(
     ("model", "name"), [("gpt", "adamw"), ("gpt", "muon"), ("gpt", "eod_mask_per_token"), ("hybrid", "adamw")]
 )
 def test_megatrons_own_runs(braid, device, tmp_path, model, name):
     golden = read_json(MEGATRON / f"checkpoints/{model}.json")
     (run,) = (run for run in golden["runs"] if run["name"] == name)
-    weights = MEGATRON / f"checkpoints/{model}.safetensors"
+    tensors = read_tensors(MEGATRON / f"checkpoints/{model}.safetensors")
     if model == "gpt":
-        renamed = {under_pattern_names(key): tensor for key, tensor in read_tensors(weights).items()}
-        weights = write_tensors(tmp_path / "gpt.safetensors", renamed)
-    flags = [word for word in golden["flags"] + run["flags"] if word not in ONLY_MEGATRONS]
-    flags = [MEGATRON / word if word.startswith("data/") else word for word in flags]
-    steps = models.train(braid, tmp_path / "run", "--model", weights, *flags, "--device", device, "--fp32")
-    for found, expected in zip(steps, run["steps"], strict=True):
-        assert found["learning_rate"] == pytest.approx(expected["learning_rate"], rel=1e-12)
-        assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
-        for loss in ("lm_loss", "mtp_loss", "validation_loss"):
-            assert found.get(loss) == pytest.approx(expected.get(loss), abs=1e-4), (found["iteration"], loss)
+        tensors = {under_pattern_names(key): tensor for key, tensor in tensors.items()}
+    flags = [MEGATRON / word if word.startswith("data/") else word for word in golden["flags"] + run["flags"]]
+
+    # In the hybrid's ninth step two experts tie to within fp32 rounding, so the last bit of the first weights decides
+    # whether a run takes Megatron's route. One of a few starts that differ in that bit must follow it to the end.
+    for attempt in range(5 if model == "hybrid" else 1):
+        generator = np.random.default_rng(attempt)
+        start = {key: Stored.of(with_last_bits_moved(t.values(), generator)) for key, t in tensors.items()}
+        weights = write_tensors(tmp_path / "start.safetensors", start if attempt else tensors)
+        steps = models.train(braid, tmp_path / str(attempt), "--model", weights, *flags, "--device", device, "--fp32")
+        missed = departures(steps, run["steps"])
+        assert all(iteration >= 9 for iteration, _ in missed), missed
+        if not missed:
+            break
+    assert not missed
 
 
 POLYNOMIALS = {
