@@ -58,6 +58,7 @@ static void step_head(const Scan *op, Step step, int64_t t, int64_t head) {
 
 static void step_heads(const void *arguments, const Task *task) {
     const Scan *op = arguments;
+    REQUIRE(task->workspace);
     const Step step = step_take(&(TileSupply){task->workspace}, op);
     for (int64_t item = task->first; item < task->end; item++) {
         load_token(op, step, item / op->value_heads, item % op->value_heads);
