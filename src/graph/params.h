@@ -32,7 +32,12 @@ typedef enum Init {
 typedef enum ShardAxis { SHARD_NONE, SHARD_ROWS, SHARD_COLUMNS } ShardAxis;
 
 /* How Muon takes a matrix. Each expert of a stack is a matrix of its own. What it leaves goes to AdamW. */
-typedef enum MuonUse { MUON_WHOLE, MUON_BY_SECTION, MUON_NEVER } MuonUse;
+typedef enum MuonUse {
+    MUON_WHOLE,
+    MUON_BY_SECTION, /* they are separate parameters in the published model */
+    MUON_AS_QKV,     /* by section, unless the run says otherwise */
+    MUON_NEVER,
+} MuonUse;
 
 typedef enum ParamRole {
     ROLE_PLAIN,

@@ -101,7 +101,7 @@ static Tensor *attention_forward(Scope *s, const void *config, Tensor *x, const 
     s = scope_child(s, "self_attention");
 
     Tensor *p = project(s, "linear_qkv", x, c->qkv_bias, .rows = {fused, SECTIONS}, .interleave = "key",
-                        .shard = SHARD_ROWS, .muon = MUON_BY_SECTION);
+                        .shard = SHARD_ROWS, .muon = MUON_AS_QKV);
     AttentionInputs inputs = {
         .v = scaled(s, section(s, p, V), c->value_scale),
         .sinks = sink_logits(s, c),

@@ -100,7 +100,7 @@ static Entries compressor(Scope *s, const CompressedConfig *c, Tensor *x, int64_
     const int64_t pooled = c->pooled_windows * size;
     const Section fused[] = {{"value", pooled}, {"gate", pooled}};
     s = scope_child(s, "compressor");
-    Tensor *p = project(s, "linear_wkv_wgate", x, false, .rows = {fused, COUNT(fused)});
+    Tensor *p = project(s, "linear_wkv_wgate", x, false, .rows = {fused, COUNT(fused)}, .muon = MUON_BY_SECTION);
     Tensor *bias = param(s, "ape", .shape = {c->ratio, pooled}, .init = INIT_ZEROS, .fp32 = true);
     const NormWeights norm = norm_weights(s, "norm.", size, c->norm);
 
@@ -130,7 +130,9 @@ static Tensor *compressed_forward(Scope *s, const void *config, Tensor *x, const
     const int64_t size = c->head_dim, queries = c->heads * size;
     s = scope_child(s, "self_attention");
     Scope *core = scope_child(s, "core_attention"), *up = scope_part(s, "mla_up_proj");
-    const NormWeights latent_norm = norm_weights(s, "q_layernorm.", c->query_rank, c->norm);
+    NormConfig of_queries = c->norm;
+    of_queries.role = ROLE_QK_NORM;
+    const NormWeights latent_norm = norm_weights(s, "q_layernorm.", c->query_rank, of_queries);
     const NormWeights kv_norm = norm_weights(s, "kv_layernorm.", size, c->norm), head_norm = {.eps = c->norm.eps};
 
     SparseInputs inputs = {.window = c->window, .scale = 1 / sqrtf((float)size), .dropout = c->dropout};
@@ -153,8 +155,9 @@ static Tensor *compressed_forward(Scope *s, const void *config, Tensor *x, const
                    .shard = SHARD_COLUMNS, .init = INIT_OUTPUT);
 }
 
-const LayerKind window_layer = {'W', "DeepSeek-V4 window", "input_layernorm.", window_configure, compressed_forward};
-const LayerKind sparse_layer = {'C', "compressed sparse attention", "input_layernorm.", sparse_configure,
-                                compressed_forward};
-const LayerKind heavy_layer = {'H', "heavily compressed attention", "input_layernorm.", heavy_configure,
-                               compressed_forward};
+const LayerKind window_layer = {
+    'W', "DeepSeek-V4 window", "input_layernorm.", window_configure, compressed_forward, .hides_logits = true};
+const LayerKind sparse_layer = {
+    'C', "compressed sparse attention", "input_layernorm.", sparse_configure, compressed_forward, .hides_logits = true};
+const LayerKind heavy_layer = {
+    'H', "heavily compressed attention", "input_layernorm.", heavy_configure, compressed_forward, .hides_logits = true};

@@ -67,6 +67,8 @@ typedef struct LayerKind {
 
     /* Optional: Megatron's count for the layer, where that is not the sum of its operations'. */
     Flops (*flops)(const void *config);
+
+    bool hides_logits; /* it attends, but its largest logits are neither reported nor clipped */
 } LayerKind;
 
 /* Every kind; ends with NULL. */

@@ -25,15 +25,29 @@ static bool configure_from_source(Model *model, const Options *user, Error *err)
     return tokenizer_choose(model->arena, user, source->directory, model->config->vocabulary, &model->tokenizer, err);
 }
 
+static bool resolve_max_logits(Model *model, const Options *options, Error *err) {
+    const char *flag = options_switch(options, "qk-clip") ? "qk-clip" : "log-max-attention-logit";
+    const bool asked = options_switch(options, flag);
+    model->max_logits = asked || model->layer_statistics;
+    for (int i = 0; i < model->config->used_layer_count && asked; i++) {
+        const LayerKind *kind = model->config->layers[i].kind;
+        if (!kind->hides_logits) continue;
+        return user_error(err, "--%s is not defined for %c (%s) layers.\nLeave it out.", flag, kind->symbol,
+                          kind->title);
+    }
+    return true;
+}
+
 Model *model_open(Arena *arena, const Options *options, const char *name, HubFiles files, Error *err) {
     Model *model = ARENA_NEW(arena, Model);
     *model = (Model){.arena = arena, .seed = (uint64_t)options_int(options, "seed")};
     model->layer_statistics = options_switch(options, "log-layer-statistics");
-    model->max_logits = model->layer_statistics || options_switch(options, "qk-clip") ||
-                        options_switch(options, "log-max-attention-logit");
     if (name && !model_source_open(arena, name, files, &model->source, err)) return NULL;
     const bool ok = (model->source.options ? configure_from_source : configure_from_flags)(model, options, err);
-    return ok && recompute_resolve(options, model->config, &model->recompute, err) ? model : NULL;
+    return ok && resolve_max_logits(model, options, err) &&
+                   recompute_resolve(options, model->config, &model->recompute, err)
+               ? model
+               : NULL;
 }
 
 static void close_device(void *device) {

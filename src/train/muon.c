@@ -16,7 +16,7 @@ MuonConfig muon_configure(const Options *options, const Device *device) {
     MuonConfig config = {
         .momentum = options_number(options, "muon-momentum"),
         .nesterov = options_switch(options, "muon-nesterov"),
-        .split_sections = !options_switch(options, "muon-no-split-qkv"),
+        .split_qkv = !options_switch(options, "muon-no-split-qkv"),
         .polynomials = is_simple ? simple : quintic,
         .polynomial_count = is_simple ? COUNT(simple) : COUNT(quintic),
         .steps = options_int(options, "muon-num-ns-steps"),
@@ -119,7 +119,7 @@ static void update_matrices(Job *job, int64_t first_row, int64_t rows, int64_t c
 static void update_param(Job *job) {
     const ParamSpec *spec = &job->param->spec;
     const int64_t rows = spec->shape[0], matrices = max_i64(1, spec->stacked);
-    if (spec->muon == MUON_BY_SECTION && job->config->split_sections) {
+    if (spec->muon == MUON_BY_SECTION || (spec->muon == MUON_AS_QKV && job->config->split_qkv)) {
         int64_t first = 0;
         for (int64_t i = 0; i < matrices * spec->rows.count; i++) {
             const int64_t size = spec->rows.items[i % spec->rows.count].size;

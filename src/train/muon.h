@@ -11,7 +11,7 @@ typedef struct Polynomial {
 
 typedef struct MuonConfig {
     double momentum;
-    bool nesterov, split_sections;
+    bool nesterov, split_qkv;
     const Polynomial *polynomials; /* taken in turn, and then again */
     int64_t polynomial_count, steps;
     DType dtype; /* of the iteration */

@@ -6,7 +6,7 @@ import mixer_formulas as formulas
 import models
 import numpy as np
 import pytest
-from files import read_tensors, read_values, write_documents
+from files import DATA, read_tensors, read_values, write_documents
 from mixer_formulas import Weights, by_head, cut, sigmoid, unit
 
 SIZES = """--num-attention-heads 4 --kv-channels 8 --group-query-attention --num-query-groups 2 --kv-lora-rank 20
@@ -116,6 +116,11 @@ def test_logits_that_are_all_negative_are_reported_at_every_step(braid, device, 
     steps = models.train(braid, tmp_path / "run", "--model", start, *run)
     assert [step["max_attention_logit"] for step in steps] == pytest.approx([-2, -2], rel=1e-4)
     assert read_tensors(tmp_path / "run/iter_0000002") == read_tensors(start)
+
+
+@pytest.mark.parametrize("flag", ["--qk-clip", "--log-max-attention-logit"])
+def test_compressed_attention_refuses_the_flags_of_logits(braid, flag):
+    assert f"{flag} is not defined for" in braid.refused("plan", "--model", DATA / "models/deepseek_v4", flag)
 
 
 def scan_inputs(symbol, layer, x):
