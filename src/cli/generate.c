@@ -104,6 +104,13 @@ static bool read_prompts(Arena *arena, const Model *model, const Options *option
     return false;
 }
 
+/* At least 1, so that a prompt that is too long is refused. */
+static int64_t room_for_new_tokens(const Model *model, const Completions *completions) {
+    int64_t longest = 0;
+    for (int64_t i = 0; i < completions->count; i++) longest = max_i64(longest, completions->items[i].prompt_length);
+    return max_i64(1, model->config->max_positions - longest + 1);
+}
+
 bool command_generate(Arena *arena, Options *options, Error *err) {
     const bool from_flag = options_has(options, "prompt");
     if (from_flag ? options_source(options, "data-path") == SOURCE_FLAG : !options_has(options, "data-path")) {
@@ -118,6 +125,9 @@ bool command_generate(Arena *arena, Options *options, Error *err) {
     if (!model || !read_prompts(arena, model, options, &completions, err) ||
         !generation_resolve(arena, model, options, &generation, err)) {
         return false;
+    }
+    if (model->config->learned_positions && !options_given(options, "max-new-tokens")) {
+        generation.max_new_tokens = min_i64(generation.max_new_tokens, room_for_new_tokens(model, &completions));
     }
     Printer printer = {arena, model->tokenizer, &completions, options_switch(options, "json")};
     if (generation.returns_routes) printer.routes = &model->config->routes;

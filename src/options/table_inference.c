@@ -10,7 +10,8 @@ static const Option score[] = {
 static const Option generate[] = {
     {"prompt", OPTION_TEXT, NULL, "The text to continue; or name a file of prompts with --data-path",
      .placeholder = "TEXT"},
-    {"max-new-tokens", OPTION_INT, "256", "The most tokens to add", .range = "[0, 16777216]"},
+    {"max-new-tokens", OPTION_INT, "256", "The most tokens to add; the default yields to a model's learned positions",
+     .range = "[0, 16777216]"},
     {"temperature", OPTION_NUMBER, "1", "Divides the logits; 0 is greedy", .range = RANGE_NOT_NEGATIVE},
     {"top-k", OPTION_INT, "0", "Sample from this many likeliest tokens; 0 is all", .range = RANGE_SIZE_OR_ZERO},
     {"top-p", OPTION_NUMBER, "1", "Sample from the likeliest tokens that have this much probability",

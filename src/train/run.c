@@ -111,6 +111,7 @@ bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
     const char *save = options_text(options, "save");
     run->first_iteration = run->position.iteration + 1;
     const double started = seconds_now() - (run->metrics ? run->metrics->earlier_seconds : 0);
+    if (is_finished(run)) log_info("The run has no step left. To go on, raise --train-iters.");
     for (bool stop = false; !stop && !is_finished(run);) {
         Json *line = json_object_new_object();
         bool ok = take_step(run, line, err) && validate_if_due(run, line, err);

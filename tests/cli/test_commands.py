@@ -166,3 +166,10 @@ def test_flags_that_pick_an_implementation_are_listed_and_ignored(braid):
     result = braid("plan", "--model", LLAMA, "--json", "--spec", "a", "b", "--moe-grouped-gemm")
     assert "--moe-grouped-gemm, --spec" in result.stderr
     assert result.stdout == braid("plan", "--model", LLAMA, "--json").stdout
+
+
+def test_learned_positions_bound_generation(braid):
+    model = ("--num-layers", 1, "--hidden-size", 16, "--num-attention-heads", 2, "--max-position-embeddings", 20)
+    flags = ("generate", *model, "--prompt", "abc", "--ignore-eos", "--json")
+    assert len(braid.json_lines(*flags)[0]["output_ids"]) == 18
+    assert "20 learned positions" in braid.refused(*flags, "--max-new-tokens", 19)
