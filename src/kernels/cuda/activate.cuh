@@ -62,8 +62,18 @@ struct GatedPack {
 template <typename T>
 __device__ __forceinline__ GatedPack gated_pack(Activation function, float clamp, const Floats &x, bool has_up,
                                                 const Floats &up, const Floats &dy) {
-    const ActivatedPack f = activate_pack<T>(function, make_floats([&](int i) { return clamp_gate(clamp, x[i]); }));
-    const Floats dx = (has_up ? dy * clamp_up(clamp, up) : dy) * f.slope;
-    return {has_up ? f.value * clamp_up(clamp, up) : f.value,
-            make_floats([&](int i) { return x[i] > clamp ? 0.0F : dx[i]; }), up_gradient(clamp, up, dy * f.value)};
+    const bool clamped = clamp != INFINITY;
+    Floats gate = x, factor = up;
+    if (clamped) {
+        gate = make_floats([&](int i) { return clamp_gate(clamp, x[i]); });
+        factor = clamp_up(clamp, up);
+    }
+    const ActivatedPack f = activate_pack<T>(function, gate);
+    GatedPack result = {f.value, dy * f.slope, {}};
+    if (has_up) result = {f.value * factor, dy * factor * f.slope, dy * f.value};
+    if (clamped) {
+        result.dx = make_floats([&](int i) { return x[i] > clamp ? 0.0F : result.dx[i]; });
+        result.d_up = up_gradient(clamp, up, result.d_up);
+    }
+    return result;
 }

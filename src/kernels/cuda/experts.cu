@@ -13,7 +13,7 @@ __global__ void paired_rows_kernel(int32_t *row_at, int64_t inner) {
 
 /* x w1^T, with the rows of a gated w1 in the order that puts each gate in one tile with its up. */
 GroupedProduct first_product(Launch *launch, const Experts &op, const Places &places) {
-    GroupedProduct p = {places.groups, {op.x, places.token_at}, {op.w1, nullptr}, (int)op.w2.cols};
+    GroupedProduct p = {places.groups, {op.x, places.token_at}, first_expert(op, op.w1), (int)op.w2.cols};
     if (!op.gated) return p;
     p.columns = (int)round_up(2 * op.w2.cols, TILE_COLUMNS);
     int32_t *row_at = scratch_array<int32_t>(launch, p.columns);
@@ -26,12 +26,13 @@ template <typename T>
 void forward(Launch *launch, const Experts &op) {
     const Places places = find_places(launch, op);
     const Middle middle = middle_of(launch, op, places, op.y.data != nullptr);
-    grouped_product<T, Form::FORWARD>(launch, first_product(launch, op, places), ActivateRows<T>{middle, op.b1});
+    grouped_product<T, Form::FORWARD, GATHERS_BOTH>(launch, first_product(launch, op, places),
+                                                    ActivateRows<T>{middle, op.b1});
     if (!op.y.data) return;
 
     const Matrix terms = place_rows(launch, op, op.x.cols, op.x.dtype);
-    const GroupedProduct second = {places.groups, {middle.weighted, nullptr}, {op.w2, nullptr}, (int)terms.cols};
-    grouped_product<T, Form::FORWARD>(launch, second, StoreRows<T>{terms, op.b2, places.weight_at});
+    const GroupedProduct second = {places.groups, {middle.weighted, nullptr}, first_expert(op, op.w2), (int)terms.cols};
+    grouped_product<T, Form::FORWARD, GATHERS_NEITHER>(launch, second, StoreRows<T>{terms, op.b2, places.weight_at});
     sum_terms(launch, op, terms, op.base, op.y);
 }
 

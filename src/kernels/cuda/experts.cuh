@@ -12,6 +12,10 @@ struct Places {
 
 Places find_places(Launch *launch, const Experts &op);
 
+inline Gathered first_expert(const Experts &op, const Matrix &weights) {
+    return {matrix_rows(weights, 0, weights.rows / op.experts), nullptr};
+}
+
 /* With aligned rows. */
 Matrix place_rows(Launch *launch, const Experts &op, int64_t columns, DType dtype);
 

@@ -57,12 +57,12 @@ void add_bias_gradient(Launch *launch, const Groups &groups, const Gathered &row
     launch_kernel(launch, bias_gradient_kernel, walk.grid, walk.block, 0, groups, rows, weight_at, d_bias);
 }
 
-template <typename T>
+template <typename T, Gathers GATHERS>
 void add_weight_gradient(Launch *launch, const Groups &groups, const Gathered &d_outputs, const Gathered &inputs,
                          const Matrix &gradient) {
     if (!gradient.data) return;
     const GroupedProduct p = {groups, d_outputs, inputs, (int)gradient.cols};
-    grouped_product<T, Form::WEIGHT_GRADIENT>(launch, p, AddToGradient{gradient, has_whole_packs(gradient)});
+    grouped_product<T, Form::WEIGHT_GRADIENT, GATHERS>(launch, p, AddToGradient{gradient, has_whole_packs(gradient)});
 }
 
 template <typename T>
@@ -75,18 +75,18 @@ void backward(Launch *launch, const Experts &op) {
     const Matrix dots = place_rows(launch, op, ceil_div(op.w2.cols, TILE_COLUMNS), DTYPE_F32);
     const Matrix terms = place_rows(launch, op, op.x.cols, op.x.dtype);
 
-    grouped_product<T, Form::INPUT_GRADIENT>(launch, {groups, dy, {op.w2, nullptr}, (int)op.w2.cols},
-                                             ActivateRowsBackward<T>{middle, d_hidden.matrix, dots});
+    grouped_product<T, Form::INPUT_GRADIENT, GATHERS_A>(launch, {groups, dy, first_expert(op, op.w2), (int)op.w2.cols},
+                                                        ActivateRowsBackward<T>{middle, d_hidden.matrix, dots});
     launch_kernel(launch, sum_dots_kernel, ceil_div(dots.rows, THREADS), THREADS, 0, op.place_of, dots, op.d_weights);
     if (op.b2) launch_kernel(launch, bias_dots_kernel, groups.most_runs, THREADS, 0, op, places);
 
-    add_weight_gradient<T>(launch, groups, dy, {middle.weighted, nullptr}, op.d_w2);
+    add_weight_gradient<T, GATHERS_A>(launch, groups, dy, {middle.weighted, nullptr}, op.d_w2);
     add_bias_gradient(launch, groups, dy, places.weight_at, op.d_b2);
-    add_weight_gradient<T>(launch, groups, d_hidden, x, op.d_w1);
+    add_weight_gradient<T, GATHERS_B>(launch, groups, d_hidden, x, op.d_w1);
     add_bias_gradient(launch, groups, d_hidden, nullptr, op.d_b1);
 
-    grouped_product<T, Form::INPUT_GRADIENT>(launch, {groups, d_hidden, {op.w1, nullptr}, (int)terms.cols},
-                                             StoreRows<T>{terms, nullptr, nullptr});
+    grouped_product<T, Form::INPUT_GRADIENT, GATHERS_NEITHER>(
+        launch, {groups, d_hidden, first_expert(op, op.w1), (int)terms.cols}, StoreRows<T>{terms, nullptr, nullptr});
     sum_terms(launch, op, terms, {}, op.dx);
 }
 

@@ -9,10 +9,10 @@
 
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 128, GROUPED_THREADS = 128;
 
-/* a has a row for each place. In the first two, b is every expert's matrix, one below the other. */
+/* a has a row for each place. In the first two, b is the first expert's matrix, and the others follow it. */
 enum class Form {
     FORWARD,         /* c[places] = a[places] b[expert]^T */
-    INPUT_GRADIENT,  /* c[places] = a[places] b[expert], where b is never gathered */
+    INPUT_GRADIENT,  /* c[places] = a[places] b[expert] */
     WEIGHT_GRADIENT, /* c[expert] = a[places]^T b[places] */
 };
 
@@ -39,6 +39,9 @@ struct Gathered {
     Matrix matrix;
     const int32_t *row_at;
 };
+
+/* Which operands a kernel is compiled to gather. The others cost it no registers. */
+enum Gathers { GATHERS_NEITHER = 0, GATHERS_A = 1, GATHERS_B = 2, GATHERS_BOTH = 3 };
 
 struct GroupedProduct {
     Groups groups;
@@ -103,10 +106,10 @@ __device__ __forceinline__ Job<T> find_job(const GroupedProduct &p, unsigned ind
         return {tile, count, window_of<T>(p.a, 0, first, count, row), window_of<T>(p.b, 0, first, count, column)};
     } else {
         const Run run = p.groups.runs[down];
-        const int height = (int)(p.b.matrix.rows / p.groups.experts);
+        const int height = (int)p.b.matrix.rows;
         const int64_t origin = (int64_t)run.expert * height;
         const Window<T> b = FORM == Form::FORWARD ? window_of<T>(p.b, origin, column, columns, 0)
-                                                  : window_of<T>({p.b.matrix, nullptr}, origin, 0, height, column);
+                                                  : window_of<T>(p.b, origin, 0, height, column);
         const ResultTile tile = {run.expert, run.first, column, run.count, columns};
         return {tile, run.count > 0 ? (int)p.a.matrix.cols : 0, window_of<T>(p.a, 0, run.first, run.count, 0), b};
     }

@@ -1,5 +1,6 @@
-/* What becomes of a staged tile. An epilogue names the type `Sum` in which it wants the sums; `prefetch` is called
- * before the main loop and `finish` after it, each by GROUPED_THREADS threads, with no barrier inside. */
+/* What becomes of a staged tile. An epilogue names the type `Sum` in which it wants the sums. GROUPED_THREADS threads
+ * call `finish`, which has no barrier inside. They may call `prefetch` a few microseconds earlier; what is fetched a
+ * whole tile ahead has left the cache again. */
 #pragma once
 
 #include "kernels/cuda/activate.cuh"
@@ -24,9 +25,9 @@ __device__ __forceinline__ void for_own_packs(const ResultTile &tile, int column
     }
 }
 
-/* The weight of the pack's place, if there are weights. */
+/* The weight of the pack's place. */
 __device__ __forceinline__ float weight_of(const float *weight_at, const Place &at) {
-    return weight_at && at.count > 0 ? weight_at[at.row] : 0.0F;
+    return at.count > 0 ? weight_at[at.row] : 0.0F;
 }
 
 /* Brings the tile's rows of `m`, from `column` on, into the cache. */
@@ -35,6 +36,7 @@ __device__ __forceinline__ void prefetch_tile(const Matrix &m, const ResultTile 
     constexpr int LINE = 128 / sizeof(T), ACROSS = TILE_COLUMNS / LINE;
     const int offset = threadIdx.x % ACROSS * LINE;
     if (offset >= tile.columns) return;
+#pragma unroll 1
     for (int row = threadIdx.x / ACROSS; row < tile.rows; row += GROUPED_THREADS / ACROSS) {
         prefetch_line(element_at<T>(m, tile.row + row, column + offset));
     }
@@ -138,21 +140,32 @@ struct ActivateRowsBackward {
 template <typename T>
 struct StoreRows {
     using Sum = T;
-    Matrix terms;
+    Matrix terms; /* its rows are aligned, and have room for whole packs */
     const float *bias, *weight_at;
 
     __device__ __forceinline__ void prefetch(const ResultTile &) const {}
 
     __device__ __forceinline__ void finish(const ResultTile &tile, Staged<T> staged) const {
-        const auto fetch = [&](const Place &at) { return bias ? weight_of(weight_at, at) : 0.0F; };
-        for_own_packs(tile, tile.column, TILE_COLUMNS, terms.cols, fetch, [&](int row, const Place &at, float weight) {
-            Pack<T> pack = staged.pack_at(row, (int)at.column - tile.column);
-            if (bias && at.count > 0) {
-                const Floats own = load_floats(bias + tile.expert * terms.cols + at.column, at.count);
-                pack = to_pack<T>(unpack(pack) + own * weight);
+        constexpr int ACROSS = TILE_COLUMNS / PACK, PASS = GROUPED_THREADS / ACROSS;
+        const int own_row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * PACK;
+        if (column >= tile.columns) return;
+        if (bias) {
+            const Floats own =
+                load_floats(bias + tile.expert * terms.cols + tile.column + column, tile.columns - column);
+#pragma unroll 1
+            for (int row = own_row; row < tile.rows; row += PASS) {
+                const Floats sum = unpack(staged.pack_at(row, column)) + own * weight_at[tile.row + row];
+                store_aligned_pack(staged.at(row, column), to_pack<T>(sum));
             }
-            store_pack(element_at<T>(terms, at.row, at.column), pack, at.count);
-        });
+        }
+        Pack<T> packs[TILE_ROWS / PASS];
+#pragma unroll
+        for (int i = 0; i < TILE_ROWS / PASS; i++) packs[i] = staged.pack_at(own_row + i * PASS, column);
+        T *destination = element_at<T>(terms, tile.row + own_row, tile.column + column);
+#pragma unroll
+        for (int i = 0; i < TILE_ROWS / PASS; i++, destination += PASS * terms.stride) {
+            if (i * PASS < tile.rows - own_row) store_aligned_pack(destination, packs[i]);
+        }
     }
 };
 

@@ -34,11 +34,13 @@ struct Feeder {
         look_up(0);
     }
 
-    /* Rows beyond the window repeat its last. */
+    /* Rows beyond the window repeat its last, unless they are to be zeros and so are never read. */
     __device__ __forceinline__ void look_up(int first) {
 #pragma unroll
-        for (int i = 0; i < PASSES; i++)
-            source_rows[i] = window.source_row(min(first + row + i * PASS, window.rows - 1));
+        for (int i = 0; i < PASSES; i++) {
+            const int wanted = first + row + i * PASS;
+            source_rows[i] = SUMS_DOWN && !window.row_at ? wanted : window.source_row(min(wanted, window.rows - 1));
+        }
     }
 
     /* For whole, aligned packs. Steps come in order, and have zeros beyond the length of the sums. Offsets count packs
@@ -70,6 +72,19 @@ struct Feeder {
     }
 };
 
+/* The stages of shared memory: the one being multiplied, and the one before it, which is being filled again. */
+struct Ring {
+    char *read = dynamic_shared(), *written = last();
+
+    static __device__ __forceinline__ char *last() {
+        return dynamic_shared() + (STAGES - 1) * STAGE_BYTES;
+    }
+    __device__ __forceinline__ void turn() {
+        written = read;
+        read = read == last() ? dynamic_shared() : read + STAGE_BYTES;
+    }
+};
+
 /* A warp's quarter of the tile's first HEIGHT rows. */
 template <typename T, Form FORM, int HEIGHT>
 struct WarpProduct {
@@ -83,15 +98,15 @@ struct WarpProduct {
     int row = threadIdx.x / WARP / 2 * DOWN * BLOCK, column = threadIdx.x / WARP % 2 * ACROSS * BLOCK;
     Sums sums[DOWN][ACROSS] = {};
 
-    static __device__ __forceinline__ typename FeederA::Stage a_of(int stage) {
-        return {dynamic_shared() + stage * STAGE_BYTES};
+    static __device__ __forceinline__ typename FeederA::Stage a_of(char *stage) {
+        return {stage};
     }
-    static __device__ __forceinline__ typename FeederB::Stage b_of(int stage) {
-        return {dynamic_shared() + stage * STAGE_BYTES + OPERAND_BYTES};
+    static __device__ __forceinline__ typename FeederB::Stage b_of(char *stage) {
+        return {stage + OPERAND_BYTES};
     }
 
     /* The warp's corner is a whole number of panels, so it moves the tile's start and leaves constant blocks. */
-    __device__ __forceinline__ Fragments load(int stage, int k) const {
+    __device__ __forceinline__ Fragments load(char *stage, int k) const {
         auto a = a_of(stage);
         auto b = b_of(stage);
         a.data += SUMS_DOWN_A<FORM> ? a.offset(0, row) : a.offset(row, 0);
@@ -116,34 +131,53 @@ struct WarpProduct {
         }
     }
 
-    /* Each 16 of depth are loaded while those before are multiplied, across steps too. */
-    __device__ __forceinline__ void sum_pipelined(FeederA &a, FeederB &b, int length) {
+    /* Multiplies `next`, which is block k of the step in `ring.read`, while the block after it is loaded. */
+    template <typename Meanwhile>
+    __device__ __forceinline__ void advance(Ring &ring, Fragments &next, int k, Meanwhile meanwhile) {
+        const Fragments current = next;
+        if (k + BLOCK == STEP) {
+            cp_async_commit();
+            cp_async_wait<STAGES - 2>();
+            __syncthreads();
+            ring.turn();
+        }
+        next = load(ring.read, (k + BLOCK) % STEP);
+        meanwhile();
+        multiply(current);
+    }
+
+    /* `near_end` is called when there is nothing more to copy. */
+    template <typename Hook>
+    __device__ __forceinline__ void sum_pipelined(FeederA &a, FeederB &b, int length, Hook near_end) {
+        constexpr int AHEAD = (STAGES - 1) * STEP;
+        Ring ring;
 #pragma unroll
-        for (int stage = 0; stage < STAGES - 1; stage++) {
-            a.start_copy(a_of(stage), stage * STEP);
-            b.start_copy(b_of(stage), stage * STEP);
+        for (int step = 0; step < STAGES - 1; step++) {
+            a.start_copy(a_of(ring.read + step * STAGE_BYTES), step * STEP);
+            b.start_copy(b_of(ring.read + step * STAGE_BYTES), step * STEP);
             cp_async_commit();
         }
         cp_async_wait<STAGES - 2>();
         __syncthreads();
-        Fragments next = load(0, 0);
-        int read = 0, written = STAGES - 1;
+        Fragments next = load(ring.read, 0);
+        int depth = 0;
 #pragma unroll 1
-        for (int ahead = (STAGES - 1) * STEP; ahead < length + (STAGES - 1) * STEP; ahead += STEP) {
+        for (; depth + AHEAD < length; depth += STEP) {
 #pragma unroll
             for (int k = 0; k < STEP; k += BLOCK) {
-                const Fragments current = next;
-                if (k + BLOCK == STEP) {
-                    cp_async_commit();
-                    cp_async_wait<STAGES - 2>();
-                    __syncthreads();
-                    written = read;
-                    read = read + 1 == STAGES ? 0 : read + 1;
-                }
-                next = load(read, (k + BLOCK) % STEP);
-                if (k == 0) a.start_copy(a_of(written), ahead);
-                if (k == BLOCK) b.start_copy(b_of(written), ahead);
-                multiply(current);
+                advance(ring, next, k, [&] {
+                    if (k == 0) a.start_copy(a_of(ring.written), depth + AHEAD);
+                    if (k == BLOCK) b.start_copy(b_of(ring.written), depth + AHEAD);
+                });
+            }
+        }
+        near_end();
+#pragma unroll 1
+        for (; depth < length; depth += STEP) {
+#pragma unroll
+            for (int k = 0; k < STEP; k += BLOCK) {
+                if (k == STEP / 2 && depth + k >= length) break;
+                advance(ring, next, k, [] {});
             }
         }
         cp_async_wait<0>();
@@ -153,11 +187,11 @@ struct WarpProduct {
 #pragma unroll 1
         for (int depth = 0; depth < length; depth += STEP) {
             __syncthreads();
-            a.copy(a_of(0), depth);
-            b.copy(b_of(0), depth);
+            a.copy(a_of(dynamic_shared()), depth);
+            b.copy(b_of(dynamic_shared()), depth);
             __syncthreads();
 #pragma unroll 1
-            for (int k = 0; k < STEP; k += BLOCK) multiply(load(0, k));
+            for (int k = 0; k < STEP; k += BLOCK) multiply(load(dynamic_shared(), k));
         }
     }
 
@@ -179,14 +213,14 @@ struct WarpProduct {
     }
 };
 
-template <Form FORM, int HEIGHT, bool ALIGNED, typename T, typename S>
-__device__ __forceinline__ void sum_rows(const Job<T> &job, Staged<S> staged) {
+template <Form FORM, int HEIGHT, bool ALIGNED, typename T, typename S, typename Hook>
+__device__ __forceinline__ void sum_rows(const Job<T> &job, Staged<S> staged, Hook near_end) {
     using Product = WarpProduct<T, FORM, HEIGHT>;
     typename Product::FeederA a(job.a);
     typename Product::FeederB b(job.b);
     Product product;
     if constexpr (ALIGNED) {
-        product.sum_pipelined(a, b, job.depth);
+        product.sum_pipelined(a, b, job.depth, near_end);
     } else {
         product.sum_unaligned(a, b, job.depth);
     }
@@ -195,13 +229,13 @@ __device__ __forceinline__ void sum_rows(const Job<T> &job, Staged<S> staged) {
 }
 
 /* An expert's last run is often short, and then has a loop of half the height. */
-template <Form FORM, typename T, typename S>
-__device__ __forceinline__ void sum_on_tensor_cores(const Job<T> &job, bool aligned, Staged<S> staged) {
-    if (!aligned) return sum_rows<FORM, TILE_ROWS, false>(job, staged);
+template <Form FORM, typename T, typename S, typename Hook>
+__device__ __forceinline__ void sum_on_tensor_cores(const Job<T> &job, bool aligned, Staged<S> staged, Hook near_end) {
+    if (!aligned) return sum_rows<FORM, TILE_ROWS, false>(job, staged, near_end);
     if constexpr (FORM != Form::WEIGHT_GRADIENT) {
-        if (job.tile.rows <= TILE_ROWS / 2) return sum_rows<FORM, TILE_ROWS / 2, true>(job, staged);
+        if (job.tile.rows <= TILE_ROWS / 2) return sum_rows<FORM, TILE_ROWS / 2, true>(job, staged, near_end);
     }
-    sum_rows<FORM, TILE_ROWS, true>(job, staged);
+    sum_rows<FORM, TILE_ROWS, true>(job, staged, near_end);
 }
 
 constexpr int PLAIN_STEP = 16;
@@ -242,17 +276,18 @@ __device__ __forceinline__ void sum_plainly(const Job<float> &job, Staged<float>
     for (int i = 0; i < ROWS; i++) store_aligned_pack(staged.at(row + i, column), to_pack<float>(sums[i]));
 }
 
-template <typename T, Form FORM, typename Epilogue>
+template <typename T, Form FORM, Gathers GATHERS, typename Epilogue>
 __global__ void __launch_bounds__(GROUPED_THREADS, 2)
     grouped_kernel(GroupedProduct p, bool aligned, Epilogue epilogue) {
+    if (!(GATHERS & GATHERS_A)) p.a.row_at = nullptr;
+    if (!(GATHERS & GATHERS_B)) p.b.row_at = nullptr;
     const Job<T> job = find_job<T, FORM>(p, blockIdx.x);
     if (job.depth == 0) return;
-    epilogue.prefetch(job.tile);
     const Staged<typename Epilogue::Sum> staged = {dynamic_shared<typename Epilogue::Sum>()};
     if constexpr (IS_FLOAT<T>) {
         sum_plainly<FORM>(job, staged);
     } else {
-        sum_on_tensor_cores<FORM>(job, aligned, staged);
+        sum_on_tensor_cores<FORM>(job, aligned, staged, [&] { epilogue.prefetch(job.tile); });
     }
     __syncthreads();
     epilogue.finish(job.tile, staged);
@@ -263,11 +298,12 @@ inline bool has_whole_packs(const Matrix &m) {
     return rows_aligned(m) && m.cols % PACK == 0 && m.rows * m.stride / PACK <= UINT32_MAX;
 }
 
-template <typename T, Form FORM, typename Epilogue>
+template <typename T, Form FORM, Gathers GATHERS, typename Epilogue>
 void grouped_product(Launch *launch, const GroupedProduct &p, const Epilogue &epilogue) {
+    REQUIRE((GATHERS & GATHERS_A || !p.a.row_at) && (GATHERS & GATHERS_B || !p.b.row_at));
     static_assert(Staged<float>::BYTES <= STAGES * STAGE_BYTES);
     const size_t shared_bytes = IS_FLOAT<T> ? Staged<float>::BYTES : STAGES * STAGE_BYTES;
     const bool aligned = has_whole_packs(p.a.matrix) && has_whole_packs(p.b.matrix);
-    launch_kernel(launch, grouped_kernel<T, FORM, Epilogue>, job_count<FORM>(p), GROUPED_THREADS, shared_bytes, p,
-                  aligned, epilogue);
+    launch_kernel(launch, grouped_kernel<T, FORM, GATHERS, Epilogue>, job_count<FORM>(p), GROUPED_THREADS, shared_bytes,
+                  p, aligned, epilogue);
 }
