@@ -151,15 +151,18 @@ def test_two_updates_of_every_kind_of_parameter(braid, device, tmp_path, case):
     steps = models.train(braid, tmp_path / "run", "--model", before, *place, *run, *flags)
     assert steps[0]["grad_norm"] > 0.5
 
-    # The iteration multiplies a matrix's weak directions, and bf16's noise in them, by several hundred.
     in_bf16 = device == "cuda" and case == "Muon as it comes"
     reference = Reference(UPDATES[case])
     for after in (tmp_path / "run/iter_0000001", tmp_path / "run/iter_0000002"):
         models.score(braid, tmp_path, ("--model", before, *place), ids, "--grads", tmp_path / "grads.safetensors")
         old, new = read_values(before), read_values(after)
         for name, change in reference.changes(old, read_values(tmp_path / "grads.safetensors")).items():
-            tolerance = 0.35 if in_bf16 and name not in reference.second else 2e-3
-            assert np.linalg.norm(new[name] - old[name] - change) <= tolerance * np.linalg.norm(change) + 1e-6, name
+            error = new[name] - old[name] - change
+            if in_bf16 and name.endswith("router.weight"):
+                # Its gradient's rows sum to 0, and the iteration blows bf16's noise up to fill that direction.
+                error -= error.mean(0)
+            tolerance = 0.04 if in_bf16 and name not in reference.second else 2e-3
+            assert np.linalg.norm(error) <= tolerance * np.linalg.norm(change) + 1e-6, name
         assert read_tensors(after / "second_moment.safetensors").keys() == reference.second.keys()
         before = after
 
