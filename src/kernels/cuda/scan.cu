@@ -25,8 +25,11 @@ Chunked lay_out(const Scan &op, KeptParts &parts, bool for_backward) {
     scan.mixing = matrix_dense(parts.take<uint16_t>(op.borders.tokens * width), op.borders.tokens, width, op.v.dtype);
     if (!for_backward) return scan;
     scan.states = parts.take<uint32_t>(state_words(op));
-    scan.residuals =
-        op.rule == SCAN_ADDITIVE ? op.v : by_head(op, parts.take<uint16_t>(rows * op.value_dim), op.value_dim);
+    scan.residuals = op.v;
+    if (op.rule == SCAN_ADDITIVE) return scan;
+    for (Matrix *part : {&scan.residuals, &scan.low_residuals}) {
+        *part = by_head(op, parts.take<uint16_t>(rows * op.value_dim), op.value_dim);
+    }
     return scan;
 }
 

@@ -1,28 +1,33 @@
 /* The last kernel of the chunked scan under a channel gate: dq, dk, d_beta and d_log_decay (scan_gradients.cuh).
  *
  * Channels do not mix, so once dP and dA are in shared memory a warp works alone, in its registers. It writes
- * y = n + f with a whole n, and rounds q 2^f, k 2^f and w 2^-f once. What is left of E is a power of two, 2^(n_t -
- * n_s), which is split at a token between s and t as in scan_prepare.cu and multiplies those operands exactly. So every
- * product sees the same roundings, and the terms of dy cancel as they should. A token's reading of its own write has no
- * decay, and is added last. Value heads that share a key head add to dq and dk in memory, in order.
- * The element-wise arithmetic limits the speed. */
+ * y = n + f with a whole n, and rounds q 2^f, k 2^f and w 2^-f (with a low part) once. What is left of E is a power of
+ * two, 2^(n_t - n_s), which is split at a token between s and t as in scan_prepare.cu and multiplies those operands
+ * exactly. So every product sees the same roundings, and the terms of dy cancel as they should. A token's reading of
+ * its own write has no decay, and is added last. Value heads that share a key head add to dq and dk in memory, in
+ * order. The element-wise arithmetic limits the speed. */
 #include "kernels/cuda/scan_gradients.cuh"
 
 namespace {
 
 template <int KEYS>
 struct alignas(16) Parts {
-    float own[CHUNK];                 /* the diagonal of dP */
-    float d_beta[KEYS / SIDE][CHUNK]; /* by warp */
+    float own[CHUNK], along_r[CHUNK]; /* the diagonal of dP, and R . dV */
+    float k_dw[KEYS / SIDE][CHUNK];   /* by warp */
 };
 
 /* A warp's channels of one head's chunk. They start as S dO, S dV and dS R, and until the end of
  * finish_block become gradients of the rounded operands. */
 struct Channels {
     Sums dq[BLOCKS], d_read[BLOCKS], d_write[BLOCKS];
-    Fragment written[BLOCKS]; /* w 2^-f */
-    float d_log_decay[2];     /* of this lane's two channels: the sum of dy after the blocks that remain */
+    Fragment written[BLOCKS], low_written[BLOCKS]; /* w 2^-f */
+    float d_log_decay[2]; /* of this lane's two channels: the sum of dy after the blocks that remain */
 };
+
+template <typename T>
+__device__ __forceinline__ Sums whole_written(const Channels &own, int block) {
+    return to_sums<T>(own.written[block]) + to_sums<T>(own.low_written[block]);
+}
 
 /* Adding this rounds to a whole number, and differences of such sums are exact. */
 constexpr float ROUNDER = 12582912.0F;
@@ -110,24 +115,38 @@ __device__ __forceinline__ void scale_state_terms(Channels &own, const Sums &acr
         const Sums y = load_y(stage, i), f = fraction(y), n = y - f;
         const Sums to_end = make_sums([&](int j) { return exp2_approx(last[j / 2 % 2] - n[j]); });
         const Sums weights = by_column(factors.k_norm, i) * by_column(factors.beta, i);
-        own.written[i] = to_fragment<T>(to_sums<T>(own_channels(key.k, i)) * weights * power_of_two(-1.0F * f));
+        const Sums written = to_sums<T>(own_channels(key.k, i)) * weights * power_of_two(-1.0F * f);
+        own.written[i] = to_fragment<T>(written);
+        own.low_written[i] = low_part<T>(written);
         own.d_write[i] = own.d_write[i] * to_end;
-        dy_last = dy_last + to_sums<T>(own.written[i]) * own.d_write[i];
+        dy_last = dy_last + whole_written<T>(own, i) * own.d_write[i];
     }
     own.d_log_decay[0] = warp_sum(dy_last[0] + dy_last[1] + dy_last[4] + dy_last[5], 4);
     own.d_log_decay[1] = warp_sum(dy_last[2] + dy_last[3] + dy_last[6] + dy_last[7], 4);
 }
 
-/* A block of dP and of dA, as operands for sums over s and over t. */
+/* A block of dP, of its low part and of dA. */
+struct Pairs {
+    Fragment dp, low_dp, da;
+};
+
+/* Those as operands for sums over s and over t. */
 struct PairOperands {
-    Fragment dp_over_s, da_over_s, dp_over_t, da_over_t;
+    Pairs over_s, over_t;
 };
 
 template <typename T, int KEYS>
 __device__ __forceinline__ PairOperands load_pairs(SliceStage<T, KEYS> &stage, int t, int s) {
     const Tile<T, CHUNK> dp = stage.room.dp.tile(), da = stage.room.da.tile();
-    return {load_b(dp, SIDE * t, SIDE * s), load_b(da, SIDE * t, SIDE * s), load_b_transposed(dp, SIDE * s, SIDE * t),
-            load_b_transposed(da, SIDE * s, SIDE * t)};
+    const Corner low = low_corner(t, s);
+    return {{load_b(dp, SIDE * t, SIDE * s), load_b(dp, low.row, low.column), load_b(da, SIDE * t, SIDE * s)},
+            {load_b_transposed(dp, SIDE * s, SIDE * t), load_b_transposed(dp, low.column, low.row),
+             load_b_transposed(da, SIDE * s, SIDE * t)}};
+}
+
+template <typename Keep>
+__device__ __forceinline__ Pairs masked_pairs(const Pairs &pairs, Keep keep) {
+    return {masked(pairs.dp, keep), masked(pairs.low_dp, keep), masked(pairs.da, keep)};
 }
 
 /* q 2^f and k 2^f of one block. */
@@ -139,12 +158,17 @@ struct Readers {
 template <typename T>
 __device__ __forceinline__ void exchange(Channels &own, const Readers &readers, const PairOperands &pairs, int t,
                                          const Sums &after, int s, const Sums &before) {
-    const Fragment written = times<T>(own.written[s], to_fragment<T>(before)), rounded = to_fragment<T>(after);
+    const Fragment of_t = to_fragment<T>(after), of_s = to_fragment<T>(before), q = times<T>(readers.q, of_t);
+    const Fragment written = times<T>(own.written[s], of_s), low_written = times<T>(own.low_written[s], of_s);
     Sums dq = {}, d_read = {}, d_write = {};
-    multiply_add<T>(d_write, times<T>(readers.q, rounded), pairs.dp_over_t);
-    multiply_add<T>(dq, written, pairs.dp_over_s);
-    multiply_add<T>(d_read, written, pairs.da_over_s);
-    multiply_add<T>(d_write, times<T>(readers.k, rounded), pairs.da_over_t);
+    multiply_add<T>(d_write, q, pairs.over_t.dp);
+    multiply_add<T>(dq, written, pairs.over_s.dp);
+    multiply_add<T>(d_read, written, pairs.over_s.da);
+    multiply_add<T>(d_write, q, pairs.over_t.low_dp);
+    multiply_add<T>(dq, written, pairs.over_s.low_dp);
+    multiply_add<T>(d_read, low_written, pairs.over_s.da);
+    multiply_add<T>(d_write, times<T>(readers.k, of_t), pairs.over_t.da);
+    multiply_add<T>(dq, low_written, pairs.over_s.dp);
     own.dq[t] = own.dq[t] + dq * after;
     own.d_read[t] = own.d_read[t] + d_read * after;
     own.d_write[s] = own.d_write[s] + d_write * before;
@@ -166,13 +190,12 @@ __device__ __forceinline__ void exchange_halves(Channels &own, const Readers &re
     });
     const auto over_s = [](unsigned t, unsigned s) { return (t ^ s) / HALF == 1 && (t & HALF); };
     const auto over_t = [&](unsigned s, unsigned t) { return over_s(t, s); };
-    const PairOperands kept = {masked(pairs.dp_over_s, over_s), masked(pairs.da_over_s, over_s),
-                               masked(pairs.dp_over_t, over_t), masked(pairs.da_over_t, over_t)};
+    const PairOperands kept = {masked_pairs(pairs.over_s, over_s), masked_pairs(pairs.over_t, over_t)};
     exchange<T>(own, readers, kept, block, powers, block, powers);
 }
 
 /* Adds the pairs whose t is in `block`, which completes it if the later blocks are done. Writes its d_log_decay and
- * the warp's d_beta, and leaves the gradients of the raw q and k in dq and d_read. */
+ * the warp's k . dw, and leaves the gradients of the raw q and k in dq and d_read. */
 template <typename T, int KEYS>
 __device__ __forceinline__ void finish_block(const Scan &op, Stages<T, KEYS, Parts<KEYS>> &taken,
                                              KeyStage<T, KEYS> &key, int head, int block, Channels &own) {
@@ -204,14 +227,14 @@ __device__ __forceinline__ void finish_block(const Scan &op, Stages<T, KEYS, Par
     }
 
     Sums dy = to_sums<T>(readers.q) * own.dq[block] + to_sums<T>(readers.k) * own.d_read[block] -
-              to_sums<T>(own.written[block]) * own.d_write[block];
+              whole_written<T>(own, block) * own.d_write[block];
     run_sums<true>(dy, own.d_log_decay);
     each_gate(op, op.d_log_decay, taken.slice.chunk, head, block, [&](int i, float &element) { element = dy[i]; });
 
     const Sums diagonal = by_column(taken.extra.own, block), beta = by_column(factors.beta, block), keys = k();
     const Sums f = fraction(load_y(taken.slice, block)), up = power_of_two(f);
     const Sums d_write = own.d_write[block] * power_of_two(-1.0F * f) + diagonal * q();
-    store_column_sums(taken.extra.d_beta[warp_index()] + SIDE * block, add_rows(keys * d_write));
+    store_column_sums(taken.extra.k_dw[warp_index()] + SIDE * block, add_rows(keys * d_write));
     own.dq[block] = (own.dq[block] * up + diagonal * beta * keys) * q_factor();
     own.d_read[block] = (own.d_read[block] * up + beta * d_write) * by_column(factors.k_norm, block);
 }
@@ -233,14 +256,26 @@ __device__ __forceinline__ void add_state_products(Channels &own, Sums &across, 
     }
 }
 
+/* Adds what the low part of R has of dS R. */
+template <typename T, int KEYS>
+__device__ __forceinline__ void add_low_products(Channels &own, SliceStage<T, KEYS> &stage, Tile<T, SLICE> low_r) {
+#pragma unroll
+    for (int j = 0; j < SLICE / SIDE; j++) {
+        const Fragment ds = load_state_block<KEYS>(stage.in.states[1], j);
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) multiply_add<T>(own.d_write[i], ds, load_b(low_r, SIDE * i, SIDE * j));
+    }
+}
+
 template <typename T, int KEYS>
 __device__ __forceinline__ void share_pairs(Stages<T, KEYS, Parts<KEYS>> &taken, const PairBlock &block,
                                             const Sums &pairs) {
-    store_pairs(taken.slice, block, (block.of_a ? -1.0F : 1.0F) * pairs);
-    if (block.of_a || block.t != block.s) return;
+    store_pairs<CHANNEL_DELTA>(taken.slice, block, (block.of_a ? -1.0F : 1.0F) * pairs);
+    if (block.t != block.s) return;
+    float *diagonal = block.of_a ? taken.extra.along_r : taken.extra.own;
 #pragma unroll
     for (int i : {0, 1, 6, 7}) {
-        if (sum_row(i) == sum_column(i)) taken.extra.own[SIDE * block.t + sum_row(i)] = pairs[i];
+        if (sum_row(i) == sum_column(i)) diagonal[SIDE * block.t + sum_row(i)] = pairs[i];
     }
 }
 
@@ -259,7 +294,9 @@ __device__ __forceinline__ void head_gradients(const Scan &op, Feed<T, KEYS, CHA
     for (int slice = 0; slice < feed.scan.slices; slice++) {
         SliceStage<T, KEYS> &stage = feed.take().slice;
         add_state_products(own, across, stage);
-        add_value_pairs<CHANNEL_DELTA>(pairs, stage);
+        const Tile<T, SLICE> low_r = feed.take_low_residuals(head, slice);
+        add_low_products(own, stage, low_r);
+        add_value_pairs<CHANNEL_DELTA>(pairs, stage, low_r);
     }
     auto &taken = feed.stages(feed.slices_taken - 1);
     KeyStage<T, KEYS> &key = feed.stages(item.count).key;
@@ -284,11 +321,13 @@ __device__ __forceinline__ void head_gradients(const Scan &op, Feed<T, KEYS, CHA
     }
     store_key_gradients(op, taken.slice, key, item.key_head, own.dq, own.d_read, member > 0);
 
-    if ((int)threadIdx.x >= taken.slice.chunk.length) return;
-    float d_beta = 0;
+    const int t = (int)threadIdx.x;
+    if (t >= taken.slice.chunk.length) return;
+    float k_dw = 0;
 #pragma unroll
-    for (int w = 0; w < KEYS / SIDE; w++) d_beta += taken.extra.d_beta[w][threadIdx.x];
-    *element_at<float>(op.d_beta, taken.slice.chunk.start + threadIdx.x, head) = d_beta;
+    for (int w = 0; w < KEYS / SIDE; w++) k_dw += taken.extra.k_dw[w][t];
+    *element_at<float>(op.d_beta, taken.slice.chunk.start + t, head) =
+        beta_gradient(taken.slice.factors.beta[t], k_dw, taken.extra.along_r[t]);
 }
 
 template <typename T, int KEYS>

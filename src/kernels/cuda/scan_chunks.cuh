@@ -4,10 +4,13 @@
  * the chunk's start to t, and E_ts = exp(y_t - y_s):
  *     A_ts = sum(k_t w_s E_ts), s < t       P_ts = sum(q_t w_s E_ts), s <= t       T = (I + A)^-1
  *     Q+ = q exp(y)        K+ = k exp(y)        W- = w exp(y_last - y)             D = exp(y_last)
- *     R = T (V - K+ S)     O = Q+ S + P R       S <- D S + W-^T R
- * The additive rule has R = V. scan_prepare.cu makes T and P for all chunks at once, scan_walk.cu carries S or its
- * gradient through each document, and the kernels of scan_gradients.cuh find the other gradients for all chunks at
- * once. */
+ *     X = V - K+ S         R = T X              O = Q+ S + M X, with M = P T       S <- D S + W-^T R
+ * The additive rule has R = X = V and M = P. scan_prepare.cu makes T and M for all chunks at once, scan_walk.cu carries
+ * S or its gradient through each document, and the kernels of scan_gradients.cuh find the other gradients for all
+ * chunks at once.
+ *
+ * Where keys repeat, each row of R takes back the one before, so a sum over R is far smaller than its terms and
+ * magnifies their rounding. That is why O is not found as P R, and why some operands have a low part (low_part). */
 #pragma once
 
 #include <initializer_list>
@@ -39,7 +42,7 @@ inline Form form_of(const Scan &op) {
 
 /* Of one token and value head. Sums of log_decay are in base 2 throughout. */
 struct alignas(16) Gate {
-    float y; /* of a scalar gate */
+    float y; /* of a scalar gate, and else 0 */
     float beta;
     float q_norm, k_norm; /* inverse_norm */
 };
@@ -50,16 +53,18 @@ struct Chunked {
     Scan op;
     int members, slices; /* heads_per_key and slice_count */
     Gate *gates;         /* [value_heads, tokens] */
-    /* [tokens, value_heads * CHUNK]: of each chunk, T below the diagonal and P^T on and above it. Under the additive
+    /* [tokens, value_heads * CHUNK]: of each chunk, T below the diagonal and M^T on and above it. Under the additive
      * rule it is [tokens, key_heads * CHUNK], and lacks E and beta, which cost less to apply than to move. */
     Matrix mixing;
-    Matrix residuals; /* R, like v. Optional in the forward pass. */
+    Matrix residuals, low_residuals; /* R and the delta rule's low part of it, like v. Optional in the forward pass. */
     /* S^T and its gradient between chunks, as fragments of a: [border places, value_heads, slices, SLICE / SIDE,
      * KEYS / SIDE, FRAGMENT_WORDS]. Optional in the forward pass. */
     uint32_t *states, *d_states;
-    Matrix queries, read_keys, write_keys; /* of a channel gate: Q+, K+ and W-, [tokens, value_heads * key_dim] */
-    float *decays;                         /* of a channel gate: D, [border places, value_heads, key_dim] */
-    float *skip_products;                  /* optional, of the additive rule: v . d_o, [tokens, value_heads] */
+    /* Of a channel gate: Q+, K+ and W-, [tokens, value_heads * key_dim]. W- lacks beta and the norm, so that a channel
+     * which does not decay is not rounded again. */
+    Matrix queries, read_keys, write_keys;
+    float *decays;        /* of a channel gate: D, [border places, value_heads, key_dim] */
+    float *skip_products; /* optional, of the additive rule: v . d_o, [tokens, value_heads] */
 };
 
 /* With `mix` false, only a channel gate's operands are made again. */
@@ -236,6 +241,13 @@ __device__ __forceinline__ Sums make_sums(Value value) {
     return c;
 }
 
+/* A block of columns of `m`, in the layout of sums, whose row r is row token(r). */
+template <int STRIDE, typename Token>
+__device__ __forceinline__ Sums gather_rows(const float (*m)[STRIDE], int block, Token token) {
+    const Sums low = by_column(m[token(sum_row(0))], block), high = by_column(m[token(sum_row(2))], block);
+    return make_sums([&](int i) { return i / 2 % 2 ? high[i] : low[i]; });
+}
+
 /* Element by element. */
 __device__ __forceinline__ Sums operator*(const Sums &a, const Sums &b) {
     return make_sums([&](int i) { return a[i] * b[i]; });
@@ -261,6 +273,12 @@ __device__ __forceinline__ Sums to_sums(const Fragment &a) {
         const float2 pair = unpack_pair<T>(a.words[i / 2]);
         return i % 2 ? pair.y : pair.x;
     });
+}
+
+/* What to_fragment leaves of `x`. A second product with it doubles an operand's bits. */
+template <typename T>
+__device__ __forceinline__ Fragment low_part(const Sums &x) {
+    return to_fragment<T>(x - to_sums<T>(to_fragment<T>(x)));
 }
 
 template <typename T>

@@ -5,7 +5,7 @@
  *     dw_s = exp(y_last - y_s) dS R_s + sum over t of (dP_ts q_t + dA_ts k_t) E_ts
  *     dk = dr + beta dw      d_beta = k . dw      dy = q dq + k dr - w dw      dy_last += row sums of (the next S) dS
  * and d_log_decay_t is the sum of dy from t on. Most of dy cancels in that sum, so both kernels see to it that the
- * terms which cancel are rounded alike.
+ * terms which cancel are rounded alike. Under the delta rule, R and dP have low parts.
  *
  * One block stays on each multiprocessor, and takes a chunk of a key head at a time: its value heads in order, and
  * their slices in order, each fetched while the one before is worked on. A warp holds 16 key channels of all the
@@ -22,7 +22,7 @@ struct SliceStage {
         uint32_t states[2][KEYS * SLICE / 2]; /* S and dS */
     };
     struct Room {
-        ChunkTile<T, CHUNK> dp, da;
+        ChunkTile<T, CHUNK> dp, da; /* dP's low part fills blocks above their diagonals: see low_corner */
         union {
             float4 y[2 * BLOCKS][2 * KEYS]; /* of a channel gate: each thread's own values */
             ChunkTile<T, KEYS> staging[2];
@@ -94,7 +94,8 @@ __device__ __forceinline__ void load_state(const Scan &op, uint32_t *words, cons
     }
 }
 
-/* Feeds a block its slices. `ahead` is 1 if there are two Stages, and 0 if there is room for only one. */
+/* Feeds a block its slices. `ahead` is 1 if there are two Stages, and 0 if there is room for only one. Under the delta
+ * rule, two Stages are followed by a tile for each, with the low part of R. */
 template <typename T, int KEYS, int FORM, typename Extra>
 struct Feed {
     const Chunked &scan;
@@ -138,8 +139,26 @@ struct Feed {
         return taken;
     }
 
+    /* The low part of the taken slice's R. With one stage it comes only now, and takes the place of S. */
+    __device__ __forceinline__ Tile<T, SLICE> take_low_residuals(int head, int taken_slice) const {
+        if (FORM == ADDITIVE) return {};
+        if (ahead) return low_residuals(slices_taken - 1);
+        SliceStage<T, KEYS> &stage = stages(0).slice;
+        const Tile<T, SLICE> tile = {reinterpret_cast<char *>(stage.in.states[0])};
+        __syncthreads();
+        load_chunk<2 * KEYS>(tile, slice_rows<T>(scan.op, scan.low_residuals, stage.chunk, head, taken_slice));
+        cp_async_commit();
+        cp_async_wait<0>();
+        __syncthreads();
+        return tile;
+    }
+
   private:
     static constexpr int CHUNK_WORDS = sizeof(Chunk) / sizeof(int32_t);
+
+    __device__ __forceinline__ Tile<T, SLICE> low_residuals(int count) const {
+        return reinterpret_cast<ChunkTile<T, SLICE> *>(&stages(0) + 2)[count & 1].tile();
+    }
 
     __device__ __forceinline__ void look_up(int index) {
         const int place = lane_index() % (2 * CHUNK_WORDS);
@@ -193,6 +212,9 @@ struct Feed {
         if (FORM != ADDITIVE) {
             load_chunk<2 * KEYS>(stage.in.dv.tile(), slice_rows<T>(op, op.dv, chunk, head, slice));
         }
+        if (FORM != ADDITIVE && ahead) {
+            load_chunk<2 * KEYS>(low_residuals(count), slice_rows<T>(op, scan.low_residuals, chunk, head, slice));
+        }
         fetch_state(stage.in.states[0], chunk, head, false);
         fetch_state(stage.in.states[1], chunk, head, true);
         cp_async_commit();
@@ -237,30 +259,56 @@ __device__ __forceinline__ PairBlock pair_block(int turn) {
     return {index < COUNT, of_a, (int)(T_OF >> shift & 3), (int)(S_OF >> shift & 3)};
 }
 
-/* sums += a block of left right^T. */
-template <typename T, int COLUMNS>
-__device__ __forceinline__ void add_pairs(Sums &sums, const PairBlock &block, Tile<T, COLUMNS> left,
-                                          Tile<T, COLUMNS> right) {
+/* sums += a block of left (the sum of rights)^T. */
+template <typename T, int COLUMNS, typename... Tiles>
+__device__ __forceinline__ void add_pairs(Sums &sums, const PairBlock &block, Tile<T, COLUMNS> left, Tiles... rights) {
 #pragma unroll
     for (int c = 0; c < COLUMNS; c += SIDE) {
-        multiply_add<T>(sums, load_a(left, SIDE * block.t, c), load_b(right, SIDE * block.s, c));
+        const Fragment a = load_a(left, SIDE * block.t, c);
+        (multiply_add<T>(sums, a, load_b(rights, SIDE * block.s, c)), ...);
     }
 }
 
 /* Adds a slice's share to the warp's blocks of dP and -dA. */
 template <int FORM, typename T, int KEYS, int TURNS>
-__device__ __forceinline__ void add_value_pairs(Sums (&pairs)[TURNS], SliceStage<T, KEYS> &stage) {
+__device__ __forceinline__ void add_value_pairs(Sums (&pairs)[TURNS], SliceStage<T, KEYS> &stage,
+                                                Tile<T, SLICE> low_r) {
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
         const PairBlock block = pair_block<KEYS, FORM>(turn);
         const Tile<T, SLICE> left = stage.in.d_o.tile().from(block.of_a ? CHUNK : 0); /* dv follows d_o */
-        if (block.exists) add_pairs(pairs[turn], block, left, stage.in.r.tile());
+        if (!block.exists) continue;
+        if (FORM == ADDITIVE) {
+            add_pairs(pairs[turn], block, left, stage.in.r.tile());
+        } else {
+            add_pairs(pairs[turn], block, left, stage.in.r.tile(), low_r);
+        }
     }
 }
 
-template <typename T, int KEYS>
+struct Corner {
+    int row, column;
+};
+
+/* Where block (t, s) of dP's low part lies in room.dp, which runs on into room.da. */
+__device__ __forceinline__ Corner low_corner(int t, int s) {
+    return t == s ? Corner{CHUNK + SIDE * (t / 2), SIDE * (2 + t % 2)} : Corner{SIDE * s, SIDE * t};
+}
+
+template <int FORM, typename T, int KEYS>
 __device__ __forceinline__ void store_pairs(SliceStage<T, KEYS> &stage, const PairBlock &block, const Sums &sums) {
-    store_a(stage.room.dp.tile().from(block.of_a ? CHUNK : 0), SIDE * block.t, SIDE * block.s, to_fragment<T>(sums));
+    const Tile<T, CHUNK> dp = stage.room.dp.tile();
+    store_a(dp.from(block.of_a ? CHUNK : 0), SIDE * block.t, SIDE * block.s, to_fragment<T>(sums));
+    if (FORM == ADDITIVE || block.of_a) return;
+    const Corner low = low_corner(block.t, block.s);
+    store_a(dp, low.row, low.column, low_part<T>(sums));
+}
+
+/* The delta rule's d_beta, from a token's k . dw and R . dV, which is beta times that. The first is a sum over later
+ * tokens that cancels where keys repeat. The second is not, but a tiny beta can make dV underflow. */
+__device__ __forceinline__ float beta_gradient(float beta, float k_dw, float r_dv) {
+    constexpr float LEAST_DIVISOR = 1.0F / 16;
+    return beta >= LEAST_DIVISOR ? r_dv * reciprocal_approx(beta) : k_dw;
 }
 
 /* Of two values, this lane keeps the one that its bit `distance` names, and adds its partner's to it. */
@@ -344,7 +392,9 @@ void launch_gradients(Launch *launch, Kernel kernel, const Chunked &scan) {
     constexpr size_t BYTES = sizeof(Stages<T, KEYS, Extra>), STATIC_BYTES = 640;
     static_assert(BYTES + STATIC_BYTES <= 99 << 10, "the least that a GPU from sm_80 on lets a block have");
     const CudaDevice *device = cuda_device(launch);
-    const int ahead = 2 * BYTES + STATIC_BYTES <= device->shared_limit ? 1 : 0;
-    const int resident = KEYS < MOST_KEYS && 2 * (1 + ahead) * BYTES < device->shared_limit ? 2 : 1;
-    launch_kernel(launch, kernel, device->multiprocessors * resident, 2 * KEYS, (1 + ahead) * BYTES, scan, ahead);
+    const size_t two_stages = 2 * (BYTES + (form_of(scan.op) == ADDITIVE ? 0 : sizeof(ChunkTile<T, SLICE>)));
+    const int ahead = two_stages + STATIC_BYTES <= device->shared_limit ? 1 : 0;
+    const size_t bytes = ahead ? two_stages : BYTES;
+    const int resident = KEYS < MOST_KEYS && 2 * bytes < device->shared_limit ? 2 : 1;
+    launch_kernel(launch, kernel, device->multiprocessors * resident, 2 * KEYS, bytes, scan, ahead);
 }

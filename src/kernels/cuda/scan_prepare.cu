@@ -1,20 +1,19 @@
-/* The first kernel of the chunked scan (scan_chunks.cuh): each chunk's gates, T and P.
+/* The first kernel of the chunked scan (scan_chunks.cuh): each chunk's gates, T and M.
  *
- * A block takes one chunk. Warp w makes 16 rows of the mixing matrix from 16 keys: against the earlier keys they give
+ * A block takes one chunk. Warp w makes 16 rows of products from 16 keys: against the earlier keys they give
  * A, and against the later queries P^T, so the warps have equal work. Norms and beta multiply the fp32 sums.
  * With a scalar gate so does E, and the products serve all the value heads of a key head.
  * With a channel gate E has to enter the operands. It is split at a token p between s and t, as
  * exp(y_t - y_p) exp(y_p - y_s): neither factor is above 1, and no later token rounds a result. Between blocks of 16,
  * p is a block's border. Within one, it is the middle of the smallest aligned run of 2, 4, 8 or 16 that holds s and t.
- * T is found in fp32: its diagonal blocks by substitution, and the others by products of tf32 halves.
- * The latency of that inversion limits the speed; with a channel gate, reading it and writing Q+, K+ and W-. */
-#include "kernels/cuda/scan_chunks.cuh"
+ * scan_solve.cuh then finds T and M. Its latency limits the speed; with a channel gate, so do reading that and writing
+ * Q+, K+ and W-. */
+#include "kernels/cuda/scan_solve.cuh"
 
 namespace {
 
 constexpr int THREADS = BLOCKS * WARP;
-constexpr int LOWER_STRIDE = CHUNK + 4; /* paddings that spread a fragment over all banks */
-constexpr int Y_PADDING = 8;
+constexpr int Y_PADDING = 8; /* spreads a fragment over all banks */
 
 template <typename T, int KEYS, int FORM>
 struct Shared {
@@ -24,7 +23,7 @@ struct Shared {
     };
     struct Outputs {
         ChunkTile<T, CHUNK> mixing;
-        float lower[CHUNK][LOWER_STRIDE]; /* A, with its diagonal blocks replaced by those of T */
+        System system;
     };
     union {
         Inputs in;
@@ -33,20 +32,6 @@ struct Shared {
     float q_norm[CHUNK], k_norm[CHUNK];
     float y[BLOCKS][CHUNK], beta[BLOCKS][CHUNK]; /* a copy for each warp */
 };
-
-/* The warp's rows of the mixing matrix, from its diagonal block round to the one before it. */
-struct Rows {
-    Sums blocks[BLOCKS];
-};
-
-__device__ __forceinline__ int column_block(int turn) {
-    return (warp_index() + turn) % BLOCKS;
-}
-
-/* Whether Rows::blocks[turn] lies wholly below the diagonal. */
-__device__ __forceinline__ bool is_earlier(int turn) {
-    return turn > 0 && warp_index() + turn >= BLOCKS;
-}
 
 /* A diagonal block, from one source below the diagonal and another on and above it. */
 __device__ __forceinline__ Sums join(const Sums &below, const Sums &above) {
@@ -83,13 +68,6 @@ __device__ __forceinline__ Rows scalar_products(Tile<T, KEYS> q, Tile<T, KEYS> k
     }
     rows.blocks[0] = join(own_keys, rows.blocks[0]);
     return rows;
-}
-
-/* A block of columns of `y`, in the layout of sums, whose row r is row token(r). */
-template <int STRIDE, typename Token>
-__device__ __forceinline__ Sums gather_rows(const float (*y)[STRIDE], int block, Token token) {
-    const Sums low = by_column(y[token(sum_row(0))], block), high = by_column(y[token(sum_row(2))], block);
-    return make_sums([&](int i) { return i / 2 % 2 ? high[i] : low[i]; });
 }
 
 template <typename T, int KEYS>
@@ -146,95 +124,6 @@ __device__ __forceinline__ void normalise(Rows &rows, const float *q_norm, const
     }
 }
 
-struct Halves {
-    uint32_t high, low;
-};
-
-__device__ __forceinline__ Halves split_tf32(float x) {
-    const uint32_t high = __float_as_uint(x) & 0xffffe000U;
-    return {high, __float_as_uint(x - __uint_as_float(high))};
-}
-
-/* c += a b to some 20 bits, where `b` is a block's corner in `lower`. Sums are taken as an operand as they lie, which
- * permutes k; the rows of b are read in the same order. */
-__device__ __forceinline__ void multiply_add_precisely(Sums &c, const Sums &a, const float *b) {
-#pragma unroll
-    for (int k = 0; k < 2; k++) {
-        const Halves own[4] = {split_tf32(a.halves[k][0]), split_tf32(a.halves[k][2]), split_tf32(a.halves[k][1]),
-                               split_tf32(a.halves[k][3])};
-        const uint32_t high[4] = {own[0].high, own[1].high, own[2].high, own[3].high};
-        const uint32_t low[4] = {own[0].low, own[1].low, own[2].low, own[3].low};
-#pragma unroll
-        for (int n = 0; n < 2; n++) {
-            const float *column = b + sum_column(4 * k) * LOWER_STRIDE + sum_row(2 * n);
-            const Halves b0 = split_tf32(column[0]), b1 = split_tf32(column[LOWER_STRIDE]);
-            mma_m16n8k8_tf32(c.halves[n], low, b0.high, b1.high);
-            mma_m16n8k8_tf32(c.halves[n], high, b0.low, b1.low);
-            mma_m16n8k8_tf32(c.halves[n], high, b0.high, b1.high);
-        }
-    }
-}
-
-/* Replaces the block at `corner`, of which it reads what is below the diagonal, by (I + that)^-1: a column to a lane.
- */
-__device__ __forceinline__ void invert_diagonal_block(float *corner) {
-    const int column = lane_index() % SIDE;
-    float x[SIDE];
-#pragma unroll
-    for (int t = 0; t < SIDE; t++) {
-        x[t] = t == column ? 1.0F : 0.0F;
-#pragma unroll
-        for (int s = 0; s < t; s += 4) {
-            const float4 loaded = *reinterpret_cast<const float4 *>(corner + t * LOWER_STRIDE + s);
-            const float a[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                if (s + i < t) x[t] -= a[i] * x[s + i];
-            }
-        }
-    }
-    __syncwarp();
-    if (lane_index() >= SIDE) return;
-#pragma unroll
-    for (int t = 0; t < SIDE; t++) corner[t * LOWER_STRIDE + column] = x[t];
-}
-
-/* Replaces A by T. From T (I + A) = I, block (w, j) of T is -(the sum over m > j of T_wm A_mj) T_jj. */
-__device__ __forceinline__ void invert(Rows &rows, float (*lower)[LOWER_STRIDE]) {
-    const int warp = warp_index(), first = SIDE * warp;
-    __syncthreads(); /* the previous head's readers */
-#pragma unroll
-    for (int turn = 0; turn < BLOCKS; turn++) {
-        if (turn > 0 && !is_earlier(turn)) continue;
-#pragma unroll
-        for (int i = 0; i < Sums::VALUES; i += 2) {
-            *reinterpret_cast<float2 *>(&lower[first + sum_row(i)][SIDE * column_block(turn) + sum_column(i)]) =
-                make_float2(rows.blocks[turn][i], rows.blocks[turn][i + 1]);
-        }
-    }
-    __syncwarp();
-    invert_diagonal_block(&lower[first][first]);
-    __syncthreads();
-    Sums pending[BLOCKS] = {}; /* by distance from the diagonal */
-#pragma unroll
-    for (int distance = 0; distance < BLOCKS; distance++) {
-        if (distance > warp) break;
-        const int m = SIDE * (warp - distance);
-        Sums inverse = {};
-        if (distance == 0) {
-            inverse = gather_rows(lower, warp, [&](int r) { return first + r; });
-            rows.blocks[0] = join(inverse, rows.blocks[0]);
-        } else {
-            multiply_add_precisely(inverse, -1.0F * pending[distance], &lower[m][m]);
-            rows.blocks[BLOCKS - distance] = inverse;
-        }
-#pragma unroll
-        for (int further = distance + 1; further < BLOCKS; further++) {
-            if (further <= warp) multiply_add_precisely(pending[further], inverse, &lower[m][first - SIDE * further]);
-        }
-    }
-}
-
 /* Each warp holds a head's gates, two tokens to a lane. */
 struct LaneGates {
     float log_decay[2], beta[2];
@@ -279,14 +168,20 @@ __device__ __forceinline__ void write_gate(const Chunked &scan, const Shared<T, 
     head_gates(scan, chunk, head)[t] = {shared.y[warp][t], shared.beta[warp][t], shared.q_norm[t], shared.k_norm[t]};
 }
 
+/* The additive rule has nothing to solve. */
 template <typename T>
-__device__ __forceinline__ void write_mixing(const ChunkRows<T> &mixing, Tile<T, CHUNK> staging, const Rows &rows) {
-    const int first = SIDE * warp_index(), column = lane_index() % (CHUNK / PACK) * PACK;
+__device__ __forceinline__ void stage_products(Tile<T, CHUNK> staging, const Rows &rows) {
 #pragma unroll
     for (int turn = 0; turn < BLOCKS; turn++) {
-        store_a(staging, first, SIDE * column_block(turn), to_fragment<T>(rows.blocks[turn]));
+        store_a(staging, SIDE * warp_index(), SIDE * column_block(turn), to_fragment<T>(rows.blocks[turn]));
     }
     __syncwarp();
+}
+
+/* Writes the warp's rows. */
+template <typename T>
+__device__ __forceinline__ void write_mixing(const ChunkRows<T> &mixing, Tile<T, CHUNK> staging) {
+    const int first = SIDE * warp_index(), column = lane_index() % (CHUNK / PACK) * PACK;
 #pragma unroll
     for (int i = 0; i < SIDE * CHUNK / PACK; i += WARP) {
         const int row = (i + lane_index()) / (CHUNK / PACK);
@@ -295,7 +190,7 @@ __device__ __forceinline__ void write_mixing(const ChunkRows<T> &mixing, Tile<T,
     }
 }
 
-/* From the normalised products, which have E already if the gate is by channel, to one head's T and P. */
+/* From the normalised products, which have E already if the gate is by channel, to one head's T and M. */
 template <typename T, int KEYS, int FORM>
 __device__ __forceinline__ void finish_delta_head(const Chunked &scan, Shared<T, KEYS, FORM> &shared,
                                                   const Chunk &chunk, int head, Rows rows) {
@@ -310,8 +205,8 @@ __device__ __forceinline__ void finish_delta_head(const Chunked &scan, Shared<T,
         if (FORM != CHANNEL_DELTA) weights = weights * decay_between(own_y, by_column(y, column_block(turn)));
         rows.blocks[turn] = rows.blocks[turn] * weights;
     }
-    invert(rows, shared.out.lower);
-    write_mixing(head_rows<T>(scan.mixing, chunk, head, CHUNK), shared.out.mixing.tile(), rows);
+    solve_chunk(rows, shared.out.system, shared.out.mixing.tile());
+    write_mixing(head_rows<T>(scan.mixing, chunk, head, CHUNK), shared.out.mixing.tile());
 }
 
 /* Starts to bring a channel gate into `y`. */
@@ -354,14 +249,13 @@ __device__ __forceinline__ void write_operands(const Chunked &scan, Shared<T, KE
         const Floats q = unpack(load_aligned_pack(shared.in.q.tile().at(t, column)));
         const Floats k = unpack(load_aligned_pack(shared.in.k.tile().at(t, column)));
         const float q_factor = op.scale * shared.q_norm[t], k_factor = shared.k_norm[t];
-        const float w_factor = k_factor * shared.beta[warp_index()][t];
         Floats query, read, write;
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
             const float from_start = exp2_approx(y[i]);
             query[i] = q[i] * q_factor * from_start;
             read[i] = k[i] * k_factor * from_start;
-            write[i] = k[i] * w_factor * exp2_approx(last_y[i] - y[i]);
+            write[i] = k[i] * exp2_approx(last_y[i] - y[i]);
         }
         store_aligned_pack(head_rows<T>(scan.queries, chunk, head, op.key_dim).at(t, column), to_pack<T>(query));
         store_aligned_pack(head_rows<T>(scan.read_keys, chunk, head, op.key_dim).at(t, column), to_pack<T>(read));
@@ -410,8 +304,10 @@ __global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA ? 3 : 4) prepar
         if (!mix) continue;
 
         normalise(products, shared.q_norm, shared.k_norm, op.scale);
-        if (FORM == ADDITIVE)
-            write_mixing(head_rows<T>(scan.mixing, chunk, key_head, CHUNK), shared.out.mixing.tile(), products);
+        if (FORM == ADDITIVE) {
+            stage_products(shared.out.mixing.tile(), products);
+            write_mixing(head_rows<T>(scan.mixing, chunk, key_head, CHUNK), shared.out.mixing.tile());
+        }
         for (int member = first_member; member < members; member += STEP) {
             const int head = first_head + member;
             if (member > first_member) spread_gates(gates, shared.y[warp], shared.beta[warp]);

@@ -18,7 +18,8 @@ struct alignas(16) Parts {
     /* Through dP and dA, off the diagonal. For a token of block b, entries 0 to b are its q dq or k dr by block of s,
      * and the others its k . dw by block of t. */
     float pairs[2][BLOCKS + 1][CHUNK];
-    float own[CHUNK], skip[CHUNK]; /* through the diagonal of dP: k . dw, and the diagonal itself */
+    float own[CHUNK];     /* k . dw through the diagonal of dP */
+    float along_r[CHUNK]; /* R . dV; under the additive rule, v . dO for the skip */
     float beta[CHUNK];
     float across[KEYS / SIDE]; /* D S . dS */
     Chunk chunk;
@@ -64,6 +65,7 @@ __device__ __forceinline__ void finish_slice(const Chunked &scan, const Parts<KE
         }
         dy[i] = reads - parts.beta[t] * writes;
         d_beta[i] = writes + parts.own[t];
+        if (FORM != ADDITIVE) d_beta[i] = beta_gradient(parts.beta[t], d_beta[i], parts.along_r[t]);
     }
     if (!last) return;
     dy_last = warp_sum(dy_last);
@@ -83,38 +85,50 @@ __device__ __forceinline__ void finish_slice(const Chunked &scan, const Parts<KE
         if (t >= parts.chunk.length) continue;
         *element_at<float>(op.d_log_decay, token, parts.head) = dy[i] + dy_last;
         *element_at<float>(op.d_beta, token, parts.head) = d_beta[i];
-        if (scan.skip_products) scan.skip_products[(int64_t)token * op.value_heads + parts.head] = parts.skip[t];
+        if (scan.skip_products) scan.skip_products[(int64_t)token * op.value_heads + parts.head] = parts.along_r[t];
     }
 }
 
-/* Adds a slice's terms through S and dS. */
-template <typename T, int KEYS, int FORM>
-__device__ __forceinline__ void add_state_terms(SliceStage<T, KEYS> &stage, KeyStage<T, KEYS> &key, Parts<KEYS> &parts,
-                                                Sums (&dq)[BLOCKS], Sums (&dk)[BLOCKS]) {
-    const Factors &factors = stage.factors;
-    const int warp = warp_index();
+/* The warp's channels of a slice's S and dS. */
+struct StateBlocks {
     Fragment s[SLICE / SIDE], ds[SLICE / SIDE];
+};
+
+/* Also leaves their part of dy_last in `parts`. */
+template <typename T, int KEYS>
+__device__ __forceinline__ StateBlocks load_states(SliceStage<T, KEYS> &stage, Parts<KEYS> &parts) {
+    StateBlocks states;
     Sums across = {};
 #pragma unroll
     for (int j = 0; j < SLICE / SIDE; j++) {
-        s[j] = load_state_block<KEYS>(stage.in.states[0], j);
-        ds[j] = load_state_block<KEYS>(stage.in.states[1], j);
-        multiply_add<T>(across, s[j], as_b(ds[j]));
+        states.s[j] = load_state_block<KEYS>(stage.in.states[0], j);
+        states.ds[j] = load_state_block<KEYS>(stage.in.states[1], j);
+        multiply_add<T>(across, states.s[j], as_b(states.ds[j]));
     }
     float trace = 0;
 #pragma unroll
     for (int i : {0, 1, 6, 7}) trace += sum_row(i) == sum_column(i) ? across[i] : 0.0F;
     trace = warp_sum(trace);
-    if (lane_index() == 0) parts.across[warp] = factors.decay[0] * trace;
+    if (lane_index() == 0) parts.across[warp_index()] = stage.factors.decay[0] * trace;
+    return states;
+}
 
+/* Adds a slice's terms through S and dS. */
+template <typename T, int KEYS, int FORM>
+__device__ __forceinline__ void add_state_terms(SliceStage<T, KEYS> &stage, KeyStage<T, KEYS> &key, Parts<KEYS> &parts,
+                                                const StateBlocks &states, Tile<T, SLICE> low_r, Sums (&dq)[BLOCKS],
+                                                Sums (&dk)[BLOCKS]) {
+    const Factors &factors = stage.factors;
+    const int warp = warp_index();
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) {
         Sums query = {}, read = {}, write = {};
 #pragma unroll
         for (int j = 0; j < SLICE / SIDE; j++) {
-            multiply_add<T>(query, s[j], load_b(stage.in.d_o.tile(), SIDE * i, SIDE * j));
-            if (FORM != ADDITIVE) multiply_add<T>(read, s[j], load_b(stage.in.dv.tile(), SIDE * i, SIDE * j));
-            multiply_add<T>(write, ds[j], load_b(stage.in.r.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(query, states.s[j], load_b(stage.in.d_o.tile(), SIDE * i, SIDE * j));
+            if (FORM != ADDITIVE) multiply_add<T>(read, states.s[j], load_b(stage.in.dv.tile(), SIDE * i, SIDE * j));
+            multiply_add<T>(write, states.ds[j], load_b(stage.in.r.tile(), SIDE * i, SIDE * j));
+            if (FORM != ADDITIVE) multiply_add<T>(write, states.ds[j], load_b(low_r, SIDE * i, SIDE * j));
         }
         const Sums q = to_sums<T>(own_channels(key.q, i)), k = to_sums<T>(own_channels(key.k, i));
         const Sums as_query = by_column(factors.query, i), as_read = by_column(factors.read, i);
@@ -131,7 +145,7 @@ __device__ __forceinline__ void add_state_terms(SliceStage<T, KEYS> &stage, KeyS
 }
 
 /* Weights a head's block of dP or -dA, and adds it to `weights`. `products` is that of the raw q k^T or k k^T. */
-template <typename T, int KEYS>
+template <int FORM, typename T, int KEYS>
 __device__ __forceinline__ void add_pair_terms(SliceStage<T, KEYS> &stage, Parts<KEYS> &parts, const PairBlock &block,
                                                float scale, const Sums &gradient, const Sums &products, Sums &weights) {
     const Factors &factors = stage.factors;
@@ -142,9 +156,10 @@ __device__ __forceinline__ void add_pair_terms(SliceStage<T, KEYS> &stage, Parts
     if (block.t == block.s) {
 #pragma unroll
         for (int i = 0; i < Sums::VALUES; i++) {
-            const bool own = !block.of_a && sum_row(i) == sum_column(i), below = sum_column(i) < sum_row(i);
+            const bool diagonal = sum_row(i) == sum_column(i), below = sum_column(i) < sum_row(i);
+            const bool own = diagonal && !block.of_a;
             if (own) parts.own[SIDE * block.t + sum_row(i)] = writes[i];
-            if (own) parts.skip[SIDE * block.t + sum_row(i)] = gradient[i];
+            if (diagonal && block.of_a == (FORM != ADDITIVE)) parts.along_r[SIDE * block.t + sum_row(i)] = gradient[i];
             if (!below) writes[i] = 0;
             if (!below && !own) weighted[i] = 0;
         }
@@ -173,6 +188,8 @@ __device__ __forceinline__ void apply_weights(SliceStage<T, KEYS> &stage, KeySta
             multiply_add<T>(dq[t], k[s], load_b(dp, SIDE * t, SIDE * s));
             multiply_add<T>(dk[s], q, load_b_transposed(dp, SIDE * s, SIDE * t));
             if (FORM == ADDITIVE) continue;
+            const Corner low = low_corner(t, s);
+            multiply_add<T>(dq[t], k[s], load_b(dp, low.row, low.column));
             multiply_add<T>(dk[t], k[s], load_b(da, SIDE * t, SIDE * s));
             multiply_add<T>(dk[s], k[t], load_b_transposed(da, SIDE * s, SIDE * t));
         }
@@ -193,6 +210,7 @@ __device__ __forceinline__ void add_head(Feed<T, KEYS, FORM, Parts<KEYS>> &feed,
     constexpr int TURNS = PAIR_BLOCKS<KEYS, FORM>;
     const Chunked &scan = feed.scan;
     KeyStage<T, KEYS> &key = feed.stages(item.count).key;
+    const int head = item.key_head * scan.members + member;
     Sums pairs[TURNS] = {};
 #pragma unroll 1
     for (int slice = 0; slice < scan.slices; slice++) {
@@ -205,11 +223,13 @@ __device__ __forceinline__ void add_head(Feed<T, KEYS, FORM, Parts<KEYS>> &feed,
         if (threadIdx.x < CHUNK) parts.beta[threadIdx.x] = taken.slice.factors.beta[threadIdx.x];
         if (threadIdx.x == 0) {
             parts.chunk = taken.slice.chunk;
-            parts.head = item.key_head * scan.members + member;
+            parts.head = head;
             parts.slice = slice;
         }
-        add_state_terms<T, KEYS, FORM>(taken.slice, key, parts, sums.dq, sums.dk);
-        add_value_pairs<FORM>(pairs, taken.slice);
+        const StateBlocks states = load_states(taken.slice, parts);
+        const Tile<T, SLICE> low_r = feed.take_low_residuals(head, slice);
+        add_state_terms<T, KEYS, FORM>(taken.slice, key, parts, states, low_r, sums.dq, sums.dk);
+        add_value_pairs<FORM>(pairs, taken.slice, low_r);
     }
     auto &taken = feed.stages(feed.slices_taken - 1);
 #pragma unroll
@@ -221,8 +241,8 @@ __device__ __forceinline__ void add_head(Feed<T, KEYS, FORM, Parts<KEYS>> &feed,
             add_pairs(products, block, block.of_a ? key.k.tile() : key.q.tile(), key.k.tile());
             if (FORM == ADDITIVE) sums.products[turn] = products;
         }
-        add_pair_terms(taken.slice, taken.extra, block, scan.op.scale, pairs[turn],
-                       FORM == ADDITIVE ? sums.products[turn] : products, sums.weights[turn]);
+        add_pair_terms<FORM>(taken.slice, taken.extra, block, scan.op.scale, pairs[turn],
+                             FORM == ADDITIVE ? sums.products[turn] : products, sums.weights[turn]);
     }
 }
 
@@ -241,7 +261,7 @@ __global__ void __launch_bounds__(2 * KEYS, 1) gradients(const Chunked scan, int
 #pragma unroll
         for (int turn = 0; turn < PAIR_BLOCKS<KEYS, FORM>; turn++) {
             const PairBlock block = pair_block<KEYS, FORM>(turn);
-            if (block.exists) store_pairs(stage, block, sums.weights[turn]);
+            if (block.exists) store_pairs<FORM>(stage, block, sums.weights[turn]);
         }
         __syncthreads();
         apply_weights<T, KEYS, FORM>(stage, key, sums.dq, sums.dk);

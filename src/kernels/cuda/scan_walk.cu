@@ -1,6 +1,6 @@
 /* The serial kernel of the chunked scan (scan_chunks.cuh). Forward, and backward from a document's last chunk:
- *     R = T (V - K+ S)                  O = Q+ S + P R       S <- D S + W-^T R
- *     dV = T^T (P^T dO + W- dS)                              dS <- D dS + Q+^T dO - K+^T dV
+ *     X = V - K+ S        O = Q+ S + M X        R = T X        S <- D S + W-^T R
+ *     dV = M^T dO + T^T W- dS                                  dS <- D dS + Q+^T dO - K+^T dV
  * A block takes one document, one head and one slice, and each of its warps 16 value columns. A warp computes the
  * transposes of these formulas, so that the state stays in its fp32 registers and every result is at once the left
  * operand of the next product. Warps share only the tiles, which are fetched a chunk ahead. A scalar gate's factors
@@ -26,7 +26,8 @@ struct Stage {
     __device__ __forceinline__ Tile<T, KEYS> write_keys() {
         return keys[FORM == CHANNEL_DELTA ? 1 : 0].tile();
     }
-    /* Multiplies the tokens of a block by a scalar gate's factors. A channel gate's are in the tiles. */
+    /* Multiplies the tokens of a block by a scalar gate's factors. A channel gate's are in the tiles, but for the
+     * beta and the norm of W-. */
     __device__ __forceinline__ Sums as_query(const Sums &x, int block) const {
         return FORM == CHANNEL_DELTA ? x : x * by_column(factors.query, block);
     }
@@ -34,7 +35,7 @@ struct Stage {
         return FORM == CHANNEL_DELTA ? x : x * by_column(factors.read, block);
     }
     __device__ __forceinline__ Sums as_written(const Sums &x, int block) const {
-        return FORM == CHANNEL_DELTA ? x : x * by_column(factors.written, block);
+        return x * by_column(factors.written, block);
     }
     __device__ __forceinline__ Sums decayed(const Sums &state, int block) const {
         return FORM == CHANNEL_DELTA ? state * by_column(factors.decay, block) : factors.decay[0] * state;
@@ -94,7 +95,15 @@ __device__ __forceinline__ void weigh_mixing(Tile<T, CHUNK> mixing, const Factor
     }
 }
 
-/* sums += x times a triangle of the mixing matrix: that of T or P, as the formulas of the direction have it. */
+/* Puts ones on a diagonal of zeros. */
+template <typename T>
+__device__ __forceinline__ Fragment with_unit_diagonal(const Fragment &b) {
+    const uint32_t ones =
+        pack_pair<T>(sum_row(0) == sum_column(0) ? 1.0F : 0.0F, sum_row(1) == sum_column(1) ? 1.0F : 0.0F);
+    return {{b.words[0] | ones, b.words[1], b.words[2], b.words[3] | ones}};
+}
+
+/* sums += x times a triangle of the mixing matrix: that of T or M, as the formulas of the direction have it. */
 template <typename T, bool BACKWARD, bool OF_T>
 __device__ __forceinline__ void mix(Sums (&sums)[BLOCKS], const Fragment (&x)[BLOCKS], Tile<T, CHUNK> mixing) {
 #pragma unroll
@@ -106,18 +115,22 @@ __device__ __forceinline__ void mix(Sums (&sums)[BLOCKS], const Fragment (&x)[BL
                 BACKWARD == OF_T ? load_b_transposed(mixing, SIDE * n, SIDE * k) : load_b(mixing, SIDE * n, SIDE * k);
             if (n == k) {
                 b = masked(b, [](unsigned to, unsigned from) { return to == from ? !OF_T : (from > to) == BACKWARD; });
+                if (OF_T) b = with_unit_diagonal<T>(b);
             }
             multiply_add<T>(sums[n], x[k], b);
         }
     }
 }
 
-/* Multiplies x by T, whose diagonal of ones is taken in fp32. */
+/* Rounds x into `rounded`, and replaces it by T times that. T's diagonal of ones must see the same rounding as the
+ * rest of T, which cancels it. */
 template <typename T, bool BACKWARD>
-__device__ __forceinline__ void solve(Sums (&x)[BLOCKS], Tile<T, CHUNK> mixing) {
-    Fragment rounded[BLOCKS];
+__device__ __forceinline__ void solve(Sums (&x)[BLOCKS], Fragment (&rounded)[BLOCKS], Tile<T, CHUNK> mixing) {
 #pragma unroll
-    for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(x[i]);
+    for (int i = 0; i < BLOCKS; i++) {
+        rounded[i] = to_fragment<T>(x[i]);
+        x[i] = {};
+    }
     mix<T, BACKWARD, true>(x, rounded, mixing);
 }
 
@@ -154,22 +167,26 @@ __device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, KEYS
         r[i] = FORM == ADDITIVE ? v : v - stage.as_read(r[i], i);
         o[i] = stage.as_query(o[i], i) + place.skip * v;
     }
-    if (FORM != ADDITIVE) {
-        solve<T, false>(r, stage.mixing.tile());
-#pragma unroll
-        for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(r[i]);
-    }
+    if (FORM != ADDITIVE) solve<T, false>(r, rounded, stage.mixing.tile());
     if (FORM == ADDITIVE) __syncthreads(); /* after weigh_mixing */
     mix<T, false, false>(o, rounded, stage.mixing.tile());
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.as_written(r[i], i), stage.write_keys(), i);
 
+    const auto store = [&](const Matrix &m) {
+        store_columns(slice_rows<T>(op, m, chunk, place.head, place.slice), stage.values.tile(), rounded);
+    };
     if (FORM != ADDITIVE && scan.residuals.data) {
-        store_columns(slice_rows<T>(op, scan.residuals, chunk, place.head, place.slice), stage.values.tile(), rounded);
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(r[i]);
+        store(scan.residuals);
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) rounded[i] = low_part<T>(r[i]);
+        store(scan.low_residuals);
     }
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) rounded[i] = to_fragment<T>(o[i]);
-    store_columns(slice_rows<T>(op, op.o, chunk, place.head, place.slice), stage.values.tile(), rounded);
+    store(op.o);
 }
 
 template <typename T, int KEYS, int FORM>
@@ -189,11 +206,11 @@ __device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, KEY
         d_o[i] = load_a_transposed(stage.values.tile(), SIDE * warp_index(), SIDE * i);
         dv[i] = stage.as_written(dv[i], i);
     }
+    if (FORM != ADDITIVE) solve<T, true>(dv, rounded, stage.mixing.tile());
     if (FORM == ADDITIVE) __syncthreads(); /* after weigh_mixing */
     mix<T, true, false>(dv, d_o, stage.mixing.tile());
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.as_query(to_sums<T>(d_o[i]), i), stage.q.tile(), i);
-    if (FORM != ADDITIVE) solve<T, true>(dv, stage.mixing.tile());
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) {
         if (FORM != ADDITIVE) write_tokens(state, -1.0F * stage.as_read(dv[i], i), stage.read_keys(), i);
@@ -226,13 +243,13 @@ struct Loader {
     __device__ __forceinline__ void fetch(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
                                           const Chunk &chunk, const Matrix &values, bool has_past) {
         const Scan &op = scan.op;
+        gate.fetch(scan, chunk, place.head);
         if (FORM == CHANNEL_DELTA) {
             decay = channel_decay(scan, chunk, place.head, has_past);
             load_chunk<THREADS>(stage.q.tile(), head_rows<T>(scan.queries, chunk, place.head, op.key_dim));
             load_chunk<THREADS>(stage.read_keys(), head_rows<T>(scan.read_keys, chunk, place.head, op.key_dim));
             load_chunk<THREADS>(stage.write_keys(), head_rows<T>(scan.write_keys, chunk, place.head, op.key_dim));
         } else {
-            gate.fetch(scan, chunk, place.head);
             load_chunk<THREADS>(stage.q.tile(), head_rows<T>(op.q, chunk, place.key_head, op.key_dim));
             load_chunk<THREADS>(stage.read_keys(), head_rows<T>(op.k, chunk, place.key_head, op.key_dim));
         }
@@ -244,11 +261,8 @@ struct Loader {
 
     /* The stage is whole after this and a barrier. */
     __device__ __forceinline__ void arrive(const Scan &op, Stage<T, KEYS, FORM> &stage) const {
-        if (FORM == CHANNEL_DELTA) {
-            stage.factors.decay[threadIdx.x] = decay;
-        } else {
-            gate.publish(stage.factors, op.scale);
-        }
+        gate.publish(stage.factors, op.scale);
+        if (FORM == CHANNEL_DELTA) stage.factors.decay[threadIdx.x] = decay;
         cp_async_wait<0>();
     }
 };
