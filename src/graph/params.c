@@ -65,7 +65,7 @@ Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec
 }
 
 void param_carry(Param *param) {
-    param->frozen = true;
+    param->frozen = param->carried = true;
     param->precision = param->dtype = DTYPE_F32;
 }
 
@@ -78,11 +78,12 @@ int64_t params_count(const ParamStore *store) {
 }
 
 int64_t params_active_count(const ParamStore *store) {
-    int64_t count = params_count(store);
+    int64_t count = 0;
     for (int64_t i = 0; i < store->list.count; i++) {
         const Param *param = store->list.items[i];
+        if (param->spec.untrained || param->carried) continue;
         const int experts = param->spec.stacked;
-        if (experts > 0) count -= param->count / experts * (experts - param->spec.stacked_active);
+        count += experts > 0 ? param->count / experts * param->spec.stacked_active : param->count;
     }
     return count;
 }

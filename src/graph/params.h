@@ -84,6 +84,7 @@ typedef struct Param {
     bool decays;
     bool by_muon;       /* then it has no second moment */
     bool clipped_apart; /* its gradient has no part in the norm that clips the others */
+    bool carried;       /* no graph reads it */
     bool frozen;        /* it gets no adjoint, gradient or optimiser state */
     void *arrays[PARAM_ARRAYS];
 } Param;

@@ -7,7 +7,6 @@ enum { GATE, UP, SECTIONS };
 MlpConfig mlp_resolve(Settings *settings, const SharedConfig *shared) {
     MlpConfig c = {.gated = setting_switch(settings, "swiglu"), .biased = shared->mlp_bias};
     const bool squared_relu = setting_switch(settings, "squared-relu");
-    settings_check(settings, !c.gated || !squared_relu, "--swiglu and --squared-relu exclude each other.");
     c.function = squared_relu ? ACT_SQUARED_RELU : ACT_GELU;
     c.inner = 4 * shared->hidden;
     if (c.gated) {

@@ -104,7 +104,7 @@ RouterConfig router_resolve(Settings *settings, const SharedConfig *shared, Laye
 Routing router_forward(Scope *s, const RouterConfig *c, Tensor *x, const Batch *batch) {
     const int k = c->rule.top_k;
     Tensor *weight = param(s, "router.weight", .shape = {c->experts, width(x)});
-    Tensor *bias = c->linear_bias ? param(s, "router.bias", .shape = {c->experts}, .init = INIT_ZEROS) : NULL;
+    Tensor *bias = c->linear_bias ? param(s, "router.bias", .shape = {c->experts}) : NULL;
     RouterInputs inputs = {.logits = linear_logits(s, x, weight, bias), .coefficients = c->coefficients};
     if (c->expert_bias) {
         /* Its steps are far smaller than the gaps between bf16 values. */

@@ -33,10 +33,8 @@ int64_t default_seq_length(int64_t max_positions) {
 static void resolve_positions(Settings *settings, ModelConfig *config) {
     config->learned_positions = setting_is(settings, "position-embedding-type", "learned_absolute");
     const int64_t row = options_int(settings->options, "seq-length");
-    config->max_positions = setting_int(settings, "max-position-embeddings", row);
-    settings_check(settings, config->max_positions > 0 || !config->learned_positions,
-                   "learned positions, Megatron's default, need --max-position-embeddings.\n"
-                   "Give it, or pass --position-embedding-type rope.");
+    const int64_t fallback = row == 0 && config->learned_positions ? default_seq_length(0) : row;
+    config->max_positions = setting_int(settings, "max-position-embeddings", fallback);
 }
 
 static LayerPlace place_of(Arena *arena, const ModelConfig *config, int number) {

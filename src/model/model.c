@@ -3,12 +3,16 @@
 #include "base/log.h"
 #include "kernels/open.h"
 #include "model/spellings.h"
+#include "options/table.h"
 
 static bool configure_from_flags(Model *model, const Options *user, Error *err) {
     Options *options = options_copy(model->arena, user);
     const StoredTensor *embedding = megatron_embedding(&model->source.weights);
     if (embedding && embedding->rank == 2 && embedding->shape[0] > 0 && embedding->shape[0] <= INT32_MAX) {
         options_derive_int(options, "padded-vocab-size", embedding->shape[0]);
+    }
+    if (!model->source.path && options_has(options, "mtp-num-layers") && options_int(options, "mtp-num-layers") == 0) {
+        options_derive_int(options, "mtp-stored-layers", 0); /* fresh weights are not worth carrying along */
     }
     const bool sized = options_has(options, "padded-vocab-size");
     const int64_t stated = options_int(options, sized ? "padded-vocab-size" : "vocab-size");
@@ -38,16 +42,29 @@ static bool resolve_max_logits(Model *model, const Options *options, Error *err)
     return true;
 }
 
+/* A model's description has every option that shaped it, but for those that act through another. */
+static void report_idle_flags(Arena *arena, const Options *user, const ModelConfig *config) {
+    static const char indirect[] = "num-layers vocab-size multi-latent-attention ffn-hidden-size mtp-stored-layers "
+                                   "moe-layer-freq experimental-attention-variant linear-attention-freq";
+    StringList idle = {0};
+    Json *shape_flags = json_owned(arena, options_to_json(user, TRAIT_SHAPE));
+    json_object_object_foreach(shape_flags, name, value) {
+        const bool off = json_object_is_type(value, json_type_boolean) && !json_object_get_boolean(value);
+        if (!options_given(user, name) || off || words_include(indirect, name)) continue;
+        if (!json_get(config->description, name)) LIST_PUSH(arena, idle, name);
+    }
+    if (idle.count > 0) log_info("Without effect on this model: --%s", words_joined(arena, idle, ", --"));
+}
+
 Model *model_open(Arena *arena, const Options *options, const char *name, HubFiles files, Error *err) {
     Model *model = ARENA_NEW(arena, Model);
     *model = (Model){.arena = arena, .seed = (uint64_t)options_int(options, "seed")};
     model->layer_statistics = options_switch(options, "log-layer-statistics");
     if (name && !model_source_open(arena, name, files, &model->source, err)) return NULL;
-    const bool ok = (model->source.options ? configure_from_source : configure_from_flags)(model, options, err);
-    return ok && resolve_max_logits(model, options, err) &&
-                   recompute_resolve(options, model->config, &model->recompute, err)
-               ? model
-               : NULL;
+    if (!(model->source.options ? configure_from_source : configure_from_flags)(model, options, err)) return NULL;
+    report_idle_flags(arena, options, model->config);
+    if (!resolve_max_logits(model, options, err)) return NULL;
+    return recompute_resolve(options, model->config, &model->recompute, err) ? model : NULL;
 }
 
 static void close_device(void *device) {
@@ -138,6 +155,11 @@ bool model_check_length(const Model *model, int64_t tokens, Error *err) {
 bool model_resolve_seq_length(const Model *model, Options *options, Error *err) {
     const int64_t limit = model->config->max_positions;
     options_derive_int(options, "seq-length", default_seq_length(limit));
+    const bool overrules_preset = model->config->learned_positions && !options_given(options, "seq-length");
+    if (overrules_preset && options_int(options, "seq-length") > limit &&
+        !options_set(options, "seq-length", arena_printf(model->arena, "%lld", (long long)limit), SOURCE_MODEL, err)) {
+        return false;
+    }
     const int64_t length = options_int(options, "seq-length");
     if (!model_check_length(model, length, err)) return error_context(err, "--seq-length");
     if (limit > 0 && length > limit) {

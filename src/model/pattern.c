@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "layers/layer.h"
+#include "layers/literals.h"
 
 enum { MAX_LAYERS = 4096 };
 
@@ -13,9 +14,22 @@ static const char *known_symbols(Arena *arena) {
     return text;
 }
 
-/* What a model without a pattern repeats. */
-static const char *transformer_block(const Options *options) {
-    return options_switch(options, "multi-latent-attention") ? "+-" : "*-";
+static char block_mixer(Settings *settings, int64_t block) {
+    const Options *options = settings->options;
+    const bool linear = options_has(options, "linear-attention-freq");
+    settings_check(settings, linear == options_has(options, "experimental-attention-variant"),
+                   "--experimental-attention-variant and --linear-attention-freq need each other.");
+    if (linear && frequency_marks(settings, "linear-attention-freq", PERIOD_ALL_BUT_LAST, block)) {
+        return options_is(options, "experimental-attention-variant", "kda") ? 'K' : 'G';
+    }
+    return options_switch(options, "multi-latent-attention") ? '+' : '*';
+}
+
+/* A preset's --num-experts is only a size for patterns that want one. */
+static char block_mlp(Settings *settings, int64_t block) {
+    const Options *options = settings->options;
+    const bool has_experts = options_given(options, "num-experts") || options_given(options, "moe-layer-freq");
+    return has_experts && frequency_marks(settings, "moe-layer-freq", PERIOD_FIRST, block) ? 'E' : '-';
 }
 
 static const char *transformer_pattern(Settings *settings) {
@@ -24,7 +38,10 @@ static const char *transformer_pattern(Settings *settings) {
         settings, blocks > 0,
         "no model is given.\nPass --model, or a pattern: --preset modern --hybrid-layer-pattern 'G-G-G-*-'.");
     char *pattern = ARENA_ARRAY(settings->arena, char, 2 * blocks + 1);
-    for (int64_t i = 0; i < 2 * blocks; i++) pattern[i] = transformer_block(settings->options)[i % 2];
+    for (int64_t i = 0; i < blocks; i++) {
+        pattern[2 * i] = block_mixer(settings, i);
+        pattern[2 * i + 1] = block_mlp(settings, i);
+    }
     return pattern;
 }
 
@@ -64,12 +81,13 @@ static void read_blocks(Settings *settings, const char *whole, const char *text,
     mtp->depths = count;
 }
 
-static void resolve_depths(Settings *settings, bool has_pattern, Mtp *mtp) {
+/* `last_block` is what a depth holds in a model without a pattern, and NULL in others. */
+static void resolve_depths(Settings *settings, const char *last_block, Mtp *mtp) {
     const Options *options = settings->options;
     const int stated = (int)options_int(options, "mtp-num-layers");
     const int in_pattern = mtp->depths;
     const char *separate = options_text(options, "mtp-hybrid-override-pattern");
-    if (!mtp->block && !separate && !has_pattern) separate = transformer_block(options);
+    if (!separate) separate = last_block;
     if (!mtp->block && separate && *separate)
         mtp->block = read_symbols(settings, separate, separate, strlen(separate), false);
     if (in_pattern == 0 || (options_has(options, "mtp-num-layers") && stated == 0)) mtp->depths = stated;
@@ -84,6 +102,8 @@ static void resolve_depths(Settings *settings, bool has_pattern, Mtp *mtp) {
     settings_check(
         settings, mtp->block || mtp->depths + mtp->stored_blocks == 0,
         "--mtp-num-layers needs the layers of a depth.\nPut them after a / in the pattern, as in 'G-*-/*-'.");
+    settings_check(settings, mtp->depths == 0 || mtp->stored_blocks > 0,
+                   "the model has no weights for multi-token prediction.\nAsk for no depth: --mtp-num-layers 0.");
     settings_check(
         settings, mtp->used_blocks <= mtp->stored_blocks,
         "the model has weights for %d MTP depths, not %d.\nOne depth can serve several with --mtp-use-repeated-layer.",
@@ -107,13 +127,15 @@ static bool has_any(const char *symbols, const Mtp *mtp, const char *wanted) {
     return strpbrk(symbols, wanted) || (mtp->block && strpbrk(mtp->block, wanted));
 }
 
-/* Flags of latent attention, in a pattern that has none. */
+/* Flags of latent attention, in a pattern that has none. Those of a preset, or beside a loaded model, are harmless. */
 static void check_latent_flags(Settings *settings, const char *symbols, const Mtp *mtp) {
     if (has_any(symbols, mtp, "+")) return;
     const bool asked = options_switch(settings->options, "multi-latent-attention"), plain = has_any(symbols, mtp, "*");
     if (asked && plain)
         log_warning("--multi-latent-attention does not change the pattern's * layers; write + for MLA.");
-    const bool headwise = options_is(settings->options, "gated-attention-proj-granularity", "headwise");
+    if (options_source(settings->options, "hybrid-layer-pattern") == SOURCE_MODEL) return;
+    const bool headwise = options_given(settings->options, "gated-attention-proj-granularity") &&
+                          options_is(settings->options, "gated-attention-proj-granularity", "headwise");
     settings_check(settings, !headwise || (asked && !plain),
                    "--gated-attention-proj-granularity headwise is for latent attention, and the pattern has no +.");
 }
@@ -125,7 +147,8 @@ const char *pattern_resolve(Settings *settings, Mtp *mtp) {
     const char *symbols = read_symbols(settings, text, text, decoder_length, true);
     settings_check(settings, *symbols, "the pattern '%s' has no decoder layer.", text);
     read_blocks(settings, text, text + decoder_length, mtp);
-    resolve_depths(settings, given != NULL, mtp);
+    if (settings->failed) return NULL;
+    resolve_depths(settings, given ? NULL : text + decoder_length - 2, mtp);
     if (settings->failed) return NULL;
     describe_mtp(settings, mtp);
     check_latent_flags(settings, symbols, mtp);

@@ -8,6 +8,7 @@
 typedef struct Arguments {
     const char *const *words;
     int count, next;
+    const char **spellings; /* by option: its name or the alias that was used, or NULL */
 } Arguments;
 
 /* Negative numbers and layer patterns such as "--*-" also start with dashes, but no lower-case letter follows them. */
@@ -24,12 +25,25 @@ static bool takes_next(const Option *option, const Arguments *arguments, int64_t
     return option->type != OPTION_SWITCH || words_include("true false True False", word);
 }
 
+/* A flag may be repeated, but two names for one option are more likely two scripts pasted together. */
+static bool check_one_spelling(const Options *options, const Option *option, char *spelling, Arguments *arguments,
+                               Error *err) {
+    for (char *c = strchr(spelling, '_'); c; c = strchr(c, '_')) *c = '-';
+    const char **earlier = &arguments->spellings[option - options->table.items];
+    if (*earlier && strcmp(*earlier, spelling) != 0) {
+        return user_error(err, "--%s and --%s are two names for one option.\nKeep one.", *earlier, spelling);
+    }
+    *earlier = spelling;
+    return true;
+}
+
 static bool read_flag(Options *options, Command command, Arguments *arguments, Error *err) {
     Arena *arena = options->arena;
     const char *word = arguments->words[arguments->next++];
     const char *start = word + strspn(word, "-"), *equals = strchr(start, '=');
-    const Option *option = option_find(&options->table, arena_strndup(arena, start, strcspn(start, "=")), err);
-    if (!option) return false;
+    char *spelling = arena_strndup(arena, start, strcspn(start, "="));
+    const Option *option = option_find(&options->table, spelling, err);
+    if (!option || !check_one_spelling(options, option, spelling, arguments, err)) return false;
     if (word[1] != '-') return user_error(err, "%s needs two dashes: --%s.", word, start);
     if (!option_check_command(arena, option, command, err)) return false;
 
@@ -77,9 +91,20 @@ static void report_ignored(const Options *options) {
         log_info("Ignored, since they only pick an implementation: --%s", words_joined(options->arena, names, ", --"));
 }
 
+static bool check_one_process(const Options *options, Error *err) {
+    for (int64_t i = 0; i < options->table.count; i++) {
+        const char *name = options->table.items[i].name;
+        if (!text_ends_with(name, "-parallel-size") || options_int(options, name) == 1) continue;
+        return user_error(err, "--%s is %lld, but braid runs as one process on one device.\nPass 1, or leave it out.",
+                          name, (long long)options_int(options, name));
+    }
+    return true;
+}
+
 bool options_parse(Options *options, Command command, int count, const char *const *arguments, Error *err) {
     const char *run_file = NULL;
-    for (Arguments rest = {arguments, count}; rest.next < count;) {
+    const char **spellings = ARENA_ARRAY(options->arena, const char *, options->table.count);
+    for (Arguments rest = {arguments, count, .spellings = spellings}; rest.next < count;) {
         const char *word = arguments[rest.next];
         if (is_flag(word)) {
             if (!read_flag(options, command, &rest, err)) return false;
@@ -95,6 +120,7 @@ bool options_parse(Options *options, Command command, int count, const char *con
         rest.next++;
     }
     if (run_file && !read_run_file(options, command, run_file, err)) return false;
+    if (!check_one_process(options, err)) return false;
     report_ignored(options);
     const char *preset = options_text(options, "preset");
     return !preset || read_preset(options, command, preset, err);

@@ -17,6 +17,14 @@ static const Option stack[] = {
      .placeholder = "PATTERN", .aliases = "hybrid-override-pattern"},
     {"num-layers", OPTION_INT, NULL, "Without a pattern: this many blocks of attention and an MLP",
      .range = "[1, 4096]"},
+    {"moe-layer-freq", OPTION_TEXT, "1",
+     "Without a pattern: --num-experts go to the first of every N blocks, or to those that a list marks with 1",
+     .placeholder = "N|LIST"},
+    {"experimental-attention-variant", OPTION_TEXT, NULL, "Without a pattern: the kind of the linear blocks",
+     .choices = "gdn gated_delta_net kda"},
+    {"linear-attention-freq", OPTION_TEXT, NULL,
+     "Without a pattern: all blocks are linear but every Nth; or a list with 1 for those that are",
+     .placeholder = "N|LIST"},
     {"hidden-size", OPTION_INT, NULL, "The width of the residual stream", .range = RANGE_WIDTH},
     {"make-vocab-size-divisible-by", OPTION_INT, "128", "Pad a new model's vocabulary to a multiple of this",
      .range = RANGE_WIDTH, .traits = TRAIT_NONE},
@@ -44,7 +52,7 @@ static const Option stack[] = {
 static const Option mlp[] = {
     {"ffn-hidden-size", OPTION_INT, NULL, "The inner width; by default 4 times --hidden-size, or 8/3 with --swiglu",
      .range = RANGE_WIDTH},
-    {"swiglu", OPTION_SWITCH, NULL, "A gated MLP with SiLU, in place of GELU"},
+    {"swiglu", OPTION_SWITCH, NULL, "A gated MLP with SiLU, in place of GELU", .excludes = "squared-relu"},
     {"squared-relu", OPTION_SWITCH, NULL, "Squared ReLU in place of GELU"},
     {"activation-func-clamp-value", OPTION_NUMBER, NULL, "Clamp both halves of SwiGLU's input to this",
      .range = RANGE_POSITIVE},
@@ -218,7 +226,6 @@ static const Option experts[] = {
     {"moe-router-enable-expert-bias", OPTION_SWITCH, NULL, "Steer the choice by a bias that evens out the load"},
     {"moe-n-hash-layers", OPTION_INT, "0",
      "E layers among this many first layers take experts from a table by token id", .range = RANGE_SIZE_OR_ZERO},
-    {"moe-router-dtype", OPTION_TEXT, "fp32", "The router's precision", .choices = "fp32", .traits = TRAIT_NONE},
 };
 
 static const Option balance[] = {

@@ -1,0 +1,102 @@
+"""Flags as Megatron's scripts write them, alone and beside presets and loaded models."""
+
+import models
+import pytest
+from files import DATA, read_values
+
+LLAMA = DATA / "models/llama"
+LING = """
+--hybrid-layer-pattern K-KEKE+EKEKEKE+EKEKEKE+EKEKEKE+EKEKEKE+EKEKEKE+E/+E --mtp-num-layers 1
+--mtp-loss-scaling-factor 0.1 --hidden-size 1536 --ffn-hidden-size 4608 --num-attention-heads 16 --kv-channels 128
+--vocab-size 157184 --normalization RMSNorm --norm-epsilon 1e-6 --swiglu --disable-bias-linear
+--untie-embeddings-and-output-weights --position-embedding-type rope --rotary-base 6000000 --rotary-percent 0.5
+--linear-conv-kernel-dim 4 --linear-key-head-dim 128 --linear-value-head-dim 128 --linear-num-key-heads 16
+--linear-num-value-heads 16 --kda-safe-gate --kda-lower-bound -5.0 --multi-latent-attention --q-lora-rank 256
+--kv-lora-rank 512 --qk-head-dim 128 --qk-pos-emb-head-dim 64 --v-head-dim 128 --qk-layernorm --attention-output-gate
+--gated-attention-proj-granularity headwise --num-experts 128 --moe-router-topk 8 --moe-ffn-hidden-size 512
+--moe-shared-expert-intermediate-size 512 --moe-router-score-function sigmoid --moe-router-dtype fp32
+--moe-router-topk-scaling-factor 2.5 --moe-router-num-groups 8 --moe-router-group-topk 4
+--moe-router-enable-expert-bias --moe-router-bias-update-rate 0.0 --moe-router-load-balancing-type none
+--moe-z-loss-coeff 2.9e-6 --bf16 --lr 1e-4 --min-lr 1e-4 --lr-decay-style constant --weight-decay 0.1 --clip-grad 1.0
+--micro-batch-size 1 --global-batch-size 8 --expert-model-parallel-size 1 --context-parallel-size 1
+--linear-cp-mode headwise --recompute-granularity full --recompute-method uniform --recompute-num-layers 1
+--use-distributed-optimizer --overlap-grad-reduce --ckpt-format torch_dist --log-throughput
+"""
+GPT = ("--num-layers", 4, "--hidden-size", 16, "--num-attention-heads", 2)
+
+
+def plan(braid, *flags):
+    return braid.json_lines("plan", *flags, "--json")[0]
+
+
+def test_the_recipe_of_ling_is_the_preset_and_its_idle_flags_are_named(braid):
+    recipe, preset = plan(braid, *LING.split()), plan(braid, "--preset", "ling-v3-tiny", "--bf16")
+    assert all(recipe[key] == preset[key] for key in ("tensors", "flops_per_step", "active_parameters"))
+    assert "Without effect on this model: --kv-channels, --rotary-percent\n" in braid("plan", *LING.split()).stderr
+
+
+@pytest.mark.parametrize("kind", ["tensor-model", "pipeline-model", "context", "expert-model", "expert-tensor"])
+def test_a_parallel_size_must_be_one(braid, kind):
+    flag = f"--{kind}-parallel-size"
+    assert plan(braid, *models.flags("G-|*-", flag, 1)) == plan(braid, *models.flags("G-*-"))
+    assert f"{flag} is 2, but braid runs as one process" in braid.refused("plan", *models.flags("G-|*-", flag, 2))
+
+
+@pytest.mark.parametrize(
+    ("flags", "pattern"),
+    [
+        ("--preset modern", "*-*-*-*-"),
+        ("--num-experts 4", "*E*E*E*E"),
+        ("--num-experts 4 --moe-layer-freq 3", "*E*-*-*E"),
+        ("--preset modern --moe-layer-freq [0]+[1]*3 --multi-latent-attention --mtp-num-layers 1", "+-+E+E+E/+E"),
+        ("--experimental-attention-variant gdn --linear-attention-freq 2", "G-*-G-*-"),
+        ("--preset modern --experimental-attention-variant kda --linear-attention-freq [0,1,1,0]", "*-K-K-*-"),
+    ],
+)
+def test_blocks_without_a_pattern(braid, flags, pattern):
+    assert plan(braid, *GPT, *flags.split())["pattern"] == pattern
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ((*GPT, "--moe-layer-freq", 2), "needs --num-experts"),
+        ((*GPT, "--num-experts", 4, "--moe-layer-freq", "[0,1]"), "needs entry 3"),
+        ((*GPT, "--linear-attention-freq", 2), "need each other"),
+        (("--model", DATA / "models/qwen3_next", "--mtp-num-layers", 1), "no weights for multi-token prediction"),
+    ],
+)
+def test_refusals(braid, flags, words):
+    assert words in braid.refused("plan", *flags)
+
+
+def test_learned_positions_need_no_length(braid):
+    assert plan(braid, *GPT)["options"]["max-position-embeddings"] == 4096
+
+
+def test_a_preset_yields(braid):
+    """To another activation, to a pattern without MLA, and to fewer learned positions than its rows have."""
+    assert not plan(braid, *models.flags("-", "--squared-relu"))["options"]["swiglu"]
+    assert plan(braid, "--preset", "ling-v3-tiny", "--hybrid-layer-pattern", "K-KE")["pattern"] == "K-KE"
+    short = models.flags("*-", "--position-embedding-type", "learned_absolute", "--max-position-embeddings", 20)
+    assert plan(braid, *short) == plan(braid, *short, "--seq-length", 20)
+
+
+def test_a_flag_of_mla_is_harmless_beside_a_model_without_it(braid):
+    headwise = ("--gated-attention-proj-granularity", "headwise")
+    assert plan(braid, "--model", LLAMA, *headwise) == plan(braid, "--model", LLAMA)
+
+
+def test_mtp_that_is_switched_off_is_carried_only_if_loaded_and_is_never_active(braid, tmp_path):
+    without = plan(braid, *models.flags("*E"))
+    assert plan(braid, *models.flags("*E/*E", "--mtp-num-layers", 0)) == without
+    start = models.fresh_weights(braid, tmp_path, models.flags("*E/*E"))
+    used, carried = plan(braid, "--model", start), plan(braid, "--model", start, "--mtp-num-layers", 0)
+    assert carried["parameters"] == used["parameters"] > without["parameters"]
+    assert carried["active_parameters"] == without["active_parameters"] < used["active_parameters"]
+
+
+def test_a_routers_linear_bias_starts_like_its_weight(braid, tmp_path):
+    flags = ("--disable-bias-linear=false", "--num-experts", 512, "--moe-ffn-hidden-size", 1)
+    weights = read_values(models.fresh_weights(braid, tmp_path, models.flags("E", *flags)))
+    assert weights["decoder.layers.0.mlp.router.bias"].std() == pytest.approx(0.15, rel=0.15)
