@@ -1,0 +1,64 @@
+"""What each depth of multi-token prediction reads and predicts, against lists written by hand."""
+
+import models
+import numpy as np
+import pytest
+from files import read_values, write_lines
+
+A0, A1, A2, A3, A4, B0, B1, B2 = 11, 12, 13, 14, 15, 21, 22, 23
+PAIRS = [
+    {"input_ids": [A0, A1, A2, A3, A4], "loss_mask": [0, 0, 0, 1, 1]},
+    {"input_ids": [B0, B1, B2], "loss_mask": [0, 1, 1]},
+]
+# By depth: the token at a position, those that the depths embed there, and the target.
+TARGETS = [
+    [(A1, [A2], A3), (A2, [A3], A4), (B0, [B1], B2)],
+    [(A0, [A1, A2], A3), (A1, [A2, A3], A4)],
+]
+
+
+def rms(x):
+    return x / np.sqrt(np.mean(x**2) + 1e-5)
+
+
+def loss_at(weights, blocks, token, embedded, target):
+    """The layers add nothing and every gain is 1, so a position depends on these tokens alone."""
+    words = weights["embedding.word_embeddings.weight"]
+    hidden = rms(words[token])
+    for block, ahead in zip(blocks, embedded, strict=False):
+        hidden = rms(weights[f"mtp.layers.{block}.eh_proj.weight"] @ np.concatenate([rms(words[ahead]), rms(hidden)]))
+    logits = words @ hidden
+    return np.log(np.exp(logits).sum()) - logits[target]
+
+
+@pytest.mark.parametrize(("flags", "blocks"), [((), (0, 1)), (("--mtp-use-repeated-layer",), (0, 0))])
+def test_targets_are_supervised_and_in_the_same_document(braid, device, tmp_path, flags, blocks):
+    """P15, with the pairs in one row, in two rows at once, and in two micro-batches."""
+    start = models.fresh_weights(braid, tmp_path / "start", models.flags("-/-/-", *flags))
+    models.edit_weights(start, lambda name, _: 0 if name.endswith("linear_fc2.weight") else None)
+    weights = read_values(start)
+    expected = [np.mean([loss_at(weights, blocks, *entry) for entry in depth]) for depth in TARGETS]
+
+    model = (
+        "--model",
+        start,
+        "--data-path",
+        write_lines(tmp_path / "pairs.jsonl", PAIRS),
+        "--fp32",
+        "--device",
+        device,
+    )
+    assert braid.json_lines("score", *model)[-1]["mtp_loss"] == pytest.approx(expected, abs=2e-5)
+    for length, micro, rows in [(8, 1, 1), (5, 2, 2), (5, 1, 2)]:
+        batch = ("--seq-length", length, "--micro-batch-size", micro, "--global-batch-size", rows, "--train-iters", 1)
+        [step] = models.train(braid, tmp_path / f"run-{micro}-{rows}", *model, *batch)
+        assert step["mtp_loss"] == pytest.approx(expected, abs=2e-5)
+
+
+def test_a_depth_without_targets_has_no_loss_and_no_gradient(braid, device, tmp_path):
+    data = ("--data-path", write_lines(tmp_path / "pair.jsonl", PAIRS[1:]), "--seq-length", 3, "--global-batch-size", 1)
+    [step] = models.train(braid, tmp_path / "run", *models.flags("*-/*-/*-"), *data, "--device", device)
+    assert step["mtp_loss"][0] > 0 and step["mtp_loss"][1] == 0
+    for name, moment in read_values(tmp_path / "run/iter_0000001/first_moment.safetensors").items():
+        if name.endswith("eh_proj.weight"):
+            assert moment.any() == name.startswith("mtp.layers.0."), name
