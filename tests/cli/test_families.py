@@ -84,7 +84,7 @@ def test_the_tensors_say_whether_there_is_mtp(braid, tmp_path):
     assert pattern_of(braid, copy_model(name, tmp_path / "zero", num_nextn_predict_layers=0)) == "+-+E/+E"
     assert pattern_of(braid, copy_model(name, tmp_path / "none", num_nextn_predict_layers=...)) == "+-+E/+E"
     assert read_tensors(export(braid, tmp_path / "count", tmp_path / "out")) == decoder
-    assert "0 MTP depths" in braid.refused("plan", "--model", tmp_path / "count", "--mtp-num-layers", 1)
+    assert "no weights for multi" in braid.refused("plan", "--model", tmp_path / "count", "--mtp-num-layers", 1)
     assert "MTP block" in braid.refused("plan", "--model", MODELS / name, "--hybrid-layer-pattern", "+-+E/+-")
 
 

@@ -271,7 +271,7 @@ def test_fresh_weights_have_the_documented_distributions(braid, tmp_path, seed):
         ("*", "--window-size 4,0 --window-attn-skip-freq [1,2]", "neither a number above 0 nor a list"),
         ("*", "--window-size 4,0 --window-attn-skip-freq [1]*999999999", "neither a number above 0 nor a list"),
         ("*-*", "--window-size 4,0 --window-attn-skip-freq [1,0]", "needs entry 3"),
-        ("-", "--squared-relu", "exclude each other"),
+        ("-", "--swiglu --squared-relu", "exclude each other"),
         ("K", "--recompute-granularity selective --recompute-modules gdn gdn_norm_out", "gdn includes gdn_norm_out"),
     ],
 )
