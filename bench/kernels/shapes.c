@@ -39,6 +39,7 @@ const Problem problems[] = {
     {"attention/16x192x128/ragged", time_attention, BATCH_RAGGED, MLA_LING, .peer = {"FlashAttention-2", 1.63, 6.35}},
     {"attention/8on2x256/even", time_attention, BATCH_EVEN, GQA_QWEN},
     {"attention/8on2x256/ragged", time_attention, BATCH_RAGGED, GQA_QWEN},
+    {"attention/32on8x64/even", time_attention, BATCH_EVEN, .heads = 32, .key_heads = 8, .key_dim = 64, .value_dim = 64},
 
     /* Qwen3-Next, Ling Tiny and Nemotron Nano. The peer writes 16-bit gradients of the weights; we add to fp32 ones. */
     {"experts/10of512/2048x512", time_experts, BATCH_HALF, 2048, 512, .experts = 512, .top_k = 10, .gated = true,

@@ -60,6 +60,10 @@ static const AttentionCase batch_cases[] = {
     {{"24, dropout, sinks and a window", .lengths = {9, 100}}, 4, 2, 24, 24, 20, .sinks = true, .dropout = 0.5F},
     {{"64, max_logit", .lengths = {70, 30}}, 4, 2, 64, 64, .max_logit = true},
     {{"24, max_logit, sinks and a window", .lengths = {70, 30}}, 4, 2, 24, 24, 3, .sinks = true, .max_logit = true},
+    {{"256, max_logit, sinks and a window", .lengths = {9, 200}}, 2, 1, 256, 256, 70, .sinks = true, .max_logit = true},
+    {{"192x128, a window of 3", .lengths = {200, 1, 9}}, 1, 1, 192, 128, .window = 3},
+    {{"128, references that move in later steps", .lengths = {300}}, 1, 1, 128, 128, .query_spread = 32,
+     .forward_only = true},
     {{"64, logits whose exponentials overflow", .lengths = {135}}, 2, 1, 64, 64, .sinks = true, .query_spread = 32,
      .forward_only = true},
 
@@ -67,6 +71,7 @@ static const AttentionCase batch_cases[] = {
     {{"64, rewritten from token 20", .lengths = {40}, .rewrite = {20, 40}}, 2, 1, 64, 64},
     {{"128, rewritten in a third tile", .lengths = {9, 160, 9}, .rewrite = {150, 169}}, 1, 1, 128, 128,
      .query_spread = 3},
+    {{"256, middle document rewritten", .lengths = {45, 70, 13}, .rewrite = {45, 115}}, 2, 1, 256, 256},
     {{"64, first document rewritten", .lengths = {45, 70, 13}, .rewrite = {0, 45}}, 2, 1, 64, 64},
     {{"24, middle document rewritten", .lengths = {45, 70, 13}, .rewrite = {45, 115}}, 2, 1, 24, 24},
 
@@ -83,6 +88,9 @@ static const AttentionCase batch_cases[] = {
     {{"192x128, 16 heads", .large = true, .lengths = {400, 66, 1, 257}}, 16, 16, 192, 128},
     {{"256, keys enough for each job to take all its heads", .large = true, .lengths = {200}, .repeat = 40}, 4, 2,
      256, 256},
+    {{"128, many short jobs a block", .large = true, .lengths = {1, 70, 3, 130}, .repeat = 30}, 8, 4, 128, 128},
+    {{"192x128, many short jobs a block", .large = true, .lengths = {1, 70, 3, 130}, .repeat = 30}, 4, 4, 192, 128},
+    {{"256, a window of 300", .large = true, .lengths = {900, 1, 400}}, 4, 1, 256, 256, .window = 300},
     {{"64, 2100 tokens", .large = true, .lengths = {2100}}, 2, 2, 64, 64},
     {{"128, a window of 512", .large = true, .lengths = {1100, 600}}, 4, 4, 128, 128, .window = 512, .sinks = true},
 };

@@ -6,17 +6,23 @@
 constexpr int THREADS = 256;
 constexpr int DELTA_LANES = 8; /* share one head of one token */
 
-const AttentionForm &attention_form(const Attention &op) {
+const AttentionForm &attention_form(const Launch *launch, const Attention &op) {
     static const AttentionForm general = {general_forward, general_query_gradients, general_key_gradients,
                                           general_key_strip_height};
     static const AttentionForm flash = {flash_forward, flash_query_gradients, flash_key_gradients,
                                         flash_key_strip_height};
     const bool narrow = op.key_dim <= WIDEST_FLASH_HEAD && op.value_dim <= WIDEST_FLASH_HEAD;
-    return op.q.dtype != DTYPE_F32 && narrow && op.scale > 0 ? flash : general;
+    if (op.q.dtype == DTYPE_F32 || !narrow || !(op.scale > 0)) return general;
+#ifdef __NVCC__
+    static const AttentionForm hopper = {hopper_forward, hopper_query_gradients, hopper_key_gradients,
+                                         hopper_key_strip_height};
+    if (cuda_device(launch)->hopper && hopper_takes(op)) return hopper;
+#endif
+    return flash;
 }
 
 void cuda_attention(Launch *launch, const Attention *op) {
-    attention_form(*op).forward(launch, *op, Owner::QUERIES, {});
+    attention_form(launch, *op).forward(launch, *op, Owner::QUERIES, {});
 }
 
 template <typename T>
@@ -95,7 +101,7 @@ void cuda_attention_backward(Launch *launch, const Attention *op) {
         launch_kernel(launch, deltas_kernel<decltype(element)>, blocks, THREADS, 0, *op, deltas);
     });
     if (op->sinks && op->d_sinks) launch_kernel(launch, sink_gradients_kernel, op->heads, THREADS, 0, *op, deltas);
-    const AttentionForm &form = attention_form(*op);
+    const AttentionForm &form = attention_form(launch, *op);
     form.query_gradients(launch, *op, deltas);
     key_gradients(launch, *op, form, deltas);
 }

@@ -122,6 +122,21 @@ __device__ __forceinline__ int lane_row(int index) {
     return sum_row(0) + 8 * index;
 }
 
+/* What a lane knows of one of its rows. */
+struct RowStatistics {
+    float log2_sum, delta;
+};
+
+template <int ROWS>
+__device__ __forceinline__ void load_statistics(RowStatistics (&rows)[ROWS], const Attention &op, const float *deltas,
+                                                const Job &job, int first_row) {
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) {
+        const int64_t index = job.head * op.borders.tokens + job.token + min(first_row + lane_row(r), job.rows - 1);
+        rows[r] = {op.log_sum[index] * LOG2_E, deltas[index]};
+    }
+}
+
 /* c = a walked^T, where fragment_of(m, k) is block (m, k) of a. */
 template <typename T, int DEPTH, int M, int N, typename FragmentOf>
 __device__ __forceinline__ void dot_fragments(Sums (&c)[M][N], FragmentOf fragment_of, Tile<T, DEPTH> walked) {

@@ -2,11 +2,9 @@
  *
  * A block owns a strip of queries, and each warp 16 or 32 of them, whose output stays in its registers. The block
  * walks over the keys, loading values while it multiplies with keys, and the next keys while it multiplies with values.
- * Weights are exp(s - reference), and a row moves its reference, and rescales its sums, only when a score exceeds it
- * by a wide margin; so most steps need no exchange between lanes.
  * The output fills half of the registers, which leaves a fragment of keys one or two uses. Shared memory's bandwidth
  * therefore limits the speed, with the exponentials, during which a warp multiplies nothing. */
-#include "kernels/cuda/attention_flash.cuh"
+#include "kernels/cuda/attention_softmax.cuh"
 
 namespace {
 
@@ -18,68 +16,6 @@ struct Forward : Head {
     static constexpr int HEIGHT = WARPS * 16 * M;
     static constexpr size_t SHARED_BYTES = STEP * Head::ROW_BYTES + HEIGHT * Head::KeyTile::ROW_BYTES;
     static_assert(SHARED_BYTES <= 98 << 10, "every GPU from sm_80 on must have room");
-};
-
-constexpr float MARGIN = 6.0F; /* weights stay below 2^6, well inside fp16 */
-
-/* A lane's share of its rows' softmax. `reference` is in powers of 2, and `largest` is of q . k before scaling. */
-template <int M>
-struct Softmax {
-    RowSoftmax rows[2 * M];
-
-    __device__ __forceinline__ Softmax() {
-        for (RowSoftmax &row : rows) row = {LOWEST_REFERENCE, 0, -INFINITY};
-    }
-
-    /* Each row decides for itself; the others' factor is exactly 1. */
-    template <int WIDTH>
-    __device__ __forceinline__ void move_references(Sums (&o)[M][WIDTH], float scale) {
-        float shrink[2 * M];
-#pragma unroll
-        for (int r = 0; r < 2 * M; r++) {
-            const float top = warp_max(rows[r].largest, 4) * scale;
-            const bool moves = top > rows[r].reference + MARGIN;
-            shrink[r] = moves ? exp2_approx(rows[r].reference - top) : 1.0F;
-            if (moves) rows[r].reference = top;
-            rows[r].sum *= shrink[r];
-        }
-        for_sums<M, WIDTH>([&](int m, int n, int i) { o[m][n][i] *= shrink[row_index(m, i)]; });
-    }
-
-    /* Moves the references that the products `s` exceed. */
-    template <int N, int WIDTH>
-    __device__ __forceinline__ void make_room(const Sums (&s)[M][N], Sums (&o)[M][WIDTH], float scale) {
-        for_sums<M, N>([&](int m, int n, int i) {
-            RowSoftmax &row = rows[row_index(m, i)];
-            row.largest = fmaxf(row.largest, s[m][n][i]);
-        });
-        bool exceeded = false;
-        for (const RowSoftmax &row : rows) exceeded |= row.largest * scale > row.reference + MARGIN;
-        if (__any_sync(ALL_LANES, exceeded)) move_references(o, scale);
-    }
-
-    /* Turns products into weights. */
-    template <int N>
-    __device__ __forceinline__ void exponentiate(Sums (&s)[M][N], float scale) {
-        for_sums<M, N>([&](int m, int n, int i) {
-            RowSoftmax &row = rows[row_index(m, i)];
-            s[m][n][i] = exp2_approx(fmaf(s[m][n][i], scale, -row.reference));
-            row.sum += s[m][n][i];
-        });
-    }
-
-    template <int WIDTH>
-    __device__ __forceinline__ void finish(Sums (&o)[M][WIDTH], const Attention &op, const DecodedParts &parts,
-                                           const Job &job, int first_row) const {
-        float factors[2 * M];
-#pragma unroll
-        for (int r = 0; r < 2 * M; r++) {
-            const RowSoftmax whole = {rows[r].reference * LN_2, warp_sum(rows[r].sum, 4),
-                                      warp_max(rows[r].largest, 4) * op.scale};
-            factors[r] = finish_row(op, parts, job, first_row + lane_row(r), whole, threadIdx.x % 4 == 0);
-        }
-        for_sums<M, WIDTH>([&](int m, int n, int i) { o[m][n][i] *= factors[row_index(m, i)]; });
-    }
 };
 
 template <typename F>
@@ -116,7 +52,7 @@ __global__ void __launch_bounds__(F::WARPS *WARP, F::BLOCKS)
             if (!EDGE || k.rows > STEP) load_step<STEP>(kind, keys, k.from(STEP), loading_team<THREADS>(kind));
             if (seen) {
                 if (EDGE) hide_unseen(s, job, patch);
-                softmax.make_room(s, o, scale);
+                softmax.make_room(s, scale, [&](const auto &shrink) { scale_rows(o, shrink); });
                 /* A branch between the exponentials and the product would part them, and spill registers. */
                 if (EDGE && op.dropout.rate > 0) {
                     const uint64_t kept = draw_kept<false, M, F::N>(op.dropout, job, patch, job.head);

@@ -21,21 +21,6 @@ struct QueryPass : Head {
     }
 };
 
-/* What a lane knows of one of its rows. */
-struct RowStatistics {
-    float log2_sum, delta;
-};
-
-template <int ROWS>
-__device__ __forceinline__ void load_statistics(RowStatistics (&rows)[ROWS], const Attention &op, const float *deltas,
-                                                const Job &job, int first_row) {
-#pragma unroll
-    for (int r = 0; r < ROWS; r++) {
-        const int64_t index = job.head * op.borders.tokens + job.token + min(first_row + lane_row(r), job.rows - 1);
-        rows[r] = {op.log_sum[index] * LOG2_E, deltas[index]};
-    }
-}
-
 /* Turns the products q . k into ds. */
 template <int M, int N>
 __device__ __forceinline__ void differentiate(Sums (&s)[M][N], const Sums (&dp)[M][N],

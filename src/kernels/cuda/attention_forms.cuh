@@ -17,7 +17,7 @@ struct AttentionForm {
 };
 
 /* The fastest form that takes the operands. */
-const AttentionForm &attention_form(const Attention &op);
+const AttentionForm &attention_form(const Launch *launch, const Attention &op);
 
 /* Any element type and head size. */
 void general_forward(Launch *launch, const Attention &op, Owner owner, const DecodedParts &parts);
@@ -31,3 +31,10 @@ void flash_forward(Launch *launch, const Attention &op, Owner owner, const Decod
 void flash_query_gradients(Launch *launch, const Attention &op, const float *deltas);
 void flash_key_gradients(Launch *launch, const Attention &op, const float *deltas);
 int flash_key_strip_height(const Launch *launch, const Attention &op);
+
+/* On Hopper's wgmma: those of the above with heads of 64, 128, 256 or 192 and 128, aligned rows and no dropout. */
+bool hopper_takes(const Attention &op);
+void hopper_forward(Launch *launch, const Attention &op, Owner owner, const DecodedParts &parts);
+void hopper_query_gradients(Launch *launch, const Attention &op, const float *deltas);
+void hopper_key_gradients(Launch *launch, const Attention &op, const float *deltas);
+int hopper_key_strip_height(const Launch *launch, const Attention &op);

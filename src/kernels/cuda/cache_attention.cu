@@ -75,7 +75,7 @@ void cuda_cache_attention(Launch *launch, const Attention *op) {
     parts.outputs = scratch_array<float>(launch, rows * op->value_dim);
     parts.log_sums = scratch_array<float>(launch, rows);
 
-    const AttentionForm &form = attention_form(cached);
+    const AttentionForm &form = attention_form(launch, cached);
     if (op->borders.longest > 1) form.forward(launch, cached, Owner::CACHED_QUERIES, parts);
     form.forward(launch, cached, Owner::DECODED_HEADS, parts);
     dispatch_dtype(op->q.dtype, [&](auto element) {
