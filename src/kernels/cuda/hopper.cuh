@@ -14,6 +14,7 @@
 constexpr bool HOPPER_CODE = true;
 #else
 constexpr bool HOPPER_CODE = false;
+#pragma nv_diag_suppress declared_but_not_referenced /* as is all that only the kernels' bodies use */
 #endif
 
 constexpr int WARPGROUP = 4 * WARP;
