@@ -101,7 +101,7 @@ ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t 
     config->shared.vocabulary = config->vocabulary;
     resolve_positions(&settings, config);
     config->tied_head = !setting_switch(&settings, "untie-embeddings-and-output-weights");
-    config->residual = residual_configure(&settings, &config->shared, config->mtp.stored_blocks > 0);
+    config->residual = residual_configure(&settings, &config->shared);
     config->hidden_dropout = (float)setting_number(&settings, "hidden-dropout", 0);
 
     const double deviation = setting_number(&settings, "init-method-std", 0);

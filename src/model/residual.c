@@ -15,24 +15,43 @@ static void sum_start(Scope *s, Residual *residual, Tensor *x) {
     residual->streams = combine(s, x, NULL, stream_type(residual, x));
 }
 
-static Tensor *sum_finish(Scope *s, Residual *residual, const NormWeights *norm) {
-    return add_norm(s, &residual->streams, residual->pending, norm);
+/* eh_proj [ahead | norm(onward)] */
+static void sum_start_depth(Scope *s, Residual *residual, Tensor *ahead, Tensor *onward, const NormWeights *norm) {
+    Tensor *both = join(s, ahead, add_norm(s, &onward, NULL, norm));
+    sum_start(s, residual, project(s, "eh_proj", both, false, .shape = {width(ahead)}, .shard = SHARD_ROWS));
 }
 
 static Tensor *sum_read(Scope *s, Residual *residual, const NormWeights *norm) {
-    return sum_finish(scope_part(s, "layernorm"), residual, norm);
+    return add_norm(scope_part(s, "layernorm"), &residual->streams, residual->pending, norm);
 }
 
 static void sum_add(Scope *s, Residual *residual, Tensor *delta) {
     residual->pending = delta;
 }
 
-static const ResidualForm plain_sum = {sum_start, sum_read, sum_add, sum_finish};
+static Tensor *sum_finish(Scope *s, Residual *residual, const NormWeights *norm) {
+    residual->onward = add_norm(s, &residual->streams, residual->pending, norm);
+    return residual->onward;
+}
+
+static const ResidualForm plain_sum = {sum_start, sum_start_depth, sum_read, sum_add, sum_finish};
 
 /* Hyper-connections. The weights that a layer's read finds are pending until it adds. */
 
 static void hyper_start(Scope *s, Residual *residual, Tensor *x) {
     residual->streams = start_streams(s, x, residual->config->streams.streams, stream_type(residual, x));
+}
+
+/* Stream j is e_proj ahead + h_proj norm(stream j of onward). */
+static void hyper_start_depth(Scope *s, Residual *residual, Tensor *ahead, Tensor *onward, const NormWeights *norm) {
+    const int64_t hidden = width(ahead);
+    Tensor *common = project(s, "e_proj", ahead, false, .shape = {hidden}, .shard = SHARD_ROWS);
+    for (int64_t first = 0; first < width(onward); first += hidden) {
+        Tensor *x = columns(s, onward, first, hidden);
+        x = project(s, "h_proj", add_norm(s, &x, NULL, norm), false, .shape = {hidden}, .shard = SHARD_ROWS);
+        x = combine(s, x, common, stream_type(residual, x));
+        residual->streams = first == 0 ? x : join(s, residual->streams, x);
+    }
 }
 
 /* Finds `count` weights for each token, and merges the streams by the first of them. */
@@ -65,13 +84,14 @@ static void hyper_add(Scope *s, Residual *residual, Tensor *delta) {
 
 static Tensor *hyper_finish(Scope *s, Residual *residual, const NormWeights *norm) {
     residual->streams->transient = false; /* or the last layer would be repeated just to rebuild them */
+    residual->onward = residual->streams;
     Tensor *x = weigh_and_merge(scope_child(s, "hyper_head"), residual, residual->config->streams.streams, 1);
     return add_norm(s, &x, NULL, norm);
 }
 
-static const ResidualForm hyper_connections = {hyper_start, hyper_read, hyper_add, hyper_finish};
+static const ResidualForm hyper_connections = {hyper_start, hyper_start_depth, hyper_read, hyper_add, hyper_finish};
 
-ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared, bool has_mtp) {
+ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared) {
     ResidualConfig config = {&plain_sum, setting_switch(settings, "fp32-residual-connection")};
     if (!options_switch(settings->options, "enable-hyper-connections")) {
         static const char *const idle[] = {"num-residual-streams", "mhc-sinkhorn-iterations", "mhc-epsilon"};
@@ -82,9 +102,6 @@ ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared
         return config;
     }
     settle_switch(settings, "enable-hyper-connections", true);
-    settings_check(settings, !has_mtp,
-                   "braid does not have multi-token prediction with --enable-hyper-connections.\n"
-                   "Leave out that flag, or the pattern's blocks after /.");
     config.form = &hyper_connections;
     config.streams.streams = (int)setting_int(settings, "num-residual-streams", 0);
     config.streams.iterations = (int)setting_int(settings, "mhc-sinkhorn-iterations", 0);

@@ -13,18 +13,21 @@ typedef struct ResidualConfig {
     float norm_eps;
 } ResidualConfig;
 
-ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared, bool has_mtp);
+ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared);
 
 typedef struct Residual {
     const ResidualConfig *config;
     const Batch *batch;
     Tensor *streams; /* after a read: all that the layers so far leave to the rest, and so what recomputation keeps */
     Tensor *pending; /* the form's own */
+    Tensor *onward;  /* after finish: what the next depth of multi-token prediction reads */
 } Residual;
 
-/* A stack calls start; then for each layer, in its scope, read and add; and then finish. */
+/* A stack calls start; then for each layer, in its scope, read and add; and then finish. A depth of multi-token
+ * prediction begins with start_depth, from its normed embedding and what the stack before it passed onward. */
 struct ResidualForm {
     void (*start)(Scope *s, Residual *residual, Tensor *x);
+    void (*start_depth)(Scope *s, Residual *residual, Tensor *ahead, Tensor *onward, const NormWeights *norm);
     Tensor *(*read)(Scope *s, Residual *residual, const NormWeights *norm); /* returns the layer's input */
     void (*add)(Scope *s, Residual *residual, Tensor *delta);
     Tensor *(*finish)(Scope *s, Residual *residual, const NormWeights *norm); /* returns the stack's output */

@@ -57,19 +57,19 @@ static void add_layer(Scope *s, const ModelConfig *config, const Layer *layer, b
     if (layer->kind->flops) graph_count_as(s->graph, first_node, layer->kind->flops(layer->config));
 }
 
-/* Layers [first, first + count) on a residual that starts as `x`, and then the norm that `s` and `norm_prefix` name. */
+/* Layers [first, first + count) on a residual that has been started, and then the norm that `s` and `norm_prefix` name.
+ */
 static Tensor *run_layers(Scope *s, const ModelConfig *config, const Recompute *recompute, int first, int count,
-                          Tensor *x, const char *norm_prefix, const Batch *batch) {
-    Residual residual = {&config->residual, batch};
-    config->residual.form->start(s, &residual, x);
+                          Residual *residual, const char *norm_prefix) {
     for (int i = first; i < first + count; i++) {
         const Layer *layer = &config->layers[i];
         const bool recomputed = recompute->run > 0 && i < recompute->layers;
         Scope *place = scope_transient(scope_child(scope_root(s->graph), layer->place.name), recomputed);
-        add_layer(place, config, layer, !recomputed || layer->place.index % recompute->run == 0, &residual, batch);
+        add_layer(place, config, layer, !recomputed || layer->place.index % recompute->run == 0, residual,
+                  residual->batch);
     }
     const NormWeights norm = norm_weights(s, norm_prefix, config->shared.hidden, config->shared.norm);
-    return config->residual.form->finish(s, &residual, &norm);
+    return config->residual.form->finish(s, residual, &norm);
 }
 
 Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch) {
@@ -79,8 +79,10 @@ Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recomput
     Stack stack;
     stack.words = stack.head = param(embedding, "word_embeddings.weight", .shape = {config->vocabulary, hidden},
                                      .shard = SHARD_ROWS, .init = INIT_EMBEDDING, .role = ROLE_VOCABULARY);
-    Tensor *x = embed_batch(embedding, config, stack.words, batch);
-    stack.hidden = run_layers(decoder, config, recompute, 0, config->layer_count, x, "final_norm.", batch);
+    Residual residual = {&config->residual, batch};
+    config->residual.form->start(decoder, &residual, embed_batch(embedding, config, stack.words, batch));
+    stack.hidden = run_layers(decoder, config, recompute, 0, config->layer_count, &residual, "final_norm.");
+    stack.onward = residual.onward;
     if (!config->tied_head) {
         stack.head = param(s, "output_layer.weight", .shape = {config->vocabulary, hidden}, .shard = SHARD_ROWS,
                            .role = ROLE_VOCABULARY);
@@ -88,34 +90,33 @@ Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recomput
     return stack;
 }
 
-static Tensor *plain_norm(Scope *s, const ModelConfig *config, const char *prefix, Tensor *x) {
-    const NormWeights norm = norm_weights(s, prefix, width(x), config->shared.norm);
-    return add_norm(s, &x, NULL, &norm);
-}
-
-/* h' = norm(block(eh_proj [enorm(embedding of ids) | hnorm(h)])) */
-static Tensor *mtp_block(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch, int block,
-                         Stack previous, Tensor *ids) {
-    const int64_t hidden = config->shared.hidden;
+/* The block's layers run on a projection of enorm(embedding of ids) and hnorm(what the stack before passed onward). */
+static Stack mtp_block(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch, int block,
+                       Stack stack, Tensor *ids) {
+    const int64_t hidden = config->shared.hidden, first_node = s->graph->nodes.count;
     s = scope_child(s, arena_printf(s->graph->arena, MTP_PREFIX "%d", block));
-    Tensor *ahead = dropout(s, embed(s, previous.words, ids), config->hidden_dropout, batch);
-    ahead = plain_norm(s, config, "enorm.", ahead);
-    Tensor *both = join(s, ahead, plain_norm(s, config, "hnorm.", previous.hidden));
-    Tensor *x = project(s, "eh_proj", both, false, .shape = {hidden}, .shard = SHARD_ROWS);
-    s->graph->convention.per_token += 6.0 * (double)hidden; /* Megatron counts these three norms */
-    const int length = config->mtp.block_length;
-    return run_layers(s, config, recompute, config->layer_count + block * length, length, x, "final_layernorm.", batch);
+    const NormWeights enorm = norm_weights(s, "enorm.", hidden, config->shared.norm);
+    const NormWeights hnorm = norm_weights(s, "hnorm.", hidden, config->shared.norm);
+    Tensor *ahead = dropout(s, embed(s, stack.words, ids), config->hidden_dropout, batch);
+    Residual residual = {&config->residual, batch};
+    config->residual.form->start_depth(s, &residual, add_norm(s, &ahead, NULL, &enorm), stack.onward, &hnorm);
+    /* Megatron counts one projection and the depth's three norms. */
+    graph_count_as(s->graph, first_node, (Flops){.per_token = (double)(4 * hidden * hidden + 6 * hidden)});
+
+    const int length = config->mtp.block_length, first = config->layer_count + block * length;
+    stack.hidden = run_layers(s, config, recompute, first, length, &residual, "final_layernorm.");
+    stack.onward = residual.onward;
+    return stack;
 }
 
 Stack stack_build_depth(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch, int depth,
                         Stack previous, Tensor *ids) {
-    Stack stack = previous;
     if (depth == 1 && config->mtp.detached) {
-        stack = (Stack){
-            .hidden = detached(s, stack.hidden), .head = detached(s, stack.head), .words = detached(s, stack.words)};
+        previous.onward = detached(s, previous.onward);
+        previous.head = detached(s, previous.head);
+        previous.words = detached(s, previous.words);
     }
-    stack.hidden = mtp_block(s, config, recompute, batch, config->mtp.repeated ? 0 : depth - 1, stack, ids);
-    return stack;
+    return mtp_block(s, config, recompute, batch, config->mtp.repeated ? 0 : depth - 1, previous, ids);
 }
 
 void stack_declare(ParamStore *store, const ModelConfig *config) {

@@ -14,6 +14,7 @@ bool recompute_resolve(const Options *options, const ModelConfig *config, Recomp
 
 typedef struct Stack {
     Tensor *hidden; /* [tokens, hidden], after the final norm */
+    Tensor *onward; /* what the next depth reads: the same, or the streams before their merge */
     Tensor *head;   /* [vocabulary, hidden] */
     Tensor *words;  /* the embedding, of the same shape */
 } Stack;

@@ -119,7 +119,6 @@ def test_memory_grows_as_the_tokens_do(braid):
 @pytest.mark.parametrize(
     ("pattern", "flags", "message"),
     [
-        ("W-/W-", STREAMS, "multi-token prediction with --enable-hyper-connections"),
         ("W-", ("--num-residual-streams", 2), "--num-residual-streams needs --enable-hyper-connections"),
         ("W-", ("--o-groups", 3), "--o-groups is 3, which does not divide the 32 channels"),
         ("H-", ("--qk-pos-emb-head-dim", 18), "part of --v-head-dim, which is 16"),

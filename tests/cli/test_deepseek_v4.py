@@ -33,15 +33,30 @@ def as_transformers_saves(name):
     return "model." + name
 
 
+def mtp_tensors():
+    """A depth whose layers are copies of the decoder's: the windowed attention, and the last experts, which route."""
+    golden, generator, size = read_tensors(GOLDEN), np.random.default_rng(0), CONFIG["hidden_size"]
+    tensors = {name: golden[name] for name in ("norm.weight", "hc_head_fn", "hc_head_base", "hc_head_scale")}
+    for prefix, part in [("layers.0.", "attn"), ("layers.3.", "ffn")]:
+        tensors |= {
+            name.removeprefix(prefix): t for name, t in golden.items() if name.startswith(prefix) and part in name
+        }
+    for side in "eh":
+        tensors[f"{side}norm.weight"] = Stored.of(generator.uniform(0.5, 1.5, size))
+        tensors[f"{side}_proj.weight"] = Stored.of(generator.normal(0, 0.2, (size, size)))
+    return {f"mtp.0.{name}": tensor for name, tensor in tensors.items()}
+
+
 @pytest.mark.parametrize("spell", [str, as_transformers_saves])
 def test_names_and_mtp_tensors_come_back_after_training(braid, tmp_path, spell):
     tensors = {spell(name): tensor for name, tensor in read_tensors(GOLDEN).items()}
-    tensors["mtp.0.e_proj.weight"] = Stored.of(np.arange(6).reshape(2, 3))
+    tensors |= mtp_tensors()
     folder = write_model(tmp_path / "model", CONFIG | {"num_nextn_predict_layers": 1}, tensors)
     assert scores(braid, folder) == pytest.approx(EXPECTED, abs=2e-4)
     checkpoint = models.fresh_weights(braid, tmp_path / "run", ("--model", folder), "--moe-router-bias-update-rate", 0)
     braid("convert", "--model", checkpoint, "--output", tmp_path / "out", "--to", "hf")
     assert read_tensors(tmp_path / "out") == tensors
+    assert braid.json_lines("plan", "--model", checkpoint, "--json")[0]["pattern"].endswith("E/WE")
 
 
 def test_the_older_config_keys(braid, tmp_path):

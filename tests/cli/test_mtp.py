@@ -62,3 +62,44 @@ def test_a_depth_without_targets_has_no_loss_and_no_gradient(braid, device, tmp_
     for name, moment in read_values(tmp_path / "run/iter_0000001/first_moment.safetensors").items():
         if name.endswith("eh_proj.weight"):
             assert moment.any() == name.startswith("mtp.layers.0."), name
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def mlp_on_streams(weights, layer, streams):
+    """One layer under hyper-connections, with fresh scales and bases, and a single round of Sinkhorn's."""
+    count = len(streams)
+    pre, post, mix = np.split(
+        weights[layer + "hyper_connection.mapping_proj.weight"] @ rms(streams.ravel()), [count, 2 * count]
+    )
+    mix = np.exp(mix.reshape(count, count))
+    mix = mix / mix.sum(1, keepdims=True) + 1e-6
+    mix /= mix.sum(0) + 1e-6
+    gate, up = np.split(weights[layer + "mlp.linear_fc1.weight"] @ rms((sigmoid(pre) + 1e-6) @ streams), 2)
+    return mix.T @ streams + np.outer(
+        2 * sigmoid(post), weights[layer + "mlp.linear_fc2.weight"] @ (gate * sigmoid(gate) * up)
+    )
+
+
+def loss_through_streams(weights, token, embedded, target):
+    words = weights["embedding.word_embeddings.weight"]
+    streams = mlp_on_streams(weights, "decoder.layers.0.", np.stack([words[token]] * 3))
+    for block, ahead in enumerate(embedded):
+        own = f"mtp.layers.{block}."
+        common = weights[own + "e_proj.weight"] @ rms(words[ahead])
+        streams = np.stack([common + weights[own + "h_proj.weight"] @ rms(stream) for stream in streams])
+        streams = mlp_on_streams(weights, own + "transformer_layer.layers.0.", streams)
+    shares = sigmoid(weights[own + "hyper_head.mapping_proj.weight"] @ rms(streams.ravel())) + 1e-6
+    logits = words @ rms(shares @ streams)
+    return np.log(np.exp(logits).sum()) - logits[target]
+
+
+def test_with_hyper_connections_a_depth_reads_the_streams_before_their_merge(braid, device, tmp_path):
+    flags = ("--enable-hyper-connections", "--num-residual-streams", 3, "--mhc-sinkhorn-iterations", 1)
+    start = models.fresh_weights(braid, tmp_path / "start", models.flags("-/-/-", *flags))
+    expected = [np.mean([loss_through_streams(read_values(start), *entry) for entry in depth]) for depth in TARGETS]
+    data = write_lines(tmp_path / "pairs.jsonl", PAIRS)
+    summary = braid.json_lines("score", "--model", start, "--data-path", data, "--fp32", "--device", device)[-1]
+    assert summary["mtp_loss"] == pytest.approx(expected, abs=2e-5)

@@ -222,7 +222,11 @@ def test_another_optimiser_cannot_resume(braid, tmp_path, first, then):
     assert f"the state of --optimizer {first}, from which {then}" in braid.refused("train", *run, "--optimizer", then)
 
 
-@pytest.mark.parametrize("head", [(), ("--untie-embeddings-and-output-weights",)], ids=["tied", "untied"])
+@pytest.mark.parametrize(
+    "head",
+    [(), ("--untie-embeddings-and-output-weights",), ("--enable-hyper-connections",)],
+    ids=["tied", "untied", "streams"],
+)
 def test_a_detached_mtp_trains_itself_alone_under_its_own_clip(braid, device, tmp_path, head):
     """P16: the decoder gets the bits that it gets without MTP."""
     start = models.fresh_weights(braid, tmp_path / "start", models.flags("G-*-/*-", *head))

@@ -31,7 +31,7 @@ def draw_flags(draw, symbols):
         *("--mtp-loss-scaling-factor", MTP_WEIGHT),
         *maybe("--group-query-attention", "--num-query-groups", 2),
         *("--o-lora-rank", 6, "--csa-window-size", 9, "--hca-compress-ratio", 7, "--dsa-indexer-topk", 64),
-        *(() if "/" in pattern else maybe("--enable-hyper-connections")),
+        *maybe("--enable-hyper-connections"),
         *maybe("--qk-layernorm"),
         *maybe("--attention-output-gate"),
         *maybe("--q-lora-rank", 9),

@@ -183,7 +183,28 @@ static const NameRule moe_names[] = {
 static const LayerNames layers[] = {
     {'W', attention_names}, {'C', attention_names}, {'H', attention_names}, {'E', moe_names}, {0}};
 
-/* It has no MtpLayout, so its mtp.* tensors are carried along. */
+static const NameRule mtp_names[] = {
+    {"enorm.weight", "enorm.weight"},
+    {"hnorm.weight", "hnorm.weight"},
+    {"e_proj.weight", "e_proj.weight"},
+    {"h_proj.weight", "h_proj.weight"},
+    {"hc_head_fn hc_head.hc_fn", "hyper_head.mapping_proj.weight"},
+    {"hc_head_base hc_head.hc_base", "hyper_head.base"},
+    {"hc_head_scale hc_head.hc_scale", "hyper_head.scale"},
+    {"emb.tok_emb.weight", "embedding.word_embeddings.weight", .copy = COPY_RARE},
+    {"head.weight", "output_layer.weight", .copy = COPY_RARE},
+    {0},
+};
+
+static const MtpLayout mtp = {
+    .count_key = "num_nextn_predict_layers",
+    .block = "WE",
+    .prefix = "mtp.#.",
+    .outside = true,
+    .names = mtp_names,
+    .final_norm = "norm.weight",
+};
+
 const Family deepseek_v4_family = {
     .model_type = "deepseek_v4",
     .architecture = "DeepseekV4ForCausalLM",
@@ -193,4 +214,5 @@ const Family deepseek_v4_family = {
     .config = config_rules,
     .names = outer_names,
     .layers = layers,
+    .mtp = &mtp,
 };
