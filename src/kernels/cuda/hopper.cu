@@ -18,26 +18,38 @@ static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-/* The engine gives zeros only beyond a dimension's end, so the rows are two dimensions of one stride. The first is as
- * long as the tile, and a copy starts so far into it that it ends where the wanted rows do. The second says where that
- * is in the matrix. Nothing before the matrix is read, though the map's origin lies there. */
-CUtensorMap panels_map(Launch *launch, const Matrix &m, int rows, int columns) {
-    CUtensorMap map = {};
-    if (launch->measuring) return map;
-    REQUIRE(dtype_size(m.dtype) == 2 && rows_aligned(m) && m.cols % PANEL_COLUMNS == 0 && m.rows < INT32_MAX);
-    const cuuint64_t row_bytes = 2 * m.stride;
-    const cuuint64_t sizes[] = {PANEL_COLUMNS, (cuuint64_t)rows, (cuuint64_t)m.cols / PANEL_COLUMNS,
-                                (cuuint64_t)m.rows + 1};
-    const cuuint64_t strides[] = {row_bytes, PANEL_ROW_BYTES, row_bytes};
-    const cuuint32_t box[] = {PANEL_COLUMNS, (cuuint32_t)rows, (cuuint32_t)columns / PANEL_COLUMNS, 1};
-    const cuuint32_t steps[] = {1, 1, 1, 1};
-    void *origin = reinterpret_cast<void *>((uintptr_t)m.data - rows * row_bytes);
-
+static CUtensorMap encode_map(Launch *launch, CUtensorMapDataType type, int rank, void *origin, const cuuint64_t *sizes,
+                              const cuuint64_t *strides, const cuuint32_t *box) {
     static const auto encode = find_encoder();
+    const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+    CUtensorMap map = {};
     const bool made =
-        encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, origin, sizes, strides, box, steps,
-                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        encode && encode(&map, type, rank, origin, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
     cuda_check(cuda_device(launch), made ? cudaSuccess : cudaErrorInvalidValue, "describe a matrix to its copy engine");
     return map;
+}
+
+/* The engine gives zeros only beyond a dimension's end, so the rows are two dimensions of one stride. The first has
+ * MAP_SPAN rows, and a copy starts so far into it that it ends where the wanted rows do. The second says where that is
+ * in the matrix. A last dimension takes MAP_SPAN rows off again, modulo 2^64. Moving the origin back would not do: the
+ * engine faults if it fills zeros for a map whose origin is not in memory. */
+CUtensorMap panels_map(Launch *launch, const Matrix &m, int rows, int columns) {
+    if (launch->measuring) return {};
+    REQUIRE(dtype_size(m.dtype) == 2 && rows_aligned(m) && m.cols % PANEL_COLUMNS == 0 && m.rows < INT32_MAX);
+    const cuuint64_t row_bytes = 2 * m.stride;
+    const cuuint64_t sizes[] = {PANEL_COLUMNS, MAP_SPAN, (cuuint64_t)m.cols / PANEL_COLUMNS, (cuuint64_t)m.rows + 1,
+                                MAP_SPAN + 1};
+    const cuuint64_t strides[] = {row_bytes, PANEL_ROW_BYTES, row_bytes, UINT64_MAX / MAP_SPAN + 1 - row_bytes};
+    const cuuint32_t box[] = {PANEL_COLUMNS, (cuuint32_t)rows, (cuuint32_t)columns / PANEL_COLUMNS, 1, 1};
+    return encode_map(launch, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, m.data, sizes, strides, box);
+}
+
+CUtensorMap floats_map(Launch *launch, const Matrix &m, int rows) {
+    if (launch->measuring) return {};
+    REQUIRE(m.dtype == DTYPE_F32 && rows_aligned(m) && m.rows < INT32_MAX);
+    const cuuint64_t sizes[] = {(cuuint64_t)m.cols, (cuuint64_t)m.rows}, strides[] = {m.stride * sizeof(float)};
+    const cuuint32_t box[] = {PANEL_ROW_BYTES / sizeof(float), (cuuint32_t)rows};
+    return encode_map(launch, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2, m.data, sizes, strides, box);
 }

@@ -194,9 +194,14 @@ __device__ __forceinline__ void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(PENDING) : "memory");
 }
 
+constexpr int MAP_SPAN = 1 << 30; /* see panels_map */
+
 /* Lets the copy engine fetch Panels<T, rows, columns> from `m`, whose 16-bit rows are aligned and hold whole panels.
  * A kernel takes the map in a `const __grid_constant__` parameter. */
 CUtensorMap panels_map(Launch *launch, const Matrix &m, int rows, int columns);
+
+/* The same for an fp32 matrix, in swizzled tiles of `rows` rows of PANEL_ROW_BYTES, placed by (column, row). */
+CUtensorMap floats_map(Launch *launch, const Matrix &m, int rows);
 
 /* By one thread: starts to copy the tile whose corner is at `row` and `column`, a multiple of 64. Only `rows` rows, at
  * least 1, are read, and the rest become zeros. `landed` must expect sizeof tile bytes. */
@@ -204,11 +209,11 @@ template <typename T, int ROWS, int COLUMNS>
 __device__ __forceinline__ void load_panels(Panels<T, ROWS, COLUMNS> &tile, const CUtensorMap &map, int row, int rows,
                                             int column, Mbarrier &landed) {
     const int read = min(rows, ROWS);
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
                  :
-                 : "r"(shared_address(&tile)), "l"(&map), "r"(0), "r"(ROWS - read), "r"(column / PANEL_COLUMNS),
-                   "r"(row + read), "r"(shared_address(&landed))
+                 : "r"(shared_address(&tile)), "l"(&map), "r"(0), "r"(MAP_SPAN - read), "r"(column / PANEL_COLUMNS),
+                   "r"(row + read), "r"(MAP_SPAN), "r"(shared_address(&landed))
                  : "memory");
 }
 
@@ -217,7 +222,8 @@ template <typename T, int ROWS, int COLUMNS>
 __device__ __forceinline__ void prefetch_panels(const Panels<T, ROWS, COLUMNS> &, const CUtensorMap &map, int row,
                                                 int rows, int column) {
     const int read = min(rows, ROWS);
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                  :
-                 : "l"(&map), "r"(0), "r"(ROWS - read), "r"(column / PANEL_COLUMNS), "r"(row + read));
+                 : "l"(&map), "r"(0), "r"(MAP_SPAN - read), "r"(column / PANEL_COLUMNS), "r"(row + read),
+                   "r"(MAP_SPAN));
 }
