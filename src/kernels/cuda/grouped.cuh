@@ -49,6 +49,12 @@ struct GroupedProduct {
     int columns; /* of the result */
 };
 
+/* The same product on wgmma (grouped_hopper.cuh). `run` returns whether it takes these sizes and alignments. */
+template <typename T, Form FORM, Gathers GATHERS, typename Epilogue>
+struct HopperGrouped {
+    static bool run(struct Launch *launch, const GroupedProduct &p, const Epilogue &epilogue);
+};
+
 /* What a job reads of an operand: `rows` and `columns` run from the job's corner, and are at least 1. */
 template <typename T>
 struct Window {

@@ -301,6 +301,11 @@ inline bool has_whole_packs(const Matrix &m) {
 template <typename T, Form FORM, Gathers GATHERS, typename Epilogue>
 void grouped_product(Launch *launch, const GroupedProduct &p, const Epilogue &epilogue) {
     REQUIRE((GATHERS & GATHERS_A || !p.a.row_at) && (GATHERS & GATHERS_B || !p.b.row_at));
+#ifdef __NVCC__
+    if constexpr (!IS_FLOAT<T>) {
+        if (cuda_device(launch)->hopper && HopperGrouped<T, FORM, GATHERS, Epilogue>::run(launch, p, epilogue)) return;
+    }
+#endif
     static_assert(Staged<float>::BYTES <= STAGES * STAGE_BYTES);
     const size_t shared_bytes = IS_FLOAT<T> ? Staged<float>::BYTES : STAGES * STAGE_BYTES;
     const bool aligned = has_whole_packs(p.a.matrix) && has_whole_packs(p.b.matrix);
