@@ -38,6 +38,12 @@ Scope *scope_transient(const Scope *s, bool transient) {
     return copy;
 }
 
+Scope *scope_fleeting(const Scope *s) {
+    Scope *copy = scope_transient(s, true);
+    copy->fleeting = true;
+    return copy;
+}
+
 Scope *scope_part(const Scope *s, const char *part) {
     const StringList *parts = &s->graph->recomputed_parts;
     bool listed = false;
@@ -58,7 +64,13 @@ const char *scope_name(const Scope *s, const char *name) {
 Tensor *new_array(Scope *s, int64_t rows, int64_t cols, DType dtype) {
     REQUIRE(rows > 0 && cols > 0);
     Tensor *x = ARENA_NEW(s->graph->arena, Tensor);
-    *x = (Tensor){.rows = rows, .cols = cols, .stride = cols, .dtype = dtype, .base = x, .transient = s->transient};
+    *x = (Tensor){.rows = rows,
+                  .cols = cols,
+                  .stride = cols,
+                  .dtype = dtype,
+                  .base = x,
+                  .transient = s->transient,
+                  .fleeting = s->fleeting};
     LIST_PUSH(s->graph->arena, s->graph->tensors, x);
     return x;
 }

@@ -35,6 +35,7 @@ struct Tensor {
     bool needs_gradient;
     bool transient;     /* the backward pass computes it again rather than keep it */
     Tensor *recomputed; /* that second copy */
+    bool fleeting;      /* transient, and so cheap that a copy made on the way to other tensors is not kept either */
     Gradient *gradient;
     int64_t first_use, last_use; /* node numbers */
     size_t offset;               /* in the workspace */
@@ -60,8 +61,8 @@ typedef struct Graph {
 /* A place in the model, which names parameters and buffers. */
 typedef struct Scope {
     Graph *graph;
-    const char *prefix; /* empty, or ends with a dot */
-    bool transient;     /* of the tensors made in it */
+    const char *prefix;       /* empty, or ends with a dot */
+    bool transient, fleeting; /* of the tensors made in it */
 } Scope;
 
 Graph *graph_new(Arena *arena, ParamStore *params, BufferStore *buffers, bool differentiable);
@@ -74,6 +75,7 @@ Scope *scope_root(Graph *graph);
 Scope *scope_child(const Scope *s, const char *name);
 Scope *scope_transient(const Scope *s, bool transient); /* transient if `s` is, or if asked */
 Scope *scope_part(const Scope *s, const char *part);    /* transient if the graph recomputes parts of that name */
+Scope *scope_fleeting(const Scope *s);
 const char *scope_name(const Scope *s, const char *name);
 
 /* An activation, whose rows may be padded; and a tensor without padding, for kernels that take a plain array. */

@@ -16,6 +16,7 @@ static void repeat_node(Scope *s, const Node *forward) {
         Tensor *original = binding->tensor;
         if (binding->access == ACCESS_READ) {
             binding->tensor = kept(s, original);
+            if (original->base->fleeting) original->base->recomputed = NULL;
         } else {
             REQUIRE(original->base == original);
             binding->tensor = original->recomputed = new_like(s, original);

@@ -58,7 +58,7 @@ static void hyper_start_depth(Scope *s, Residual *residual, Tensor *ahead, Tenso
 static Tensor *weigh_and_merge(Scope *s, Residual *residual, int64_t count, int64_t scales) {
     const ResidualConfig *c = residual->config;
     /* The streams in fp32, and their norm, are too large to keep. */
-    Scope *cheap = scope_transient(s, true);
+    Scope *cheap = scope_fleeting(s);
     const RopeInputs rms = {.head_dim = width(residual->streams), .norm = &(NormWeights){.eps = c->norm_eps}};
     Tensor *joined = rope(cheap, combine(cheap, residual->streams, NULL, DTYPE_F32), &rms, residual->batch);
     Tensor *logits = project(s, "mapping_proj", joined, false, .shape = {count}, .fp32 = true);

@@ -72,7 +72,7 @@ def test_recomputation_and_threads_change_no_bit(braid, device, tmp_path, recomp
 
 
 def test_training_changes_every_tensor_but_the_indexers(braid, device, tmp_path):
-    start = read_values(models.fresh_weights(braid, tmp_path / "start", model("C-", *STREAMS)))
+    start = read_values(models.fresh_weights(braid, tmp_path / "start", model("C-", *STREAMS), "--device", device))
     models.train(braid, tmp_path / "run", *model("C-", *STREAMS), *STEPS, "--device", device, "--weight-decay", 0.5)
     end = read_values(tmp_path / "run/iter_0000002")
     unchanged = {name for name in start if np.array_equal(start[name], end[name])}
