@@ -1,4 +1,5 @@
 /* The scan's entries: the choice between its two forms, and the memory of the chunked one (scan_chunks.cuh). */
+#include "base/log.h"
 #include "kernels/cuda/scan_chunks.cuh"
 
 namespace {
@@ -6,6 +7,15 @@ namespace {
 bool on_tensor_cores(const Scan &op) {
     return op.v.dtype != DTYPE_F32 && op.key_dim <= MOST_KEYS && op.key_dim % PACK == 0 && op.value_dim % PACK == 0 &&
            op.borders.longest > 1;
+}
+
+void warn_once_of_slow_heads(const Scan &op) {
+    static bool warned = false;
+    if (warned || op.v.dtype == DTYPE_F32 || op.borders.longest == 1 || on_tensor_cores(op)) return;
+    warned = true;
+    log_warning("recurrent heads of %d key and %d value channels run token by token on the GPU, which is far slower. "
+                "Tensor cores take multiples of %d, with up to %d key channels.",
+                op.key_dim, op.value_dim, PACK, MOST_KEYS);
 }
 
 int64_t state_words(const Scan &op) {
@@ -102,6 +112,7 @@ size_t cuda_scan_kept_bytes(const Scan *op) {
 }
 
 void cuda_scan(Launch *launch, const Scan *op) {
+    warn_once_of_slow_heads(*op);
     if (!on_tensor_cores(*op)) return general_scan(launch, *op);
     Scan aligned = with_aligned_inputs(launch, *op);
     aligned.o = aligned_room(launch, op->o);
