@@ -19,6 +19,22 @@ bool text_ends_with(const char *text, const char *suffix) {
     return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
 }
 
+bool words_include(const char *text, const char *word) {
+    while (text && *text) {
+        const size_t length = strcspn(text, " ");
+        if (length == strlen(word) && strncmp(text, word, length) == 0) return true;
+        text += length + strspn(text + length, " ");
+    }
+    return false;
+}
+
+bool string_list_has(StringList list, const char *name) {
+    for (int64_t i = 0; i < list.count; i++) {
+        if (strcmp(list.items[i], name) == 0) return true;
+    }
+    return false;
+}
+
 char *path_join(Arena *arena, const char *directory, const char *name) {
     return arena_printf(arena, "%s%s%s", directory, text_ends_with(directory, "/") ? "" : "/", name);
 }

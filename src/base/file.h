@@ -16,6 +16,10 @@ typedef LIST(const char *) StringList;
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);
 
+/* Whether `word` is one of the words of `text`, which spaces part. Takes a NULL text. */
+bool words_include(const char *text, const char *word);
+bool string_list_has(StringList list, const char *name);
+
 char *path_join(Arena *arena, const char *directory, const char *name);
 char *path_parent(Arena *arena, const char *path);
 bool path_exists(const char *path);

@@ -45,10 +45,7 @@ Scope *scope_fleeting(const Scope *s) {
 }
 
 Scope *scope_part(const Scope *s, const char *part) {
-    const StringList *parts = &s->graph->recomputed_parts;
-    bool listed = false;
-    for (int64_t i = 0; i < parts->count; i++) listed |= strcmp(parts->items[i], part) == 0;
-    return scope_transient(s, listed);
+    return scope_transient(s, string_list_has(s->graph->recomputed_parts, part));
 }
 
 Scope *scope_child(const Scope *s, const char *name) {

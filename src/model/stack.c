@@ -4,13 +4,6 @@
 #include "graph/ops/combine.h"
 #include "graph/ops/linear.h"
 
-static bool list_has(StringList list, const char *name) {
-    for (int64_t i = 0; i < list.count; i++) {
-        if (strcmp(list.items[i], name) == 0) return true;
-    }
-    return false;
-}
-
 bool recompute_resolve(const Options *options, const ModelConfig *config, Recompute *recompute, Error *err) {
     *recompute = (Recompute){0};
     const bool full = options_is(options, "recompute-granularity", "full");
@@ -29,7 +22,7 @@ bool recompute_resolve(const Options *options, const ModelConfig *config, Recomp
         *recompute = (Recompute){.run = uniform ? count : 1, .layers = uniform ? config->stored_layer_count : count};
     }
     if (selective) recompute->parts = options_list(options, "recompute-modules");
-    if (list_has(recompute->parts, "gdn") && list_has(recompute->parts, "gdn_norm_out")) {
+    if (string_list_has(recompute->parts, "gdn") && string_list_has(recompute->parts, "gdn_norm_out")) {
         return user_error(err, "--recompute-modules: gdn includes gdn_norm_out.\nName only one of them.");
     }
     return true;

@@ -4,16 +4,6 @@
 
 enum { TRANSFER_ELEMENTS = 1 << 22 };
 
-static bool names_section(const char *names, const char *section) {
-    const size_t length = strlen(section);
-    for (const char *word = names; *word; word += strspn(word, " ")) {
-        const size_t word_length = strcspn(word, " ");
-        if (word_length == length && strncmp(word, section, length) == 0) return true;
-        word += word_length;
-    }
-    return false;
-}
-
 static void add_rows(Arena *arena, MappedTensor *tensor, Param *param, int64_t first_row, int64_t rows) {
     const int64_t row_elements = param->count / max_i64(1, param->spec.stacked) / param->spec.shape[0];
     tensor->stored.shape[0] += rows;
@@ -37,7 +27,7 @@ MappedTensor map_expert(Arena *arena, const char *name, Param *param, int expert
         int64_t start = first_row;
         for (int i = 0; i < all.count; i++) {
             const int64_t rows = all.items[i].size / turns;
-            if (!sections || names_section(sections, all.items[i].name)) {
+            if (!sections || words_include(sections, all.items[i].name)) {
                 add_rows(arena, &tensor, param, start + turn * rows, rows);
             }
             start += all.items[i].size;

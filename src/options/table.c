@@ -23,15 +23,6 @@ const char *words_joined(Arena *arena, StringList words, const char *separator) 
     return text;
 }
 
-bool words_include(const char *text, const char *word) {
-    while (text && *text) {
-        const size_t length = strcspn(text, " ");
-        if (length == strlen(word) && strncmp(text, word, length) == 0) return true;
-        text += length + strspn(text + length, " ");
-    }
-    return false;
-}
-
 static const char *const names_by_bit[] = {"train", "score", "generate", "prepare", "peek", "plan", "convert"};
 
 const char *command_name(Command command) {

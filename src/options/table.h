@@ -69,4 +69,3 @@ const char *command_names(Arena *arena, unsigned commands);
 /* Splits at spaces. Takes NULL. */
 StringList words_of(Arena *arena, const char *text);
 const char *words_joined(Arena *arena, StringList words, const char *separator);
-bool words_include(const char *text, const char *word);
