@@ -21,6 +21,7 @@ typedef struct ExpertsCase {
     int32_t padding; /* tokens at the end */
     bool no_hidden;  /* as in scoring */
     bool no_y;       /* as in recomputation */
+    bool overwrite;  /* as in a step's first micro-batch */
 } ExpertsCase;
 
 static float fill_chosen(const Case *row, uint64_t key, int64_t token, int64_t choice) {
@@ -83,6 +84,11 @@ static const ExpertsCase experts_cases[] = {
     {{"odd sizes", LAYOUT_DENSE, .lengths = {150}}, 2, 2, 67, 13, .bias = true, .shared = true},
     {{"sizes of 1", .lengths = {9}}, 1, 1, 1, 1},
     {{"frozen", .frozen = true, .lengths = {30}}, 3, 2, 32, 16, .bias = true},
+    {{"overwriting, with experts without pairs", .lengths = {90}}, 6, 2, 264, 16, .bias = true,
+     .spread = SPREAD_LOPSIDED, .overwrite = true},
+    {{"overwriting whole panels", .lengths = {100}}, 4, 2, 64, 64, .spread = SPREAD_LOPSIDED, .overwrite = true},
+    {{"overwriting odd sizes", LAYOUT_DENSE, .lengths = {9}}, 3, 1, 13, 5, .spread = SPREAD_ONE, .overwrite = true},
+    {{"overwriting, frozen", .frozen = true, .lengths = {9}}, 3, 2, 16, 16, .overwrite = true},
     {{"without hidden", .lengths = {30}}, 3, 2, 32, 16, .no_hidden = true},
     {{"without y", .lengths = {30}}, 3, 2, 32, 16, .no_y = true},
     {{"each operand misaligned", LAYOUT_EACH_MISALIGNED, .lengths = {10}}, 1, 2, 16, 8, .bias = true, .shared = true},
@@ -96,6 +102,7 @@ static const ExpertsCase experts_cases[] = {
     {{"more jobs than multiprocessors, some empty", .large = true, .lengths = {2000}}, 1100, 8, 64, 64,
      .spread = SPREAD_LOPSIDED},
     {{"a layer's size", LAYOUT_DENSE, .large = true, .lengths = {300}}, 4, 2, 512, 320, .padding = 7},
+    {{"overwriting a layer's size", .large = true, .lengths = {500}}, 4, 2, 448, 320, .overwrite = true},
     {{"10 of 512", LAYOUT_DENSE, .large = true, .lengths = {2048}}, 512, 10, 64, 32, .spread = SPREAD_LOPSIDED},
 };
 /* clang-format on */
@@ -106,9 +113,9 @@ static float fill_halves(const Case *row, uint64_t key, int64_t r, int64_t c) {
     return (float)(random_bits(random_bits(key, (uint64_t)r), (uint64_t)c) % 5) / 2 - 1;
 }
 
-static Matrix weight_gradient(Trial *t, const char *name, Matrix weight) {
-    return OPERAND(t, name, ROLE_UPDATED, .storage = STORED_FP32, .absent = t->row->frozen, .spread = 0.25F,
-                   .is_gradient = true, .primal = weight.data);
+static Matrix weight_gradient(Trial *t, const char *name, Matrix weight, bool overwrite) {
+    return OPERAND(t, name, overwrite ? ROLE_OUTPUT : ROLE_UPDATED, .storage = STORED_FP32, .absent = t->row->frozen,
+                   .spread = 0.25F, .is_gradient = true, .primal = weight.data);
 }
 
 static void run_experts_backward(Trial *t, Experts e) {
@@ -116,8 +123,8 @@ static void run_experts_backward(Trial *t, Experts e) {
     e.y = e.base = (Matrix){0};
     e.dx = GRADIENT(t, "dx", e.x.data);
     e.d_weights = GRADIENT(t, "d_weights", e.weights).data;
-    e.d_w1 = weight_gradient(t, "d_w1", e.w1);
-    e.d_w2 = weight_gradient(t, "d_w2", e.w2);
+    e.d_w1 = weight_gradient(t, "d_w1", e.w1, e.overwrite);
+    e.d_w2 = weight_gradient(t, "d_w2", e.w2, e.overwrite);
     e.d_b1 = PARAMETER_GRADIENT(t, "d_b1", e.b1);
     e.d_b2 = PARAMETER_GRADIENT(t, "d_b2", e.b2);
     LAUNCH(t, experts_backward, &e);
@@ -139,6 +146,7 @@ static void run_experts(Trial *t, const void *row) {
     e.hidden = OUTPUT(t, "hidden", s.pairs, hidden, .absent = c->no_hidden, .partial = c->padding > 0,
                       .unchecked = c->padding > 0);
     e.y = OUTPUT(t, "y", t->tokens, c->width, .absent = c->no_y);
+    e.overwrite = c->overwrite;
     LAUNCH(t, experts, &e);
     if (!c->no_hidden && !c->no_y) run_experts_backward(t, e);
 }

@@ -226,18 +226,24 @@ static int64_t pieces_per_expert(const Job *job) {
     return ceil_div(job->fused, GRADIENT_ROWS) + ceil_div(job->width, GRADIENT_ROWS);
 }
 
+/* Rows from `row` of one expert's part of `gradient`, which may be absent. */
+static void clear_piece(const Experts *op, Matrix gradient, int64_t expert, int64_t row) {
+    if (!gradient.data) return;
+    const Matrix own = of_expert(gradient, op, expert);
+    for (int64_t r = row; r < min_i64(row + GRADIENT_ROWS, own.rows); r++) row_clear(float_row(own, r), own.cols);
+}
+
 static void gradient_piece(const void *arguments, const Task *task) {
     const Job *job = arguments;
     const int64_t expert = task->index / pieces_per_expert(job), piece = task->index % pieces_per_expert(job);
     const int64_t first_pieces = ceil_div(job->fused, GRADIENT_ROWS);
+    const bool of_first = piece < first_pieces;
+    const int64_t row = (of_first ? piece : piece - first_pieces) * GRADIENT_ROWS;
+    if (job->op->overwrite) clear_piece(job->op, of_first ? job->op->d_w1 : job->op->d_w2, expert, row);
     for (int64_t b = 0; b < job->block_count; b++) {
         const Block block = job->blocks[b];
         if (block.expert != expert) continue;
-        if (piece < first_pieces) {
-            first_gradient(job, piece * GRADIENT_ROWS, block, &(TileSupply){task->workspace});
-        } else {
-            second_gradient(job, (piece - first_pieces) * GRADIENT_ROWS, block, &(TileSupply){task->workspace});
-        }
+        (of_first ? first_gradient : second_gradient)(job, row, block, &(TileSupply){task->workspace});
     }
 }
 

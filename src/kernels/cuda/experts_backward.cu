@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
 __global__ void __launch_bounds__(THREADS) sum_dots_kernel(const int32_t *place_of, Matrix dots, float *d_weights) {
     const int64_t pair = (int64_t)blockIdx.x * THREADS + threadIdx.x;
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(THREADS) sum_dots_kernel(const int32_t *place_
 /* d_weights[pair] += dy[token] . b2[expert]. A block takes a run, and a warp a place. */
 __global__ void __launch_bounds__(THREADS) bias_dots_kernel(Experts op, Places places) {
     const Run run = places.groups.runs[blockIdx.x];
-    for (int place = run.first + threadIdx.x / WARP; place < run.first + run.count; place += THREADS / WARP) {
+    for (int place = run.first + threadIdx.x / WARP; place < run.first + run.count; place += WARPS) {
         float dot = 0.0F;
         for (int64_t column = threadIdx.x % WARP * PACK; column < op.dy.cols; column += WARP * PACK) {
             const Place at = {places.token_at[place], column, pack_count(column, op.dy.cols)};
@@ -57,12 +57,27 @@ void add_bias_gradient(Launch *launch, const Groups &groups, const Gathered &row
     launch_kernel(launch, bias_gradient_kernel, walk.grid, walk.block, 0, groups, rows, weight_at, d_bias);
 }
 
+/* No product has a job for an expert without pairs. Grid.x counts experts, and grid.y shares out an expert's rows. */
+__global__ void __launch_bounds__(THREADS) clear_idle_kernel(Groups groups, Matrix gradient) {
+    if (groups.starts[blockIdx.x] < groups.starts[blockIdx.x + 1]) return;
+    const int64_t height = gradient.rows / groups.experts;
+    for (int64_t row = blockIdx.y * WARPS + threadIdx.x / WARP; row < height; row += gridDim.y * WARPS) {
+        for (int64_t column = threadIdx.x % WARP * PACK; column < gradient.cols; column += WARP * PACK) {
+            store_floats<float>(gradient, {blockIdx.x * height + row, column, pack_count(column, gradient.cols)}, {});
+        }
+    }
+}
+
 template <typename T, Gathers GATHERS>
 void add_weight_gradient(Launch *launch, const Groups &groups, const Gathered &d_outputs, const Gathered &inputs,
-                         const Matrix &gradient) {
+                         const Matrix &gradient, bool overwrite) {
     if (!gradient.data) return;
-    const GroupedProduct p = {groups, d_outputs, inputs, (int)gradient.cols};
-    grouped_product<T, Form::WEIGHT_GRADIENT, GATHERS>(launch, p, AddToGradient{gradient, has_whole_packs(gradient)});
+    constexpr int CLEARING_BLOCKS = 8;
+    if (overwrite) {
+        launch_kernel(launch, clear_idle_kernel, dim3(groups.experts, CLEARING_BLOCKS), THREADS, 0, groups, gradient);
+    }
+    grouped_product<T, Form::WEIGHT_GRADIENT, GATHERS>(launch, {groups, d_outputs, inputs, (int)gradient.cols},
+                                                       AddToGradient{gradient, has_whole_packs(gradient), overwrite});
 }
 
 template <typename T>
@@ -80,9 +95,9 @@ void backward(Launch *launch, const Experts &op) {
     launch_kernel(launch, sum_dots_kernel, ceil_div(dots.rows, THREADS), THREADS, 0, op.place_of, dots, op.d_weights);
     if (op.b2) launch_kernel(launch, bias_dots_kernel, groups.most_runs, THREADS, 0, op, places);
 
-    add_weight_gradient<T, GATHERS_A>(launch, groups, dy, {middle.weighted, nullptr}, op.d_w2);
+    add_weight_gradient<T, GATHERS_A>(launch, groups, dy, {middle.weighted, nullptr}, op.d_w2, op.overwrite);
     add_bias_gradient(launch, groups, dy, places.weight_at, op.d_b2);
-    add_weight_gradient<T, GATHERS_B>(launch, groups, d_hidden, x, op.d_w1);
+    add_weight_gradient<T, GATHERS_B>(launch, groups, d_hidden, x, op.d_w1, op.overwrite);
     add_bias_gradient(launch, groups, d_hidden, nullptr, op.d_b1);
 
     grouped_product<T, Form::INPUT_GRADIENT, GATHERS_NEITHER>(

@@ -169,15 +169,16 @@ struct StoreRows {
     }
 };
 
-/* Adds the tile to an fp32 gradient. With few pairs an expert this is most of the work, so a warp moves whole rows,
- * many at a time. */
+/* Adds the tile to an fp32 gradient, or overwrites it. With few pairs an expert this is most of the work, so a warp
+ * moves whole rows, many at a time. */
 struct AddToGradient {
     using Sum = float;
     Matrix gradient;
     bool aligned; /* its rows are whole 16-byte vectors */
+    bool overwrite;
 
     __device__ __forceinline__ void prefetch(const ResultTile &tile) const {
-        prefetch_tile<float>(gradient, tile, tile.column);
+        if (!overwrite) prefetch_tile<float>(gradient, tile, tile.column);
     }
 
     __device__ __forceinline__ void finish(const ResultTile &tile, Staged<float> staged) const {
@@ -191,7 +192,7 @@ struct AddToGradient {
             const int64_t step = gradient.stride / VECTOR * PASS;
             float4 old[IN_FLIGHT];
 #pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) old[i] = __ldcs(vectors + i * step);
+            for (int i = 0; i < IN_FLIGHT; i++) old[i] = overwrite ? float4{} : __ldcs(vectors + i * step);
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; i++) {
                 const float4 sum = *reinterpret_cast<const float4 *>(staged.at(first + i * PASS, column));
@@ -202,7 +203,7 @@ struct AddToGradient {
     }
 
     __device__ __forceinline__ void finish_any(const ResultTile &tile, Staged<float> staged) const {
-        const auto fetch = [&](const Place &at) { return load_pack<float>(gradient, at); };
+        const auto fetch = [&](const Place &at) { return overwrite ? Pack<float>{} : load_pack<float>(gradient, at); };
         const auto add = [&](int row, const Place &at, const Pack<float> &old) {
             store_floats<float>(gradient, at, unpack(old) + unpack(staged.pack_at(row, (int)at.column - tile.column)));
         };

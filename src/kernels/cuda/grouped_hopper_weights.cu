@@ -27,6 +27,14 @@ __device__ __forceinline__ void start_adding(const CUtensorMap &map, int row, in
                  : "memory");
 }
 
+__device__ __forceinline__ void start_storing(const CUtensorMap &map, int row, int column, const Slice &slice) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group [%0, {%1, %2}], [%3];\n"
+                 "cp.async.bulk.commit_group;"
+                 :
+                 : "l"(&map), "r"(column), "r"(row), "r"(shared_address(&slice))
+                 : "memory");
+}
+
 /* Waits until all but this thread's newest PENDING slices have left shared memory. */
 template <int PENDING>
 __device__ __forceinline__ void await_slices() {
@@ -47,7 +55,7 @@ __device__ __forceinline__ void fill_slice(Slice &slice, const Sums &left, const
 }
 
 template <typename S>
-__device__ __forceinline__ void multiply_jobs(S &shared, const CUtensorMap &gradient, int group) {
+__device__ __forceinline__ void multiply_jobs(S &shared, const CUtensorMap &gradient, bool overwrite, int group) {
     const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP - GROUP_WARPS, 0);
     const bool leads = threadIdx.x % WARP == 0;
     unsigned turn = 0, slice_turn = 0;
@@ -63,7 +71,9 @@ __device__ __forceinline__ void multiply_jobs(S &shared, const CUtensorMap &grad
             fill_slice(slice, c[column / 16], c[column / 16 + 1]);
             fence_async_proxy();
             __syncwarp();
-            if (leads) start_adding(gradient, (int)job.tile.row + warp * SLICE_ROWS, job.tile.column + column, slice);
+            const int row = (int)job.tile.row + warp * SLICE_ROWS;
+            if (leads && overwrite) start_storing(gradient, row, job.tile.column + column, slice);
+            if (leads && !overwrite) start_adding(gradient, row, job.tile.column + column, slice);
         }
     });
     if (leads) await_slices<0>();
@@ -93,7 +103,7 @@ __device__ __forceinline__ void prefetch_gradient(const Matrix &gradient, const 
 template <typename T, Gathers GATHERS>
 __global__ void __launch_bounds__(THREADS, 1)
     hopper_weights_kernel(const __grid_constant__ HopperProduct p, const __grid_constant__ CUtensorMap map,
-                          Matrix gradient) {
+                          Matrix gradient, bool overwrite) {
     if constexpr (HOPPER_CODE) {
         auto &shared = swizzled_shared<Shared<T, GATHERS>>();
         if (threadIdx.x == 0) {
@@ -104,9 +114,11 @@ __global__ void __launch_bounds__(THREADS, 1)
         const int group = warpgroup_index();
         if (group == 0) {
             stagger(p);
-            shared.pipeline.load(p, [&](const WideJob &job, int depth) { prefetch_gradient(gradient, job, depth); });
+            shared.pipeline.load(p, [&](const WideJob &job, int depth) {
+                if (!overwrite) prefetch_gradient(gradient, job, depth);
+            });
         } else {
-            multiply_jobs(shared, map, group - 1);
+            multiply_jobs(shared, map, overwrite, group - 1);
         }
     }
 }
@@ -119,11 +131,12 @@ bool HopperGrouped<T, FORM, GATHERS, Epilogue>::run(Launch *launch, const Groupe
     /* With few pairs the work is moving the gradient, which the portable form's loads and stores do faster. */
     constexpr int64_t FEW_PAIRS = 512, CACHED_ELEMENTS = 1 << 24;
     const int64_t pairs = (GATHERS == GATHERS_A ? p.b : p.a).matrix.rows;
-    if (pairs < FEW_PAIRS * p.groups.experts && gradient.rows * gradient.cols > CACHED_ELEMENTS) return false;
+    if (!epilogue.overwrite && pairs < FEW_PAIRS * p.groups.experts && gradient.rows * gradient.cols > CACHED_ELEMENTS)
+        return false;
     return has_whole_boxes(gradient, gradient.rows) &&
            launch_hopper_product<FORM>(launch, hopper_weights_kernel<T, GATHERS>, WARPGROUPS,
                                        sizeof(Shared<T, GATHERS>), p, floats_map(launch, gradient, SLICE_ROWS),
-                                       gradient);
+                                       gradient, epilogue.overwrite);
 }
 
 template struct HopperGrouped<__nv_bfloat16, Form::WEIGHT_GRADIENT, GATHERS_A, AddToGradient>;

@@ -120,7 +120,8 @@ typedef struct SortPairs {
  *     d_weights[pair] = u . a + dy[t] . b2[e], or 0 if it was left out;      d_hidden = Activate's backward of w u
  *     d_w2[e] += dy[t] (w a)^T;   d_b2[e] += w dy[t];   d_w1[e] += d_hidden x[t]^T;   d_b1[e] += d_hidden
  *     dx[t] = the sum over the token's pairs of w1[e]^T d_hidden
- * The gradients of an expert without pairs keep their bits. */
+ * The gradients of an expert without pairs keep their bits. With `overwrite`, d_w1 and d_w2 count as zeros beforehand
+ * and are not read, so such an expert's become 0. The biases' gradients are always added to. */
 typedef struct Experts {
     int experts, top_k;
     Activation function;
@@ -139,4 +140,5 @@ typedef struct Experts {
     float *d_weights;
     Matrix d_w1, d_w2; /* fp32; each is absent if frozen */
     float *d_b1, *d_b2;
+    bool overwrite;
 } Experts;

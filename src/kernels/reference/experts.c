@@ -111,6 +111,12 @@ static void add_sums(Matrix gradient, const double *sums) {
     }
 }
 
+static void put_sums(Matrix gradient, const double *sums) {
+    for (int64_t r = 0; gradient.data && r < gradient.rows; r++) {
+        put_run(gradient, r, 0, gradient.cols, sums + r * gradient.cols);
+    }
+}
+
 void reference_experts_backward(Launch *launch, const Experts *x) {
     if (launch->measuring) return;
     const int64_t tokens = x->x.rows, width = x->x.cols;
@@ -122,8 +128,8 @@ void reference_experts_backward(Launch *launch, const Experts *x) {
         const Pair pair = pair_numbered(x, number);
         pair_backward(x, &pair, &d);
     }
-    add_sums(x->d_w1, d.w1);
-    add_sums(x->d_w2, d.w2);
+    (x->overwrite ? put_sums : add_sums)(x->d_w1, d.w1);
+    (x->overwrite ? put_sums : add_sums)(x->d_w2, d.w2);
     add_sums(matrix_dense(x->d_b1, 1, x->w1.rows, DTYPE_F32), d.b1);
     add_sums(matrix_dense(x->d_b2, 1, x->w2.rows, DTYPE_F32), d.b2);
     for (int64_t t = 0; t < tokens; t++) put_run(x->dx, t, 0, width, d.x + t * width);
