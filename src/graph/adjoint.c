@@ -128,5 +128,6 @@ void graph_finish(Graph *graph) {
         Scope *s = scope_root(graph);
         s->prefix = node->scope->prefix;
         node->op->adjoint(s, node);
+        add_postponed_nodes(s, node);
     }
 }

@@ -36,6 +36,9 @@ struct Tensor {
     bool transient;     /* the backward pass computes it again rather than keep it */
     Tensor *recomputed; /* that second copy */
     bool fleeting;      /* transient, and so cheap that a copy made on the way to other tensors is not kept either */
+    bool rederivable;   /* its producer's adjoint can write it again on the way: see recompute.h */
+    bool is_kept;       /* a backward node reads it */
+    LIST(Node *) postponed; /* backward nodes that wait for it to be written again */
     Gradient *gradient;
     int64_t first_use, last_use; /* node numbers */
     size_t offset;               /* in the workspace */

@@ -14,6 +14,9 @@ typedef struct Op {
 
     /* Optional: may make `copy`, which is about to compute the node's outputs again, do less. */
     void (*simplify_copy)(Node *copy);
+
+    /* Optional: makes the node write, or add to, the parameters' gradients in its Matrix fields. See overwrite.h. */
+    void (*set_overwrite)(void *operands, bool overwrite);
 } Op;
 
 typedef enum FieldKind { FIELD_MATRIX, FIELD_BORDERS, FIELD_POINTER } FieldKind;

@@ -123,6 +123,8 @@ bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err) {
             Param *param = store->list.items[i];
             const size_t bytes = array_bytes(param, array, needs);
             if (bytes > 0) param->arrays[array] = next;
+            /* So that a resumed run's first step takes the same kernels as any other. */
+            if (array == ARRAY_GRADIENT) param->gradient_stale = bytes > 0 && param_goes_stale(param);
             if (array == ARRAY_MASTER && param->precision == DTYPE_F32)
                 param->arrays[array] = param->arrays[ARRAY_WORKING];
             next += bytes;
@@ -132,6 +134,20 @@ bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err) {
         store->gradient_count = (next - start) / (int64_t)sizeof(float);
     }
     return true;
+}
+
+bool param_goes_stale(const Param *param) {
+    return param->rank == 2 && !param->spec.as_array;
+}
+
+void param_settle_gradient(const ParamStore *store, Param *param) {
+    if (!param->gradient_stale) return;
+    store->device->clear(store->device, param->arrays[ARRAY_GRADIENT], (size_t)param->count * sizeof(float));
+    param->gradient_stale = false;
+}
+
+void params_settle_gradients(const ParamStore *store) {
+    for (int64_t i = 0; i < store->list.count; i++) param_settle_gradient(store, store->list.items[i]);
 }
 
 WorkingCopy param_working_copy(const Param *param) {
@@ -176,6 +192,7 @@ void param_write(ParamStore *store, Param *param, ParamArray array, int64_t firs
     Device *device = store->device;
     float *destination = param->arrays[array];
     REQUIRE(array != ARRAY_WORKING && (destination || array == ARRAY_MASTER));
+    if (array == ARRAY_GRADIENT) param_settle_gradient(store, param);
     if (destination) device->upload(device, destination + first, values, (size_t)count * sizeof(float));
     if (array == ARRAY_MASTER && param->precision != DTYPE_F32) write_rounded(device, param, first, count, values);
 }
@@ -185,6 +202,7 @@ bool param_read(ParamStore *store, const Param *param, ParamArray array, int64_t
     Device *device = store->device;
     const float *source = param->arrays[array];
     REQUIRE(array != ARRAY_WORKING && (source || array == ARRAY_MASTER));
+    if (array == ARRAY_GRADIENT) params_settle_gradients(store);
     if (source) {
         device->download(device, values, source + first, (size_t)count * sizeof(float));
         return device->wait(device, err);

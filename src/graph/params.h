@@ -82,10 +82,11 @@ typedef struct Param {
     DType precision; /* of the working copy's values */
     DType dtype;     /* of the working copy's storage */
     bool decays;
-    bool by_muon;       /* then it has no second moment */
-    bool clipped_apart; /* its gradient has no part in the norm that clips the others */
-    bool carried;       /* no graph reads it */
-    bool frozen;        /* it gets no adjoint, gradient or optimiser state */
+    bool by_muon;        /* then it has no second moment */
+    bool clipped_apart;  /* its gradient has no part in the norm that clips the others */
+    bool carried;        /* no graph reads it */
+    bool frozen;         /* it gets no adjoint, gradient or optimiser state */
+    bool gradient_stale; /* its gradient counts as zeros, whatever the memory holds: see params_settle_gradients */
     void *arrays[PARAM_ARRAYS];
 } Param;
 
@@ -123,6 +124,13 @@ size_t params_bytes(const ParamStore *store, ParamNeeds needs);
 
 /* Once, after the last declaration. Every array starts as zeros. */
 bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err);
+
+/* Whether an update leaves its gradient stale, for the next step's first product to overwrite. */
+bool param_goes_stale(const Param *param);
+
+/* Queue the clearing of stale gradients. All that reads gradients, other than a program or param_read, starts so. */
+void param_settle_gradient(const ParamStore *store, Param *param);
+void params_settle_gradients(const ParamStore *store);
 
 /* Copy elements [first, first + count) of an array from and to the host. For ARRAY_MASTER they keep the working copy in
  * step, and serve a parameter that has only that copy. */

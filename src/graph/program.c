@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "graph/adjoint.h"
+#include "graph/overwrite.h"
 #include "graph/plan.h"
 
 static void release_workspace(void *resource) {
@@ -36,12 +37,16 @@ static Device *device_of(const Program *program) {
     return program->graph->params->device;
 }
 
+static void release_replay(Device *device, Replay *replay) {
+    if (replay->recording) device->release_recording(device, replay->recording);
+    replay->recording = NULL;
+}
+
 static void release_recordings(void *resource) {
     Program *program = resource;
-    Device *device = device_of(program);
     for (Direction direction = 0; direction < DIRECTIONS; direction++) {
-        if (program->recordings[direction]) device->release_recording(device, program->recordings[direction]);
-        program->recordings[direction] = NULL;
+        for (size_t i = 0; i < COUNT(program->replays[direction]); i++)
+            release_replay(device_of(program), &program->replays[direction][i]);
     }
 }
 
@@ -128,16 +133,19 @@ void program_run(Program *program, Direction direction) {
     const Graph *graph = program->graph;
     const int64_t first = direction == FORWARD ? 0 : graph->forward_nodes;
     const int64_t end = direction == FORWARD ? graph->forward_nodes : graph->nodes.count;
+    const uint64_t overwriting = choose_overwriting_nodes(graph, first, end);
     if (program->node_seconds || !device->record) {
         (program->node_seconds ? time_nodes : launch_nodes)(program, first, end);
         return;
     }
-    if (!program->recordings[direction]) {
+    Replay *replay = &program->replays[direction][overwriting != 0];
+    if (replay->overwriting != overwriting) release_replay(device, replay);
+    if (!replay->recording) {
         device->record(device);
         launch_nodes(program, first, end);
-        program->recordings[direction] = device->finish_recording(device);
+        *replay = (Replay){device->finish_recording(device), overwriting};
     }
-    if (program->recordings[direction]) device->replay(device, program->recordings[direction]);
+    if (replay->recording) device->replay(device, replay->recording);
 }
 
 void *program_address(const Program *program, const Tensor *x) {

@@ -13,11 +13,17 @@ typedef struct Workspace {
 
 typedef enum Direction { FORWARD, BACKWARD, DIRECTIONS } Direction;
 
+/* A pass has one recording in which every gradient is added to, and one for the start of a step. */
+typedef struct Replay {
+    Recording *recording;
+    uint64_t overwriting; /* see choose_overwriting_nodes */
+} Replay;
+
 typedef struct Program {
     Graph *graph;
     size_t workspace_bytes, buffer_bytes;
     char *memory; /* what its nodes are bound to */
-    Recording *recordings[DIRECTIONS];
+    Replay replays[DIRECTIONS][2];
     double *node_seconds; /* while set, runs go node by node, wait for the device, and add each node's time here */
 } Program;
 

@@ -6,6 +6,7 @@
  * - Small parameters and their gradients are plain fp32 arrays. A parameter's gradient is added to, and is NULL if
  *   the parameter is frozen. Every other output is written whole, whatever the memory held before.
  * - A backward kernel takes its forward's arguments again. Of the forward's outputs it reads only those marked "kept".
+ *   If it is given a `y_again`, it writes the forward's y there, bit for bit, so that y need not be kept.
  * - The same arguments give the same bits, on any number of threads: no floating-point atomics, fixed orders.
  * - Offsets are 64-bit. Any size, stride and alignment works; those of real models are fast.
  * - A kernel allocates nothing and never waits for the device. */
@@ -16,6 +17,7 @@
 #include "kernels/operands/compressed.h"
 #include "kernels/operands/dense.h"
 #include "kernels/operands/experts.h"
+#include "kernels/operands/fused.h"
 #include "kernels/operands/norm.h"
 #include "kernels/operands/optimiser.h"
 #include "kernels/operands/scan.h"
@@ -31,6 +33,10 @@ struct Kernels {
     void (*activate_backward)(Launch *, const Activate *);
     void (*dropout)(Launch *, const Dropout *);
     void (*token_loss)(Launch *, const TokenLoss *);
+
+    bool (*linear_activate)(Launch *, const LinearActivate *);
+    bool (*linear_activate_backward)(Launch *, const LinearActivate *);
+    bool (*linear_loss)(Launch *, const LinearLoss *);
 
     void (*norm)(Launch *, const Norm *);
     void (*norm_backward)(Launch *, const Norm *);

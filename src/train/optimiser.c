@@ -102,6 +102,7 @@ void optimiser_restore(Optimiser *optimiser, const OptimiserState *state, bool h
 static void queue_norm(const Optimiser *optimiser, const UpdateScalars *scalars) {
     Device *device = optimiser->params->device;
     Launch launch = {.device = device, .scratch = optimiser->workspace->memory};
+    params_settle_gradients(optimiser->params);
     device->upload(device, optimiser->scalars, scalars, sizeof *scalars);
     launch_sums_of_squares(optimiser->params, optimiser->scalars, &launch);
 }
@@ -117,7 +118,7 @@ static bool await_norm(Optimiser *optimiser, double *norm, Error *err) {
     return true;
 }
 
-static void queue_update(const Optimiser *optimiser, const Param *param) {
+static void queue_update(const Optimiser *optimiser, Param *param) {
     Device *device = optimiser->params->device;
     const Update update = {
         .scalars = optimiser->scalars,
@@ -142,7 +143,9 @@ static void queue_update(const Optimiser *optimiser, const Param *param) {
         .m = param->arrays[ARRAY_FIRST_MOMENT],
         .v = param->arrays[ARRAY_SECOND_MOMENT],
         .count = param->count,
+        .leaves_gradient = param_goes_stale(param),
     };
+    param->gradient_stale = adamw.leaves_gradient;
     device->kernels->adamw(&(Launch){.device = device}, &adamw);
 }
 

@@ -140,6 +140,9 @@ Matrix trial_operand(Trial *t, const Spec *spec);
                       .primal = __VA_ARGS__)                                                                           \
          .data)
 
+/* A backward kernel's second copy of the forward's output `y`. */
+#define OUTPUT_AGAIN(t, name, y) OUTPUT(t, name, (y).rows, (y).cols, .accuracy = ACCURATE_EXACTLY, .same_as = (y).data)
+
 const void *trial_table(Trial *t, const char *name, const void *host, size_t bytes);
 void *trial_opaque(Trial *t, const char *name, size_t bytes);
 

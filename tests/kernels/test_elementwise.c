@@ -121,6 +121,7 @@ static void run_activate(Trial *t, const void *row) {
     a.dy = UPSTREAM(t, "dy", a.y.data);
     a.dx = GRADIENT(t, "dx", a.x.data);
     a.d_up = GRADIENT(t, "d_up", a.up.data);
+    a.y_again = OUTPUT_AGAIN(t, "y again", a.y);
     LAUNCH(t, activate_backward, &a);
 }
 

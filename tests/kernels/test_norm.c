@@ -69,6 +69,7 @@ static void run_norm(Trial *t, const void *row) {
     n.gain.d_weight = PARAMETER_GRADIENT(t, "d_weight", n.gain.weight);
     n.d_bias = PARAMETER_GRADIENT(t, "d_bias", n.bias);
     if (c->delta) n.x = n.sum;
+    n.y_again = OUTPUT_AGAIN(t, "y again", n.y);
     LAUNCH(t, norm_backward, &n);
 }
 
@@ -114,6 +115,7 @@ static void run_gated_norm(Trial *t, const void *row) {
     n.dx = GRADIENT(t, "dx", n.x.data);
     n.dz = GRADIENT(t, "dz", n.z.data);
     n.gain.d_weight = PARAMETER_GRADIENT(t, "d_weight", n.gain.weight);
+    n.y_again = OUTPUT_AGAIN(t, "y again", n.y);
     LAUNCH(t, gated_norm_backward, &n);
 }
 

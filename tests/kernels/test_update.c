@@ -22,7 +22,7 @@ typedef struct UpdateCase {
     int group;               /* of the clip and of the rate */
     int64_t matrices;        /* Muon: how many the count is cut into */
     bool nesterov, no_gradient;
-    bool no_master;
+    bool no_master, leaves_gradient;
 } UpdateCase;
 
 static const UpdateCase squares_cases[] = {
@@ -89,6 +89,7 @@ static const UpdateCase adamw_cases[] = {
     {{"bf16 in fp32", .lengths = {1027}}, COPY_BF16_IN_FP32},
     {{"fp16 in fp32", .lengths = {1027}}, COPY_FP16_IN_FP32},
     {{"no decay", .lengths = {1027}}, .no_decay = true},
+    {{"the gradient is left for the next step to overwrite", .lengths = {1027}}, .leaves_gradient = true},
     {{"clipped", .lengths = {1027}}, .max_norm = 0.5F},
     {{"under the clip", .lengths = {1027}}, .max_norm = 5},
     {{"an infinite norm only clears", .lengths = {1027}}, COPY_NARROW, .max_norm = 1, .gradient_squares = INFINITY},
@@ -153,6 +154,7 @@ static void run_adamw(Trial *t, const void *row) {
     a.update.gradient = declare_gradient(t, c);
     a.m = FLOATS(t, "m", ROLE_UPDATED, 1, a.count, .spread = 0.3F, .accuracy = accuracy_of(c));
     a.v = FLOATS(t, "v", ROLE_UPDATED, 1, a.count, .fill = fill_second_moment, .accuracy = accuracy_of(c));
+    a.leaves_gradient = c->leaves_gradient;
     LAUNCH(t, adamw, &a);
     LAUNCH(t, cast_weights, &cast);
 }

@@ -21,6 +21,7 @@ static void activate_adjoint(Scope *s, const Node *forward) {
     reads_gradient(node, a->dy, a->y);
     gives_gradient(node, a->dx, a->x);
     gives_gradient(node, a->d_up, a->up);
+    writes(node, a->y_again, rederived(s, forward_tensor(node, a->y)));
     node_add(node);
 }
 
@@ -32,7 +33,7 @@ Tensor *activate(Scope *s, Activation function, Tensor *x, Tensor *up, float cla
     Activate *a = node->operands;
     reads(node, a->x, x);
     reads(node, a->up, up);
-    Tensor *y = writes(node, a->y, new_like(s, up ? up : x));
+    Tensor *y = writes(node, a->y, rederivable(new_like(s, up ? up : x)));
     node_add(node);
     return y;
 }

@@ -118,7 +118,12 @@ static void experts_backward_run(Launch *launch, const void *operands) {
     launch->device->kernels->experts_backward(launch, operands);
 }
 
-static const Op op_experts_backward = {.name = "experts_backward", .run = experts_backward_run};
+static void experts_set_overwrite(void *operands, bool overwrite) {
+    ((Experts *)operands)->overwrite = overwrite;
+}
+
+static const Op op_experts_backward = {
+    .name = "experts_backward", .run = experts_backward_run, .set_overwrite = experts_set_overwrite};
 
 /* Of all that has a row for each pair, only `hidden` is kept. */
 static void experts_adjoint(Scope *s, const Node *forward) {

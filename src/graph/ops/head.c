@@ -8,6 +8,7 @@ typedef struct Head {
     float *logprob, *entropy;
     const float *d_logprob, *d_entropy; /* with d_logprob, the gradients below are computed too */
     Matrix dx, d_weight;                /* each optional */
+    bool overwrite;                     /* d_weight */
 } Head;
 
 /* Every block adds to the whole of d_weight, so a GPU wants tall blocks, within reason. */
@@ -47,6 +48,14 @@ static void score_block(const Sequence *sequence, const Head *h, Matrix logits, 
     note_scratch(sequence, &launch);
 }
 
+static bool run_fused_block(const Sequence *sequence, const LinearLoss *block) {
+    Launch launch = sequence->start;
+    const Kernels *kernels = launch.device->kernels;
+    const bool taken = kernels->linear_loss && kernels->linear_loss(&launch, block);
+    note_scratch(sequence, &launch);
+    return taken;
+}
+
 static void head_run(Launch *launch, const void *operands) {
     enum { ROW_ALIGNMENT = 64 };
     const Head *h = operands;
@@ -58,14 +67,24 @@ static void head_run(Launch *launch, const void *operands) {
         const int64_t rows = min_i64(block, h->x.rows - first);
         const Matrix x = matrix_rows(h->x, first, rows), dx = matrix_rows(h->dx, first, rows);
         const Matrix logits = {memory, rows, h->weight.rows, stride, h->x.dtype};
+        const bool overwrite = h->overwrite && first == 0;
+        if (h->d_logprob && !h->d_entropy &&
+            run_fused_block(&sequence, &(LinearLoss){x, h->weight, h->labels + first, h->logprob + first,
+                                                     h->d_logprob + first, logits, dx, h->d_weight, overwrite})) {
+            continue;
+        }
         multiply(&sequence, &(Matmul){.a = x, .b = h->weight, .c = logits, .transpose_b = true});
         score_block(&sequence, h, logits, first); /* leaves their gradient in the logits */
         if (dx.data) multiply(&sequence, &(Matmul){.a = logits, .b = h->weight, .c = dx});
         if (h->d_weight.data) {
             multiply(&sequence,
-                     &(Matmul){.a = logits, .b = x, .c = h->d_weight, .transpose_a = true, .accumulate = true});
+                     &(Matmul){.a = logits, .b = x, .c = h->d_weight, .transpose_a = true, .accumulate = !overwrite});
         }
     }
+}
+
+static void head_set_overwrite(void *operands, bool overwrite) {
+    ((Head *)operands)->overwrite = overwrite;
 }
 
 static Node *head_node(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor *labels) {
@@ -89,7 +108,8 @@ static void add_with_gradients(Node *node, Tensor *x, Tensor *weight, Tensor *d_
     node_add(node);
 }
 
-static const Op op_scores_backward = {.name = "token_scores_backward", .run = head_run};
+static const Op op_scores_backward = {
+    .name = "token_scores_backward", .run = head_run, .set_overwrite = head_set_overwrite};
 
 static void scores_adjoint(Scope *s, const Node *forward) {
     const Head *f = forward->operands;
@@ -101,7 +121,7 @@ static void scores_adjoint(Scope *s, const Node *forward) {
 }
 
 static const Op op_scores = {.name = "token_scores", .run = head_run, .adjoint = scores_adjoint};
-static const Op op_cross_entropy = {.name = "cross_entropy", .run = head_run};
+static const Op op_cross_entropy = {.name = "cross_entropy", .run = head_run, .set_overwrite = head_set_overwrite};
 
 TokenScores token_scores(Scope *s, Tensor *x, Tensor *weight, Tensor *labels) {
     Node *node = head_node(s, &op_scores, x, weight, labels);

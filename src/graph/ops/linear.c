@@ -11,8 +11,13 @@ static void column_sum_run(Launch *launch, const void *operands) {
     launch->device->kernels->column_sum(launch, operands);
 }
 
+static void matmul_set_overwrite(void *operands, bool overwrite) {
+    ((Matmul *)operands)->accumulate = !overwrite;
+}
+
 static const Op op_input_gradient = {.name = "linear_input_gradient", .run = matmul_run};
-static const Op op_weight_gradient = {.name = "linear_weight_gradient", .run = matmul_run};
+static const Op op_weight_gradient = {
+    .name = "linear_weight_gradient", .run = matmul_run, .set_overwrite = matmul_set_overwrite};
 static const Op op_bias_gradient = {.name = "linear_bias_gradient", .run = column_sum_run};
 
 /* d_weight += dy^T x;  d_bias += the sum of dy's rows;  dx = dy weight */
@@ -25,10 +30,9 @@ static void linear_adjoint(Scope *s, const Node *forward) {
         Node *node = NODE_NEW(s, &op_weight_gradient, Matmul, .transpose_a = true, .accumulate = true);
         Matmul *m = node->operands;
         reads(node, m->a, dy);
-        reads(node, m->b, kept(s, x));
         updates(node, m->c, gradient_share(s, weight));
         node->flops = forward->flops;
-        node_add(node);
+        node_add_reading_kept(node, FIELD(m->b), x);
     }
     if (needs_gradient(bias)) {
         Node *node = NODE_NEW(s, &op_bias_gradient, ColumnSum, 0);

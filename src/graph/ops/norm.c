@@ -55,6 +55,7 @@ static void norm_adjoint(Scope *s, const Node *forward) {
     reads_gradient(node, n->dy, n->y);
     reads(node, n->d_sum, gradient_of(s, sum, true));
     Tensor *dx = writes(node, n->dx, sum ? new_like(s, sum) : gradient_share(s, x));
+    writes(node, n->y_again, rederived(s, forward_tensor(node, n->y)));
     node_add(node);
     if (!sum) return;
     add_gradient(s, x, dx);
@@ -101,7 +102,7 @@ Tensor *add_norm(Scope *s, Tensor **stream, Tensor *delta, const NormWeights *we
     Norm *n = node->operands;
     reads(node, n->delta, delta);
     if (delta) *stream = writes(node, n->sum, new_like(s, x));
-    Tensor *y = writes(node, n->y, new_tensor(s, x->rows, x->cols, s->graph->params->activations));
+    Tensor *y = writes(node, n->y, rederivable(new_tensor(s, x->rows, x->cols, s->graph->params->activations)));
     node_add(node);
     return y;
 }
@@ -125,6 +126,7 @@ static void gated_norm_adjoint(Scope *s, const Node *forward) {
     reads_gradient(node, n->dy, n->y);
     gives_gradient(node, n->dx, n->x);
     gives_gradient(node, n->dz, n->z);
+    writes(node, n->y_again, rederived(s, forward_tensor(node, n->y)));
     node_add(node);
 }
 
@@ -139,7 +141,7 @@ Tensor *gated_norm(Scope *s, Tensor *x, Tensor *z, const NormWeights *weights, i
     reads_gain(node, &n->gain, weights);
     reads(node, n->x, x);
     reads(node, n->z, z);
-    Tensor *y = writes(node, n->y, new_like(s, x));
+    Tensor *y = writes(node, n->y, rederivable(new_like(s, x)));
     node_add(node);
     return y;
 }

@@ -71,5 +71,10 @@ static void activate_backward_rows(const void *arguments, const Task *task) {
 }
 
 void cpu_activate_backward(Launch *launch, const Activate *op) {
+    if (op->y_again.data) {
+        Activate again = *op;
+        again.y = op->y_again;
+        cpu_activate(launch, &again);
+    }
     run_tasks(launch, activate_work(op), activate_backward_rows, op);
 }

@@ -87,6 +87,11 @@ static void gated_norm_backward_rows(const void *arguments, const Task *task) {
 }
 
 void cpu_gated_norm_backward(Launch *launch, const GatedNorm *op) {
+    if (op->y_again.data) {
+        GatedNorm again = *op;
+        again.y = op->y_again;
+        cpu_gated_norm(launch, &again);
+    }
     Work work = work_on_rows(op->x.rows, op->x.cols);
     work.workspace = 2 * whole_vectors(op->x.cols);
     work.sums[0] = (WorkSum){op->gain.d_weight, max_i64(op->gain_count, op->group)};

@@ -49,6 +49,8 @@ static void norm_backward_rows(const void *arguments, const Task *task) {
 }
 
 void cpu_norm_backward(Launch *launch, const Norm *op) {
+    const Norm again = norm_again(*op);
+    if (again.y.data) cpu_norm(launch, &again);
     const int64_t width = op->x.cols;
     Work work = work_on_rows(op->x.rows, width);
     work.workspace = 2 * whole_vectors(width);

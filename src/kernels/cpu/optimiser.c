@@ -119,7 +119,7 @@ static void adamw_part(const void *arguments, const Task *task) {
             adamw_run(*op, factors, first, end);
             refresh_working_copy(op->update.working, op->update.master, first, end);
         }
-        row_clear(op->update.gradient + first, end - first);
+        if (!op->leaves_gradient) row_clear(op->update.gradient + first, end - first);
     }
 }
 

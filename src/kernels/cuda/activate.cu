@@ -15,6 +15,7 @@ __global__ void __launch_bounds__(WALK_THREADS) columns_kernel(Activate op) {
         if constexpr (BACKWARD) {
             store_floats<T>(op.dx, at, f.dx);
             if (op.up.data) store_floats<T>(op.d_up, at, f.d_up);
+            if (op.y_again.data) store_floats<T>(op.y_again, at, f.y);
         } else {
             store_floats<T>(op.y, at, f.y);
         }
@@ -36,6 +37,7 @@ __global__ void __launch_bounds__(WALK_THREADS) heads_kernel(Activate op, int64_
         const Floats up = unpack(up_pack), dy = unpack(dy_pack), clamped = clamp_up(op.clamp, up);
         if constexpr (BACKWARD) {
             store_floats<T>(op.d_up, at, up_gradient(op.clamp, up, dy * gate));
+            if (op.y_again.data) store_floats<T>(op.y_again, at, clamped * gate);
             d_gate += total(dy * clamped);
         } else {
             store_floats<T>(op.y, at, clamped * gate);

@@ -36,9 +36,9 @@ struct Steps {
             const Floats d_gate = op.gate_first ? result.input_gradient * unpack(in.x) : unpack(in.dy) * result.output;
             store_floats<T>(op.dx, at, op.gate_first ? result.input_gradient * f.value : result.input_gradient);
             store_floats<T>(op.dz, at, d_gate * f.slope);
-        } else {
-            store_floats<T>(op.y, at, op.gate_first ? result.output : result.output * gate(in).value);
         }
+        const Matrix &y = BACKWARD ? op.y_again : op.y;
+        if (y.data) store_floats<T>(y, at, op.gate_first ? result.output : result.output * gate(in).value);
     }
 };
 

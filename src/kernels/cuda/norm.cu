@@ -4,6 +4,13 @@
 
 namespace {
 
+/* The sum is never contracted with the gain's product, so that both passes round alike. */
+__device__ __forceinline__ Floats with_bias(const Norm &op, const Place &at, const Floats &output) {
+    if (!op.bias) return output;
+    const Floats bias = load_floats(op.bias + at.column, at.count);
+    return make_floats([&](int i) { return __fadd_rn(output[i], bias[i]); });
+}
+
 template <typename T, typename S>
 struct Forward {
     static constexpr bool BACKWARD = false, TUNED = true;
@@ -24,7 +31,7 @@ struct Forward {
 
     __device__ __forceinline__ void store(const Loaded &in, const RunPlace &at, const Normalised &result) const {
         if (op.delta.data) store_floats<S>(op.sum, at, unpack(in.x) + unpack(in.delta));
-        store_floats<T>(op.y, at, op.bias ? result.output + load_floats(op.bias + at.column, at.count) : result.output);
+        store_floats<T>(op.y, at, with_bias(op, at, result.output));
     }
 };
 
@@ -52,6 +59,7 @@ struct Backward {
 
     __device__ __forceinline__ void store(const Loaded &in, const RunPlace &at, const Normalised &result) const {
         store_floats<S>(op.dx, at, result.input_gradient + unpack(in.d_sum));
+        if (op.y_again.data) store_floats<T>(op.y_again, at, with_bias(op, at, result.output));
     }
 };
 

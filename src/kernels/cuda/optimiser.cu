@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(THREADS) adamw_kernel(AdamW op) {
     for (int i = 0; i < ELEMENTS; i++) {
         const int64_t index = element_index(i);
         if (index >= op.count) return;
-        update.gradient[index] = 0.0F;
+        if (!op.leaves_gradient) update.gradient[index] = 0.0F;
         if (isnan(factor)) continue;
         const float g = before[i].gradient * factor;
         const float m = op.beta1 * before[i].m + op.beta1_complement * g;

@@ -15,6 +15,10 @@ void cuda_activate_backward(Launch *launch, const Activate *op);
 void cuda_dropout(Launch *launch, const Dropout *op);
 void cuda_token_loss(Launch *launch, const TokenLoss *op);
 
+bool cuda_linear_activate(Launch *launch, const LinearActivate *op);
+bool cuda_linear_activate_backward(Launch *launch, const LinearActivate *op);
+bool cuda_linear_loss(Launch *launch, const LinearLoss *op);
+
 void cuda_norm(Launch *launch, const Norm *op);
 void cuda_norm_backward(Launch *launch, const Norm *op);
 void cuda_gated_norm(Launch *launch, const GatedNorm *op);

@@ -64,7 +64,7 @@ typedef struct Activate {
     Activation function;
     float clamp;
     Matrix x, up, y;
-    Matrix dy, dx, d_up;
+    Matrix dy, dx, d_up, y_again;
 } Activate;
 
 /* What makes one micro-batch's masks differ from another's. It lies in the device's memory. */

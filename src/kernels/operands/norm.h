@@ -24,7 +24,15 @@ typedef struct Norm {
     Matrix dy, dx;
     Matrix d_sum; /* optional */
     float *d_bias;
+    Matrix y_again;
 } Norm;
+
+/* The forward call that would write a backward call's `y_again`. */
+PORTABLE_INLINE Norm norm_again(Norm op) {
+    op.y = op.y_again;
+    op.delta.data = op.sum.data = NULL;
+    return op;
+}
 
 /* Over each run of `group` columns: y = gain * rms(x) * f(z), or with `gate_first`, y = gain * rms(x * f(z)).
  * Column j has gain j % gain_count, where gain_count is `group` (shared by the heads) or the whole width. */
@@ -34,5 +42,5 @@ typedef struct GatedNorm {
     Activation gate; /* ACT_SILU or ACT_SIGMOID */
     bool gate_first;
     Matrix x, z, y;
-    Matrix dy, dx, dz;
+    Matrix dy, dx, dz, y_again;
 } GatedNorm;

@@ -78,6 +78,7 @@ typedef struct AdamW {
     float beta1_complement, beta2_complement; /* 1 - beta, formed in double */
     float *m, *v;
     int64_t count;
+    bool leaves_gradient; /* as it is, where it would clear it */
 } AdamW;
 
 #define MUON_LEAST_NORM 1e-7

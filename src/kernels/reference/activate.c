@@ -67,6 +67,11 @@ void reference_activate(Launch *launch, const Activate *a) {
 }
 
 void reference_activate_backward(Launch *launch, const Activate *a) {
+    if (a->y_again.data) {
+        Activate again = *a;
+        again.y = a->y_again;
+        reference_activate(launch, &again);
+    }
     if (launch->measuring) return;
     const int64_t run = gated_run(a);
     for (int64_t t = 0; t < a->x.rows; t++) {

@@ -35,6 +35,11 @@ void reference_gated_norm(Launch *launch, const GatedNorm *n) {
 }
 
 void reference_gated_norm_backward(Launch *launch, const GatedNorm *n) {
+    if (n->y_again.data) {
+        GatedNorm again = *n;
+        again.y = n->y_again;
+        reference_gated_norm(launch, &again);
+    }
     if (launch->measuring) return;
     double *x = new_doubles(3 * n->group), *between = x + n->group, *gradient = between + n->group;
     double *d_gain = new_doubles(n->gain_count);

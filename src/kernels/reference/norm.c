@@ -47,6 +47,8 @@ void reference_norm(Launch *launch, const Norm *n) {
 }
 
 void reference_norm_backward(Launch *launch, const Norm *n) {
+    const Norm again = norm_again(*n);
+    if (again.y.data) reference_norm(launch, &again);
     if (launch->measuring) return;
     const int64_t width = n->x.cols;
     reference_column_sum(launch, &(ColumnSum){n->dy, n->d_bias});

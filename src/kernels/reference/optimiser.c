@@ -49,7 +49,7 @@ void reference_adamw(Launch *launch, const AdamW *a) {
         }
         reference_cast_weights(launch, &(CastWeights){u->master, u->working, a->count});
     }
-    for (int64_t i = 0; i < a->count; i++) u->gradient[i] = 0;
+    for (int64_t i = 0; i < a->count && !a->leaves_gradient; i++) u->gradient[i] = 0;
 }
 
 void reference_muon_start(Launch *launch, const Muon *m) {
