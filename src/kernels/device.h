@@ -2,14 +2,12 @@
 #pragma once
 
 #include "base/error.h"
+#include "kernels/launch.h"
 
 C_LINKAGE_BEGIN
 
 typedef struct Kernels Kernels;
-typedef struct Device Device;
 typedef struct Recording Recording; /* queued work that can be queued again at once */
-
-enum { DEVICE_ALIGNMENT = 256 };
 
 struct Device {
     const char *kind; /* "cpu", "cuda" or "reference" */
@@ -29,6 +27,7 @@ struct Device {
     void (*upload)(Device *, void *destination, const void *host, size_t bytes);
     void (*download)(Device *, void *host, const void *source, size_t bytes);
     void (*clear)(Device *, void *memory, size_t bytes);
+    void (*copy)(Device *, void *destination, const void *source, size_t bytes);
 
     /* Blocks until the queue is empty. Reports the first failure of anything queued. */
     bool (*wait)(Device *, Error *err);
@@ -44,11 +43,19 @@ struct Device {
     void (*mark_time)(Device *, int64_t mark);
     double (*seconds_between)(Device *, int64_t first, int64_t last);
 
+    /* Further queues, numbered from 1, on which exchanges between ranks overlap the kernels of queue 0. NULL on a host.
+     * `stream_of` gives a queue's cudaStream_t. After `await`, a queue goes on only once the work before that event's
+     * last `signal` is done. Queues and events are made at their first use. */
+    void *(*stream_of)(Device *, int queue);
+    void (*signal)(Device *, int queue, int event);
+    void (*await)(Device *, int queue, int event);
+
     void (*close)(Device *);
 };
 
 typedef struct DeviceRequest {
     int threads;       /* 0: every core that this process may use */
+    int rank_in_node;  /* picks the GPU, counting round where there are fewer GPUs than ranks */
     bool measure_only; /* for planning: needs no hardware, and only measuring launches may follow */
 } DeviceRequest;
 
@@ -58,25 +65,5 @@ Device *cpu_device_open(const DeviceRequest *request, Error *err);
 /* Fails, saying why, if braid was built without CUDA or there is no driver or GPU. */
 Device *cuda_device_open(const DeviceRequest *request, Error *err);
 bool cuda_device_present(void);
-
-/* One call of a kernel. The planner first makes the same call with `measuring` set, to learn how much scratch memory
- * it takes. Operands then have their real shapes and alignments, but point nowhere: the kernel takes its scratch
- * and returns. */
-typedef struct Launch {
-    Device *device;
-    bool measuring;
-    char *scratch;
-    size_t scratch_used;
-} Launch;
-
-/* Uninitialised memory, aligned to DEVICE_ALIGNMENT, that is the kernel's until its work is done. */
-static inline void *scratch_take(Launch *launch, size_t bytes) {
-    char *start = launch->scratch + launch->scratch_used;
-    launch->scratch_used += (size_t)round_up((int64_t)bytes, DEVICE_ALIGNMENT);
-    return start;
-}
-
-/* What operands and scratch point at while measuring: aligned and not NULL. */
-#define MEASURING_ADDRESS ((char *)(uintptr_t)DEVICE_ALIGNMENT) /* NOLINT(performance-no-int-to-ptr) */
 
 C_LINKAGE_END

@@ -131,6 +131,7 @@ Device *host_device_open(const char *kind, const Kernels *kernels, const DeviceR
         .upload = host_copy,
         .download = host_copy,
         .clear = host_clear,
+        .copy = host_copy,
         .wait = host_wait,
         .close = host_close,
     };

@@ -2,6 +2,7 @@
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/table.cuh"
+#include "kernels/operands/experts.h"
 
 namespace {
 

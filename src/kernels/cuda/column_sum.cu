@@ -1,6 +1,7 @@
 /* Sums of columns in two steps: each block leaves a row of partial sums, and a second kernel adds those. */
 #include "kernels/cuda/table.cuh"
 #include "kernels/cuda/walk.cuh"
+#include "kernels/operands/dense.h"
 
 namespace {
 

@@ -1,6 +1,7 @@
 /* y = scale * (a + b), in any mixture of types. */
 #include "kernels/cuda/table.cuh"
 #include "kernels/cuda/walk.cuh"
+#include "kernels/operands/dense.h"
 
 static __global__ void __launch_bounds__(WALK_THREADS) combine_kernel(Combine op) {
     for (Place at = first_place(op.y.cols); at.row < op.y.rows; at.row += row_step()) {

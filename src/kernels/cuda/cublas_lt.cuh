@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/operands/dense.h"
 
 /* No dimension of `op` is 0. `bias` stands for its own: NULL, or aligned scratch of the type of c.
  * Returns whether it was added, which not every algorithm can do. */

@@ -1,4 +1,4 @@
-/* The Device of one GPU: one stream, on which everything is queued in order. */
+/* The Device of one GPU: one stream, on which all kernels are queued in order. */
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -23,9 +23,10 @@ struct StagingRing {
     size_t used; /* of that segment */
 };
 
-struct Gpu : CudaDevice {
+struct Gpu : Device, CudaDevice {
     StagingRing ring;
-    std::vector<cudaEvent_t> marks;
+    std::vector<cudaEvent_t> marks, events;
+    std::vector<cudaStream_t> further_queues;
 };
 
 Gpu *gpu_of(Device *device) {
@@ -35,6 +36,12 @@ Gpu *gpu_of(Device *device) {
 void clear(Device *device, void *memory, size_t bytes) {
     Gpu *gpu = gpu_of(device);
     if (bytes > 0) cuda_check(gpu, cudaMemsetAsync(memory, 0, bytes, gpu->stream), "clear memory");
+}
+
+void copy(Device *device, void *destination, const void *source, size_t bytes) {
+    Gpu *gpu = gpu_of(device);
+    if (bytes == 0) return;
+    cuda_check(gpu, cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDeviceToDevice, gpu->stream), "copy memory");
 }
 
 void *allocate(Device *device, size_t bytes) {
@@ -137,6 +144,38 @@ double seconds_between(Device *device, int64_t first, int64_t last) {
     return milliseconds / 1000.0;
 }
 
+cudaStream_t stream_of(Gpu *gpu, int queue) {
+    while ((int)gpu->further_queues.size() < queue) {
+        cudaStream_t stream = nullptr;
+        cuda_check(gpu, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "make a queue");
+        gpu->further_queues.push_back(stream);
+    }
+    return queue == 0 ? gpu->stream : gpu->further_queues[queue - 1];
+}
+
+cudaEvent_t event_of(Gpu *gpu, int number) {
+    while ((int)gpu->events.size() <= number) {
+        cudaEvent_t event = nullptr;
+        cuda_check(gpu, cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+        gpu->events.push_back(event);
+    }
+    return gpu->events[number];
+}
+
+void *queue_stream(Device *device, int queue) {
+    return stream_of(gpu_of(device), queue);
+}
+
+void signal_event(Device *device, int queue, int event) {
+    Gpu *gpu = gpu_of(device);
+    cuda_check(gpu, cudaEventRecord(event_of(gpu, event), stream_of(gpu, queue)), "order its queues");
+}
+
+void await_event(Device *device, int queue, int event) {
+    Gpu *gpu = gpu_of(device);
+    cuda_check(gpu, cudaStreamWaitEvent(stream_of(gpu, queue), event_of(gpu, event), 0), "order its queues");
+}
+
 void close(Device *device) {
     Gpu *gpu = gpu_of(device);
     if (gpu->stream) cudaStreamSynchronize(gpu->stream);
@@ -145,6 +184,8 @@ void close(Device *device) {
         if (event) cudaEventDestroy(event);
     }
     for (cudaEvent_t event : gpu->marks) cudaEventDestroy(event);
+    for (cudaEvent_t event : gpu->events) cudaEventDestroy(event);
+    for (cudaStream_t stream : gpu->further_queues) cudaStreamDestroy(stream);
     if (gpu->ring.memory) cudaFreeHost(gpu->ring.memory);
     if (gpu->stream) cudaStreamDestroy(gpu->stream);
     delete gpu;
@@ -183,8 +224,11 @@ void assume_h100(Gpu *gpu) {
     gpu->memory_bytes = (size_t)78 << 30;
 }
 
-bool find_gpu(cudaDeviceProp *properties, Error *err) {
-    const cudaError_t status = cudaGetDeviceProperties(properties, 0);
+bool find_gpu(int rank_in_node, int *number, cudaDeviceProp *properties, Error *err) {
+    int count = 0;
+    cudaError_t status = cudaGetDeviceCount(&count);
+    *number = count > 0 ? rank_in_node % count : 0;
+    if (status == cudaSuccess) status = cudaGetDeviceProperties(properties, *number);
     if (status == cudaErrorInsufficientDriver) {
         return user_error(err,
                           "there is no NVIDIA driver, or it is too old for CUDA %d.\n"
@@ -204,14 +248,16 @@ bool find_gpu(cudaDeviceProp *properties, Error *err) {
     return true;
 }
 
-bool start_gpu(Gpu *gpu, Error *err) {
+bool start_gpu(Gpu *gpu, int rank_in_node, Error *err) {
     cudaDeviceProp properties;
-    if (!find_gpu(&properties, err)) return false;
+    int number;
+    if (!find_gpu(rank_in_node, &number, &properties, err)) return false;
     snprintf(gpu->description, sizeof gpu->description, "%.127s", properties.name);
     gpu->multiprocessors = properties.multiProcessorCount;
     gpu->capability = properties.major * 10 + properties.minor;
     gpu->shared_limit = properties.sharedMemPerBlockOptin;
 
+    cuda_check(gpu, cudaSetDevice(number), "start");
     cuda_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking), "start");
     cuda_check(gpu, cudaMallocHost((void **)&gpu->ring.memory, SEGMENTS * SEGMENT_BYTES), "pin the host's memory");
     for (cudaEvent_t &event : gpu->ring.emptied) {
@@ -236,11 +282,15 @@ bool choose_forms(Gpu *gpu, Error *err) {
 
 } // namespace
 
+CudaDevice *cuda_device(const Launch *launch) {
+    return gpu_of(launch->device);
+}
+
 bool cuda_check(CudaDevice *device, cudaError_t status, const char *action) {
     if (status == cudaSuccess) return true;
     if (device->failure.kind != ERROR_NONE) return false;
     const bool lacks_code = status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion;
-    return system_error(&device->failure, "the %s could not %s: %s.%s", device->description, action,
+    return system_error(&device->failure, "the %s could not %s: %s.%s", static_cast<Gpu *>(device)->description, action,
                         cudaGetErrorString(status),
                         lacks_code ? "\nBuild braid again with -DBRAID_CUDA_ARCHITECTURES=native." : "");
 }
@@ -257,7 +307,8 @@ void allow_shared_bytes(CudaDevice *device, const void *kernel, size_t bytes) {
 bool cuda_device_present(void) {
     cudaDeviceProp properties;
     Error ignored;
-    return find_gpu(&properties, &ignored);
+    int number;
+    return find_gpu(0, &number, &properties, &ignored);
 }
 
 Device *cuda_device_open(const DeviceRequest *request, Error *err) {
@@ -270,6 +321,7 @@ Device *cuda_device_open(const DeviceRequest *request, Error *err) {
     gpu->upload = upload;
     gpu->download = download;
     gpu->clear = clear;
+    gpu->copy = copy;
     gpu->wait = wait;
     gpu->record = record;
     gpu->finish_recording = finish_recording;
@@ -277,10 +329,13 @@ Device *cuda_device_open(const DeviceRequest *request, Error *err) {
     gpu->release_recording = release_recording;
     gpu->mark_time = mark_time;
     gpu->seconds_between = seconds_between;
+    gpu->stream_of = queue_stream;
+    gpu->signal = signal_event;
+    gpu->await = await_event;
     gpu->close = close;
 
     if (request->measure_only) assume_h100(gpu);
-    if (!(request->measure_only || start_gpu(gpu, err)) || !choose_forms(gpu, err)) {
+    if (!(request->measure_only || start_gpu(gpu, request->rank_in_node, err)) || !choose_forms(gpu, err)) {
         close(gpu);
         return nullptr;
     }

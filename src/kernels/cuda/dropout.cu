@@ -1,6 +1,7 @@
 /* The mask is a function of the token and the column, so it is never stored. */
 #include "kernels/cuda/table.cuh"
 #include "kernels/cuda/walk.cuh"
+#include "kernels/operands/dense.h"
 
 template <typename T>
 static __global__ void __launch_bounds__(WALK_THREADS) dropout_kernel(Dropout op, float factor) {

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/table.cuh"
 #include "kernels/cuda/walk.cuh"
+#include "kernels/operands/dense.h"
 
 namespace {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/grouped_epilogues.cuh"
+#include "kernels/operands/experts.h"
 
 /* The sorted pairs, as the grouped products read them. */
 struct Places {

@@ -2,6 +2,7 @@
  * channels through all the heads of a token, so the shared gradient's sum stays in its registers. Bound by memory. */
 #include "kernels/cuda/table.cuh"
 #include "kernels/cuda/walk.cuh"
+#include "kernels/operands/attention.h"
 
 namespace {
 

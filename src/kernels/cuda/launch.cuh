@@ -5,12 +5,15 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "kernels/kernels.h"
+#include "base/error.h"
+#include "kernels/borders.h"
+#include "kernels/launch.h"
+#include "kernels/matrix.h"
 
 struct MatmulLibrary;
 
 /* What kernels may know of the device. A device that only measures has an H100's figures and no stream. */
-struct CudaDevice : Device {
+struct CudaDevice {
     cudaStream_t stream;
     int multiprocessors;
     int capability;      /* 80 for sm_80, 90 for sm_90 */
@@ -20,9 +23,7 @@ struct CudaDevice : Device {
     Error failure; /* the first; it stays, and `wait` reports it */
 };
 
-inline CudaDevice *cuda_device(const Launch *launch) {
-    return static_cast<CudaDevice *>(launch->device);
-}
+CudaDevice *cuda_device(const Launch *launch);
 
 /* Returns whether `status` is a success. If it is the device's first failure, it is kept: "could not `action`". */
 bool cuda_check(CudaDevice *device, cudaError_t status, const char *action);

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "kernels/cuda/walk.cuh"
+#include "kernels/operands/norm.h"
 
 struct Runs {
     int64_t rows, columns, width;

@@ -1,6 +1,7 @@
 /* The kernels that pass over flat arrays of parameters. */
 #include "kernels/cuda/table.cuh"
 #include "kernels/cuda/walk.cuh"
+#include "kernels/operands/optimiser.h"
 
 namespace {
 

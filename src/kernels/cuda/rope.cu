@@ -4,6 +4,7 @@
  * exchange partners by shuffles. Any other shape goes through normalise.cuh, and reads each partner again. */
 #include "kernels/cuda/normalise.cuh"
 #include "kernels/cuda/table.cuh"
+#include "kernels/operands/attention.h"
 
 namespace {
 

@@ -4,6 +4,7 @@
 #include "kernels/cuda/functions.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/table.cuh"
+#include "kernels/operands/scan.h"
 
 constexpr float NORM_EPSILON = 1e-6F;
 

@@ -2,6 +2,7 @@
 #include "kernels/cuda/activate.cuh"
 #include "kernels/cuda/table.cuh"
 #include "kernels/cuda/walk.cuh"
+#include "kernels/operands/scan.h"
 
 namespace {
 

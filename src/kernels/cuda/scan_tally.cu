@@ -1,6 +1,7 @@
 /* A scan's statistics. Blocks take tokens in turn and share every state; a second kernel adds up what they found. */
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/table.cuh"
+#include "kernels/operands/scan.h"
 
 namespace {
 

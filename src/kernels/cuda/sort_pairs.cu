@@ -3,6 +3,7 @@
  * before it in its own. */
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/table.cuh"
+#include "kernels/operands/experts.h"
 
 namespace {
 

@@ -1,4 +1,5 @@
 #include "kernels/cuda/table.cuh"
+#include "kernels/kernels.h"
 
 static Kernels filled_table() {
     Kernels table = {};

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/dtype.h"
+#include "base/random.h"
 
 /* *total += the sum of x^2 */
 typedef struct SumSquares {
