@@ -21,6 +21,7 @@
 #include "kernels/operands/norm.h"
 #include "kernels/operands/optimiser.h"
 #include "kernels/operands/scan.h"
+#include "kernels/operands/shard_loss.h"
 #include "kernels/operands/streams.h"
 
 struct Kernels {
@@ -33,6 +34,8 @@ struct Kernels {
     void (*activate_backward)(Launch *, const Activate *);
     void (*dropout)(Launch *, const Dropout *);
     void (*token_loss)(Launch *, const TokenLoss *);
+    void (*shard_summary)(Launch *, const ShardLoss *);
+    void (*shard_loss)(Launch *, const ShardLoss *);
 
     bool (*linear_activate)(Launch *, const LinearActivate *);
     bool (*linear_activate_backward)(Launch *, const LinearActivate *);

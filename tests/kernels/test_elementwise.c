@@ -52,6 +52,7 @@ typedef struct EmbedCase {
     Case base;
     int32_t words;
     int64_t width;
+    int32_t before, after; /* ids that the table lacks */
 } EmbedCase;
 
 static const EmbedCase embed_cases[] = {
@@ -66,11 +67,12 @@ static const EmbedCase embed_cases[] = {
     {{"each operand misaligned", LAYOUT_EACH_MISALIGNED, .lengths = {20}}, 9, 64},
     {{"offsets past 2^31, in the table too", LAYOUT_HUGE, .lengths = {1100}}, 1100, 64},
     {{"32768 tokens", LAYOUT_DENSE, .large = true, .lengths = {32768}}, 5000, 64},
+    {{"a share of the vocabulary", .lengths = {300}}, 9, 24, .before = 5, .after = 11},
 };
 
 static void run_embed(Trial *t, const void *row) {
     const EmbedCase *c = row;
-    Embed e = {.ids = trial_ids(t, "ids", c->words)};
+    Embed e = {.ids = trial_ids(t, "ids", c->before + c->words + c->after), .first_id = c->before};
     e.table = INPUT(t, "table", c->words, c->width);
     e.y = OUTPUT(t, "y", t->tokens, c->width, .accuracy = ACCURATE_EXACTLY);
     LAUNCH(t, embed, &e);
@@ -176,8 +178,7 @@ static const LossCase loss_cases[] = {
     {{"offsets past 2^31", LAYOUT_HUGE, .lengths = {1100}}, 128},
 };
 
-static void run_token_loss(Trial *t, const void *row) {
-    const LossCase *c = row;
+static TokenLoss loss_operands(Trial *t, const LossCase *c) {
     TokenLoss l = {.scale = c->scale > 0 ? c->scale : 1, .labels = trial_ids(t, "labels", c->words)};
     l.logits = INPUT(t, "logits", t->tokens, c->words, .mean = c->mean, .spread = c->spread > 0 ? c->spread : 4);
     l.logprob = FLOATS(t, "logprob", ROLE_OUTPUT, t->tokens, 1, .accuracy = ACCURATE_TO_FP32);
@@ -188,14 +189,46 @@ static void run_token_loss(Trial *t, const void *row) {
         l.d_entropy = UPSTREAM(t, "d_entropy", l.entropy, .absent = c->use != LOSS_TRAINS_ENTROPY).data;
         l.logits = GRADIENT(t, "d_logits", l.logits.data, .overwrites_primal = true);
     }
+    return l;
+}
+
+static void run_token_loss(Trial *t, const void *row) {
+    const TokenLoss l = loss_operands(t, row);
     LAUNCH(t, token_loss, &l);
+}
+
+static ShardLoss nth_shard(ShardLoss whole, int shard) {
+    const int64_t words = whole.loss.logits.cols, first = words * shard / whole.shards;
+    whole.loss.logits = matrix_columns(whole.loss.logits, first, words * (shard + 1) / whole.shards - first);
+    whole.first_id = first;
+    whole.shard = shard;
+    return whole;
+}
+
+/* The expected values are those of the loss that is not split. */
+static void run_shard_loss(Trial *t, const void *row) {
+    ShardLoss whole = {loss_operands(t, row)};
+    whole.shards = (int)min_i64(3, whole.loss.logits.cols);
+    whole.summaries = trial_opaque(t, "summaries", (size_t)(whole.shards * t->tokens) * sizeof(LogitSummary));
+    if (!t->oracle) {
+        LAUNCH(t, token_loss, &whole.loss);
+        return;
+    }
+    for (int i = 0; i < 2 * whole.shards; i++) {
+        const ShardLoss op = nth_shard(whole, i % whole.shards);
+        if (i < whole.shards) {
+            LAUNCH(t, shard_summary, &op);
+        } else {
+            LAUNCH(t, shard_loss, &op);
+        }
+    }
 }
 
 int main(void) {
     const Suite suites[] = {
         {"combine", run_combine, ROWS(combine_cases)},    {"embed", run_embed, ROWS(embed_cases)},
         {"activate", run_activate, ROWS(activate_cases)}, {"dropout", run_dropout, ROWS(dropout_cases)},
-        {"token_loss", run_token_loss, ROWS(loss_cases)},
+        {"token_loss", run_token_loss, ROWS(loss_cases)}, {"shard_loss", run_shard_loss, ROWS(loss_cases)},
     };
     return run_suites(suites, COUNT(suites));
 }

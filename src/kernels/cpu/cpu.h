@@ -14,6 +14,8 @@ void cpu_activate(Launch *launch, const Activate *op) PER_ISA(cpu_activate);
 void cpu_activate_backward(Launch *launch, const Activate *op) PER_ISA(cpu_activate_backward);
 void cpu_dropout(Launch *launch, const Dropout *op) PER_ISA(cpu_dropout);
 void cpu_token_loss(Launch *launch, const TokenLoss *op) PER_ISA(cpu_token_loss);
+void cpu_shard_summary(Launch *launch, const ShardLoss *op) PER_ISA(cpu_shard_summary);
+void cpu_shard_loss(Launch *launch, const ShardLoss *op) PER_ISA(cpu_shard_loss);
 void cpu_norm(Launch *launch, const Norm *op) PER_ISA(cpu_norm);
 void cpu_norm_backward(Launch *launch, const Norm *op) PER_ISA(cpu_norm_backward);
 void cpu_gated_norm(Launch *launch, const GatedNorm *op) PER_ISA(cpu_gated_norm);

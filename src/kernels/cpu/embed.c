@@ -5,7 +5,12 @@ enum { OWNERS = 32 };
 static void embed_rows(const void *arguments, const Task *task) {
     const Embed *op = arguments;
     for (int64_t t = task->first; t < task->end; t++) {
-        floats_from(float_row(op->y, t), matrix_row(op->table, op->ids[t]), op->table.dtype, op->y.cols);
+        const int64_t row = embed_row(op, t, op->table.rows);
+        if (row < op->table.rows) {
+            floats_from(float_row(op->y, t), matrix_row(op->table, row), op->table.dtype, op->y.cols);
+        } else {
+            memset(float_row(op->y, t), 0, (size_t)op->y.cols * sizeof(float));
+        }
     }
 }
 
@@ -17,8 +22,9 @@ void cpu_embed(Launch *launch, const Embed *op) {
 static void add_owned_rows(const void *arguments, const Task *task) {
     const Embed *op = arguments;
     for (int64_t t = 0; t < op->dy.rows; t++) {
-        if (op->ids[t] % OWNERS != task->index) continue;
-        row_add(float_row(op->d_table, op->ids[t]), float_row(op->dy, t), 1, op->dy.cols);
+        const int64_t row = embed_row(op, t, op->d_table.rows);
+        if (row == op->d_table.rows || row % OWNERS != task->index) continue;
+        row_add(float_row(op->d_table, row), float_row(op->dy, t), 1, op->dy.cols);
     }
 }
 

@@ -64,7 +64,7 @@ void cpu_cast_weights(Launch *launch, const CastWeights *op) {
 static void draw_part(const void *arguments, const Task *task) {
     const DrawWeights *op = arguments;
     float *values = op->weights.master ? op->weights.master : op->weights.working.data;
-    for (int64_t i = task->first; i < task->end; i++) values[i] = op->deviation * random_normal(op->key, (uint64_t)i);
+    for (int64_t i = task->first; i < task->end; i++) values[i] = drawn_weight(op, i);
     refresh_working_copy(op->weights.working, values, task->first, task->end);
 }
 

@@ -23,13 +23,14 @@ __device__ __forceinline__ int64_t id_of(Key key) {
 
 __global__ void __launch_bounds__(WALK_THREADS) gather_kernel(Embed op) {
     for (Place at = first_place(op.y.cols); at.row < op.y.rows; at.row += row_step()) {
-        store_any(op.y, at, load_any(op.table, {op.ids[at.row], at.column, at.count}));
+        const int64_t row = embed_row(&op, at.row, op.table.rows);
+        store_any(op.y, at, row < op.table.rows ? load_any(op.table, {row, at.column, at.count}) : Floats{});
     }
 }
 
-__global__ void keys_kernel(const int32_t *ids, int64_t tokens, Key *keys) {
+__global__ void keys_kernel(Embed op, Key *keys) {
     const int64_t token = (int64_t)blockIdx.x * THREADS + threadIdx.x;
-    if (token < tokens) keys[token] = make_key(ids[token], token);
+    if (token < op.dy.rows) keys[token] = make_key(embed_row(&op, token, op.d_table.rows), token);
 }
 
 /* Merges sorted runs of `run` keys, a power of two. A key's new place is the number of smaller keys in the runs that
@@ -54,9 +55,10 @@ __global__ void merge_kernel(const Key *keys, int64_t tokens, int64_t run, Key *
     merged[place] = key;
 }
 
-const Key *sort_tokens(Launch *launch, const int32_t *ids, int64_t tokens) {
+const Key *sort_tokens(Launch *launch, const Embed &op) {
+    const int64_t tokens = op.dy.rows;
     Key *keys = scratch_array<Key>(launch, tokens), *merged = scratch_array<Key>(launch, tokens);
-    launch_kernel(launch, keys_kernel, ceil_div(tokens, THREADS), THREADS, 0, ids, tokens, keys);
+    launch_kernel(launch, keys_kernel, ceil_div(tokens, THREADS), THREADS, 0, op, keys);
     for (int64_t run = 1; run < tokens; run *= MERGED_RUNS) {
         launch_kernel(launch, merge_kernel, ceil_div(tokens, THREADS), THREADS, 0, keys, tokens, run, merged);
         std::swap(keys, merged);
@@ -76,6 +78,7 @@ __global__ void __launch_bounds__(WALK_THREADS) sum_spans_kernel(Embed op, const
         const int64_t end = min_i64((span.row + 1) * SPAN, op.dy.rows);
         for (int64_t index = span.row * SPAN; index < end;) {
             const int64_t id = id_of(keys[index]);
+            if (id == op.d_table.rows) break; /* those without a row come last */
             const bool is_carry = index == span.row * SPAN && continues(keys, span.row, id);
             float *target = is_carry ? element_at<float>(carries, span.row, span.column)
                                      : element_at<float>(op.d_table, id, span.column);
@@ -92,7 +95,7 @@ __global__ void __launch_bounds__(WALK_THREADS) sum_spans_kernel(Embed op, const
 /* A block for each span. Only the first carry of a run has work. */
 __global__ void add_carries_kernel(Matrix d_table, const Key *keys, Matrix carries) {
     const int64_t first = blockIdx.x, id = id_of(keys[first * SPAN]);
-    if (!continues(keys, first, id) || continues(keys, first - 1, id)) return;
+    if (id == d_table.rows || !continues(keys, first, id) || continues(keys, first - 1, id)) return;
     int64_t last = first;
     for (int64_t beyond = carries.rows; beyond - last > 1;) {
         const int64_t middle = (last + beyond) / 2;
@@ -116,7 +119,7 @@ void cuda_embed(Launch *launch, const Embed *op) {
 void cuda_embed_backward(Launch *launch, const Embed *op) {
     if (!op->d_table.data) return;
     const int64_t spans = ceil_div(op->dy.rows, SPAN), columns = op->dy.cols;
-    const Key *keys = sort_tokens(launch, op->ids, op->dy.rows);
+    const Key *keys = sort_tokens(launch, *op);
     const Matrix carries = matrix_dense(scratch_array<float>(launch, spans * columns), spans, columns, DTYPE_F32);
     const Walk walk = walk_once(spans, columns);
     dispatch_dtype(op->dy.dtype, [&](auto element) {

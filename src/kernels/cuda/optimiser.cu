@@ -51,7 +51,7 @@ __device__ __forceinline__ int64_t element_index(int i) {
 __global__ void __launch_bounds__(THREADS) draw_kernel(DrawWeights op) {
     const int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x;
     if (index >= op.weights.count) return;
-    const float value = op.deviation * random_normal(op.key, index);
+    const float value = drawn_weight(&op, index);
     if (op.weights.master) op.weights.master[index] = value;
     if (op.weights.working.data) store_working(op.weights.working, index, value);
 }

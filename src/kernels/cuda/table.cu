@@ -13,6 +13,8 @@ static Kernels filled_table() {
     table.activate_backward = cuda_activate_backward;
     table.dropout = cuda_dropout;
     table.token_loss = cuda_token_loss;
+    table.shard_summary = cuda_shard_summary;
+    table.shard_loss = cuda_shard_loss;
     table.norm = cuda_norm;
     table.norm_backward = cuda_norm_backward;
     table.gated_norm = cuda_gated_norm;

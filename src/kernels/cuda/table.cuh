@@ -14,6 +14,8 @@ void cuda_activate(Launch *launch, const struct Activate *op);
 void cuda_activate_backward(Launch *launch, const struct Activate *op);
 void cuda_dropout(Launch *launch, const struct Dropout *op);
 void cuda_token_loss(Launch *launch, const struct TokenLoss *op);
+void cuda_shard_summary(Launch *launch, const struct ShardLoss *op);
+void cuda_shard_loss(Launch *launch, const struct ShardLoss *op);
 
 bool cuda_linear_activate(Launch *launch, const struct LinearActivate *op);
 bool cuda_linear_activate_backward(Launch *launch, const struct LinearActivate *op);

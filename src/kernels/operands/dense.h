@@ -43,12 +43,19 @@ typedef struct Combine {
     float scale;
 } Combine;
 
-/* y[t] = table[ids[t]]. Backward: d_table[ids[t]] += dy[t]. The ids were checked against the table's rows. */
+/* y[t] = table[ids[t] - first_id], or zeros if the table has no such row. Backward: that row of d_table += dy[t]. */
 typedef struct Embed {
     const int32_t *ids;
     Matrix table, y;
     Matrix dy, d_table; /* d_table is fp32 */
+    int64_t first_id;
 } Embed;
+
+/* The row of a table of `rows` that token t takes, or `rows` if there is none. */
+PORTABLE_INLINE int64_t embed_row(const Embed *op, int64_t t, int64_t rows) {
+    const int64_t row = op->ids[t] - op->first_id;
+    return row >= 0 && row < rows ? row : rows;
+}
 
 typedef enum Activation {
     ACT_SILU,
@@ -77,12 +84,15 @@ typedef struct DropoutSite {
     float rate; /* 0: off */
     uint64_t salt;
     const DropoutClock *clock;
+    /* Where a rank has only some tokens or heads, these say which, so that the layout changes no mask. */
+    const int32_t *places; /* [tokens], optional: each token's place in the whole batch */
+    int64_t first_head;
 } DropoutSite;
 
 /* The key for random_keep of a token of this batch; attention has one for each query head. */
 PORTABLE_INLINE uint64_t dropout_row_key(const DropoutSite *site, int64_t token, int64_t head) {
-    const uint64_t head_key = random_bits(site->clock->seed ^ site->salt, (uint64_t)head);
-    return random_bits(head_key, site->clock->first_token + (uint64_t)token);
+    const uint64_t head_key = random_bits(site->clock->seed ^ site->salt, (uint64_t)(site->first_head + head));
+    return random_bits(head_key, site->clock->first_token + (uint64_t)(site->places ? site->places[token] : token));
 }
 
 /* y[t, j] = x[t, j] / (1 - rate) if random_keep(dropout_row_key(site, t, 0), j, rate), else 0. Its own backward. */

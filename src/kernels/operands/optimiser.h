@@ -26,12 +26,21 @@ typedef struct CastWeights {
     int64_t count;
 } CastWeights;
 
-/* master[i] = deviation * random_normal(key, i), and the working copy to match. Either of the two may be absent. */
+/* master[i] = drawn_weight(i), and the working copy to match. Either of the two may be absent. */
 typedef struct DrawWeights {
     CastWeights weights;
     uint64_t key;
     float deviation;
+    /* Which elements of the whole parameter these are: from `first` on, or with `run`, the first `run` of each
+     * `period`, less the first `skipped` of those. */
+    int64_t first, run, period, skipped;
 } DrawWeights;
+
+PORTABLE_INLINE float drawn_weight(const DrawWeights *op, int64_t i) {
+    i += op->skipped;
+    if (op->run > 0) i = i / op->run * op->period + i % op->run;
+    return op->deviation * random_normal(op->key, (uint64_t)(op->first + i));
+}
 
 enum { CLIP_GROUPS = 2, RATE_GROUPS = 2 };
 

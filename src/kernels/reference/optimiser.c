@@ -83,6 +83,6 @@ void reference_draw_weights(Launch *launch, const DrawWeights *d) {
     if (launch->measuring) return;
     CastWeights cast = d->weights;
     if (!cast.master) cast.master = cast.working.data;
-    for (int64_t i = 0; i < cast.count; i++) cast.master[i] = d->deviation * random_normal(d->key, (uint64_t)i);
+    for (int64_t i = 0; i < cast.count; i++) cast.master[i] = drawn_weight(d, i);
     reference_cast_weights(launch, &cast);
 }

@@ -86,6 +86,8 @@ void reference_activate(Launch *launch, const Activate *a);
 void reference_activate_backward(Launch *launch, const Activate *a);
 void reference_dropout(Launch *launch, const Dropout *d);
 void reference_token_loss(Launch *launch, const TokenLoss *l);
+void reference_shard_summary(Launch *launch, const ShardLoss *l);
+void reference_shard_loss(Launch *launch, const ShardLoss *l);
 void reference_norm(Launch *launch, const Norm *n);
 void reference_norm_backward(Launch *launch, const Norm *n);
 void reference_gated_norm(Launch *launch, const GatedNorm *n);
