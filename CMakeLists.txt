@@ -32,6 +32,7 @@ list(FILTER core_sources EXCLUDE REGEX "/src/(cli|kernels/cpu|kernels/cuda)/")
 add_library(braid_core STATIC ${core_sources})
 target_link_libraries(braid_core PUBLIC braid_settings)
 include(cmake/presets.cmake)
+include(cmake/python.cmake)
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/output.h"
 #include "train/run_data.h"
 
 /* What surrounds the tokens that are learnt. */
@@ -14,28 +15,19 @@ typedef struct Marks {
 static const Marks colour_marks = {"\033[32m", "\033[0m", "green"};
 static const Marks plain_marks = {"⟦", "⟧", "inside ⟦ ⟧"};
 
-static void print_numbers(const char *key, const int32_t *values, int32_t count) {
-    printf("\"%s\":[", key);
-    for (int32_t i = 0; i < count; i++) printf(i ? ",%d" : "%d", values[i]);
-    putchar(']');
-}
-
 static int32_t real_segments(const Row *row) {
     return row->segments - (row->real_tokens < row->length);
 }
 
-static void print_json(const Row *row) {
-    putchar('{');
-    print_numbers("input_ids", row->input_ids, row->length);
-    putchar(',');
-    print_numbers("labels", row->labels, row->length);
-    printf(",\"loss_mask\":[");
-    for (int32_t i = 0; i < row->length; i++) printf(i ? ",%d" : "%d", row->loss_mask[i]);
-    printf("],");
-    print_numbers("position_ids", row->positions, row->length);
-    putchar(',');
-    print_numbers("cu_seqlens", row->starts, real_segments(row) + 1);
-    puts("}");
+static Json *row_json(const Row *row) {
+    Json *json = json_object_new_object(), *mask = json_object_new_array();
+    for (int32_t i = 0; i < row->length; i++) json_object_array_add(mask, json_object_new_int(row->loss_mask[i]));
+    json_object_object_add(json, "input_ids", json_of_ids(row->input_ids, row->length));
+    json_object_object_add(json, "labels", json_of_ids(row->labels, row->length));
+    json_object_object_add(json, "loss_mask", mask);
+    json_object_object_add(json, "position_ids", json_of_ids(row->positions, row->length));
+    json_object_object_add(json, "cu_seqlens", json_of_ids(row->starts, real_segments(row) + 1));
+    return json;
 }
 
 /* Control characters are spelled out, so that data cannot steer the terminal and a byte 0 can be seen. */
@@ -92,7 +84,7 @@ bool command_peek(Arena *arena, Options *options, Error *err) {
     for (int64_t index = 0; index < rows && !ferror(stdout); index++) {
         if (!dataset_row(data.dataset, PART_TRAIN, index, row, err)) return false;
         if (options_switch(options, "json")) {
-            print_json(row);
+            print_json(row_json(row));
         } else {
             print_text(data.tokenizer, row, index, marks);
         }

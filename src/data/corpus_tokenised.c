@@ -9,6 +9,7 @@
 #include "base/scratch.h"
 #include "data/store.h"
 #include "formats/http.h"
+#include "text/chat.h"
 
 /* Files below the first size take about a second to tokenise. Those above the second take too long to read at each
  * start, so they are known by their sizes, times and inodes instead of by their bytes. */
@@ -57,6 +58,7 @@ static bool cache_key(const Inputs *inputs, uint64_t *key, Error *err) {
     const uint64_t facts[] = {STORE_VERSION,
                               tokenizer ? tokenizer_fingerprint(tokenizer) : 0,
                               tokenizer ? (uint64_t)tokenizer_end_token(tokenizer) : 0,
+                              chat_fingerprint(tokenizer),
                               (uint64_t)encoding->vocabulary.size,
                               encoding->keys_only,
                               encoding->specials,

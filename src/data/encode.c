@@ -3,6 +3,9 @@
 #include <omp.h>
 #include <string.h>
 
+#include "data/conversation.h"
+#include "data/json_items.h"
+
 /* The work on one piece. */
 typedef struct Encoder {
     const Encoding *encoding;
@@ -116,8 +119,9 @@ static bool report_missing_key(const Encoder *e, Json *record, const char *key, 
         if (strlen(found) > 200) break;
         found = arena_printf(e->arena, "%s%s\"%s\"%s", found, *found ? ", " : "", name, value ? "" : " (null)");
     }
-    const char *others = e->encoding->keys_only ? "" : ", \"input_ids\", or \"prompt\" and \"completion\"";
-    if (e->encoding->prompts && !e->encoding->keys_only) others = ", \"input_ids\" or \"prompt\"";
+    const char *others =
+        e->encoding->keys_only ? "" : ", \"messages\", \"input_ids\", or \"prompt\" and \"completion\"";
+    if (e->encoding->prompts && !e->encoding->keys_only) others = ", \"messages\", \"input_ids\" or \"prompt\"";
     return user_error(err, "this record has no \"%s\"%s; its keys are: %s.\nName the key of the text with --json-keys.",
                       key, others, *found ? found : "none");
 }
@@ -131,7 +135,30 @@ static bool encode_texts(const Encoder *e, Json *record, Error *err) {
     return true;
 }
 
+static bool encode_chat(const Encoder *e, Json *record, Error *err) {
+    const Tokenizer *tokenizer = e->encoding->vocabulary.tokenizer;
+    Conversation conversation;
+    TokenList ids = {0};
+    uint8_t *mask = NULL;
+    const bool ok = conversation_from_record(e->arena, record, e->encoding->prompts, &conversation, err) &&
+                    (e->encoding->prompts ? chat_prompt(tokenizer, e->arena, &conversation, NULL, &ids, err)
+                                          : chat_document(tokenizer, e->arena, &conversation, &ids, &mask, err));
+    if (ok) add_fragment(e, ids)->loss_mask = mask;
+    return ok;
+}
+
+/* ShareGPT and Alpaca sets often carry a "text" that is formatted already. It serves a model without a template. */
+static bool encode_chat_or_text(const Encoder *e, Json *record, Error *err) {
+    const bool as_text = json_get(record, "text") && !chat_has_template(e->encoding->vocabulary.tokenizer);
+    return as_text ? encode_texts(e, record, err) : encode_chat(e, record, err);
+}
+
+static bool holds_list(Json *record, const char *key) {
+    return json_object_is_type(json_get(record, key), json_type_array);
+}
+
 static bool encode_prompt(const Encoder *e, Json *record, Error *err) {
+    if (holds_list(record, "prompt")) return encode_chat(e, record, err);
     TokenList ids = {0};
     if (!encode_string(e, "prompt", json_get(record, "prompt"), e->encoding->specials, &ids, err)) return false;
     add_fragment(e, ids);
@@ -142,6 +169,7 @@ static bool encode_prompt(const Encoder *e, Json *record, Error *err) {
 static bool encode_completion(const Encoder *e, Json *record, Error *err) {
     Json *prompt = json_get(record, "prompt"), *completion = json_get(record, "completion");
     if (!prompt) return user_error(err, "this record has a \"completion\" but no \"prompt\".");
+    if (holds_list(record, "prompt") || holds_list(record, "completion")) return encode_chat(e, record, err);
     TokenList ids = {0};
     if (!add_specials(e, BEFORE_TEXT, &ids, err) || !encode_string(e, "prompt", prompt, false, &ids, err)) return false;
     const int64_t prompt_length = ids.count;
@@ -212,11 +240,6 @@ static bool refuse_routes(const Encoder *e, Json *record, Error *err) {
                       "a prompt's \"routed_experts\" cannot be replayed.\nRemove the key to let the routers choose.");
 }
 
-static bool refuse_messages(const Encoder *e, Json *record, Error *err) {
-    return user_error(err, "\"messages\" records are not supported yet.\n"
-                           "Apply the chat template first, and give \"prompt\" and \"completion\".");
-}
-
 static bool refuse_lone_mask(const Encoder *e, Json *record, Error *err) {
     return user_error(err, "this record has a \"loss_mask\" but no \"input_ids\" for it to refer to.");
 }
@@ -231,9 +254,12 @@ static const struct {
     {"routed_experts", encode_routed_ids, refuse_routes},
     {"input_ids", encode_ids, encode_ids},
     {"loss_mask", refuse_lone_mask, NULL},
-    {"messages", refuse_messages, refuse_messages},
+    {"messages", encode_chat, encode_chat},
     {"completion", encode_completion, NULL},
     {"prompt", NULL, encode_prompt},
+    {"conversations", encode_chat_or_text, encode_chat_or_text},
+    {"conversation", encode_chat_or_text, encode_chat_or_text},
+    {"instruction", encode_chat_or_text, encode_chat_or_text},
 };
 
 static RecordEncoder choose_encoder(const Encoding *encoding, const Json *record) {
@@ -245,13 +271,8 @@ static RecordEncoder choose_encoder(const Encoding *encoding, const Json *record
 }
 
 static bool encode_json(const Encoder *e, Error *err) {
-    Json *record = json_parse(e->piece->text.data, e->piece->text.size, NULL, err);
-    if (!json_object_is_type(record, json_type_object)) {
-        const char *cause = record ? "this line is not a JSON object." : arena_strdup(e->arena, err->message);
-        json_object_put(record);
-        return user_error(err, "%s\nEach line must hold one whole object; jq -c '.[]' makes such lines of an array.",
-                          cause);
-    }
+    Json *record = json_item_parse(e->piece->text, err);
+    if (!record) return false;
     const bool ok = choose_encoder(e->encoding, record)(e, record, err);
     json_object_put(record);
     return ok;

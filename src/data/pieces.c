@@ -5,7 +5,7 @@
 #include <strings.h>
 
 #include "base/log.h"
-#include "data/stream.h"
+#include "data/json_items.h"
 #include "text/utf8.h"
 
 enum { PIECE_BYTES = 1 << 17, CONTEXT_BYTES = 256, SNIFF_BYTES = 4096 };
@@ -16,7 +16,8 @@ struct PieceReader {
     bool by_bytes;     /* the tokenizer takes any byte, and joins none */
     Arena *file_arena; /* NULL between files */
     Stream *stream;
-    Piece next; /* all but its text */
+    JsonItems *items; /* of a file of records */
+    Piece next;       /* all but its text */
     bool warned;
 };
 
@@ -67,45 +68,44 @@ FileKind file_kind_by_name(const char *path) {
     return has_extension(path, ".txt") ? KIND_TEXT : KIND_UNKNOWN;
 }
 
-/* A first line that starts with {" is taken for JSON. */
+/* A file that starts with {" or [{" is taken for JSON. */
 static bool looks_like_json(Bytes start) {
     size_t at = skip_spaces(start, 0);
+    const bool is_array = at < start.size && start.data[at] == '[';
+    if (is_array) at = skip_spaces(start, at + 1);
     if (at == start.size || start.data[at++] != '{') return false;
-    while (at < start.size && start.data[at] == ' ') at++;
+    while (at < start.size && (is_array ? is_space(start.data[at]) : start.data[at] == ' ')) at++;
     return at < start.size && start.data[at] == '"';
 }
 
 static bool start_file(PieceReader *reader, const char *path, Error *err) {
+    Arena *arena = reader->file_arena = arena_new();
+    reader->next.is_json = file_is_parquet(path);
+    if (reader->next.is_json) {
+        reader->items = json_items_of_parquet(arena, path, err);
+        return reader->items != NULL;
+    }
+    reader->stream = stream_open(arena, path, err);
+    if (!reader->stream) return false;
     Bytes start;
-    if (!stream_peek(reader->stream, SNIFF_BYTES, &start, err)) return false;
+    if (!stream_peek(reader->stream, SNIFF_BYTES, &start, err)) return error_context(err, "%s", path);
     const FileKind kind = file_kind_by_name(path);
     reader->next.is_json = kind == KIND_JSON || (kind == KIND_UNKNOWN && looks_like_json(start));
+    if (reader->next.is_json) reader->items = json_items_of_stream(arena, reader->stream);
     return reader->next.is_json || reader->tokenizer ||
-           user_error(err, "this is text, but the model has no tokenizer.\n"
-                           "Pass --tokenizer-model, or give JSON lines of \"input_ids\".");
+           user_error(err,
+                      "%s: this is text, but the model has no tokenizer.\n"
+                      "Pass --tokenizer-model, or give JSON lines of \"input_ids\".",
+                      path);
 }
 
 /* Leaves `piece->text.data` NULL at the end of the file. */
-static bool next_json_line(PieceReader *reader, Piece *piece, Error *err) {
-    for (size_t searched = 0;;) {
-        Bytes text;
-        if (!stream_peek(reader->stream, searched + 1, &text, err)) return false;
-        if (text.size == 0) return true;
-        const char *end = memchr(text.data + searched, '\n', text.size - searched);
-        if (!end && text.size > searched) {
-            searched = text.size;
-            continue;
-        }
-        const Bytes line = {text.data, end ? (size_t)(end - text.data) : text.size};
-        stream_skip(reader->stream, line.size + (end != NULL));
-        searched = 0;
-        if (skip_spaces(line, 0) < line.size) {
-            *piece = reader->next;
-            piece->text = line;
-        }
-        reader->next.line++;
-        if (piece->text.data) return true;
-    }
+static bool next_record(PieceReader *reader, Piece *piece, Error *err) {
+    Bytes text;
+    const bool ok = json_items_next(reader->items, &text, &reader->next.line, err);
+    *piece = reader->next;
+    piece->text = text;
+    return ok;
 }
 
 /* Moves back to the start of a character that is not a space. */
@@ -187,7 +187,7 @@ static bool next_stretch(PieceReader *reader, Piece *piece, Error *err) {
 
 /* An error's message lacks the place, which is `reader->next`. */
 static bool next_in_file(PieceReader *reader, Arena *arena, Piece *piece, Error *err) {
-    if (!(reader->next.is_json ? next_json_line(reader, piece, err) : next_stretch(reader, piece, err))) return false;
+    if (!(reader->next.is_json ? next_record(reader, piece, err) : next_stretch(reader, piece, err))) return false;
     if (piece->text.data) {
         if (!check_encoding(reader, piece, err)) return false;
         piece->text.data = arena_copy(arena, piece->text.data, piece->text.size);
@@ -202,11 +202,7 @@ bool pieces_next(PieceReader *reader, Arena *arena, Piece *piece, Error *err) {
         if (!reader->file_arena) {
             if (reader->next.file + 1 == reader->paths.count) return true;
             reader->next = (Piece){.file = reader->next.file + 1, .line = 1, .first = true};
-            const char *path = reader->paths.items[reader->next.file];
-            reader->file_arena = arena_new();
-            reader->stream = stream_open(reader->file_arena, path, err);
-            if (!reader->stream) return false;
-            if (!start_file(reader, path, err)) return error_context(err, "%s", path);
+            if (!start_file(reader, reader->paths.items[reader->next.file], err)) return false;
         }
         if (!next_in_file(reader, arena, piece, err)) {
             return error_context(err, "%s:%lld", reader->paths.items[reader->next.file], (long long)reader->next.line);

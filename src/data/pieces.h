@@ -1,4 +1,4 @@
-/* Cuts files into pieces that can be tokenised independently: JSON lines, and stretches of a text file. */
+/* Cuts files into pieces that can be tokenised independently: JSON records, and stretches of a text file. */
 #pragma once
 
 #include "text/tokenizer.h"

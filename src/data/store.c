@@ -7,6 +7,7 @@
 
 #include "base/scratch.h"
 #include "formats/indexed.h"
+#include "text/chat.h"
 
 static const char magic[8] = "BRAIDTOK";
 
@@ -141,6 +142,7 @@ static bool write_store(Arena *arena, FILE *file, const char *directory, StringL
 bool store_write(FILE *file, const char *directory, StringList paths, const Encoding *encoding, Error *err) {
     Arena *arena = arena_new();
     const bool ok = write_store(arena, file, directory, paths, encoding, err);
+    chat_rest(encoding->vocabulary.tokenizer);
     arena_free(arena);
     return ok;
 }

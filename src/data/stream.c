@@ -227,7 +227,10 @@ static bool detect_encoding(Stream *stream, Error *err) {
     if (!fill_unpacked(stream, err)) return false;
     const Mark *foreign = find_mark(&stream->unpacked, foreign_formats, COUNT(foreign_formats));
     if (foreign) {
-        return user_error(err, "this is a %s file.\nGive text or JSON Lines: plain, gzip or zstd.", foreign->name);
+        return user_error(
+            err,
+            "this is a %s file.\nGive text or JSON, which may be packed by gzip or zstd, or Parquet as a plain file.",
+            foreign->name);
     }
     const Mark *mark = find_mark(&stream->unpacked, byte_order_marks, COUNT(byte_order_marks));
     const char *encoding = mark ? mark->name : unmarked_encoding(&stream->unpacked);

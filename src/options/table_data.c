@@ -56,6 +56,11 @@ static const Option tokenizer[] = {
     {"tokenizer-hf-no-include-special-tokens", OPTION_SWITCH, NULL,
      "Leave out what the tokenizer puts around a text, such as a BOS",
      .commands = COMMANDS_WITH_ROWS | COMMAND_PREPARE},
+    {"chat-template", OPTION_TEXT, NULL,
+     "A Jinja file, or a model whose chat template to use in place of the tokenizer's; it is saved with the model",
+     .aliases = "chat-template-path", .placeholder = "PATH"},
+    {"chat-template-kwargs", OPTION_TEXT, NULL, "A JSON object of variables for the chat template",
+     .aliases = "apply-chat-template-kwargs", .placeholder = "JSON"},
 };
 
 const OptionTopic data_topics[] = {

@@ -6,6 +6,7 @@
 enum { MAX_VOCABULARY = 1 << 24 };
 
 typedef struct Pipeline Pipeline;
+typedef struct ChatTemplate ChatTemplate;
 
 struct Tokenizer {
     int32_t size, end_token, pad_token;
@@ -15,7 +16,11 @@ struct Tokenizer {
     bool (*save)(const Tokenizer *tokenizer, const char *directory, Error *err); /* NULL: it has no files */
     const Pipeline *pipeline;                                                    /* of a tokenizer.json */
     const Bytes *files;                                                          /* and those that it was loaded from */
+    const ChatTemplate *chat;                                                    /* optional */
 };
+
+/* One of the files that lay beside its tokenizer.json; no data if there was none. */
+Bytes tokenizer_file(const Tokenizer *tokenizer, const char *name);
 
 /* The tokenizer.json that the bytes tokenizer saves. */
 Bytes bytes_tokenizer_file(Arena *arena);

@@ -36,6 +36,13 @@ static bool save(const Tokenizer *tokenizer, const char *directory, Error *err) 
     return ok;
 }
 
+Bytes tokenizer_file(const Tokenizer *tokenizer, const char *name) {
+    for (size_t i = 0; tokenizer->files && i < COUNT(file_names); i++) {
+        if (strcmp(file_names[i], name) == 0) return tokenizer->files[i];
+    }
+    return (Bytes){0};
+}
+
 /* They stay mapped, so that a tokenizer can be saved after the checkpoint that it came from is gone. */
 static bool map_files(Loader *l) {
     for (size_t i = 0; i < COUNT(file_names); i++) {

@@ -3,7 +3,7 @@
 
 #include "base/random.h"
 #include "formats/hub.h"
-#include "text/internal.h"
+#include "text/chat_template.h"
 #include "text/utf8.h"
 
 static bool choose_null(Arena *arena, const Options *options, Tokenizer **tokenizer, Error *err) {
@@ -41,8 +41,8 @@ static bool has_no_older_tokenizer(Arena *arena, const char *directory, Error *e
     return true;
 }
 
-bool tokenizer_choose(Arena *arena, const Options *options, const char *model_directory, int64_t vocabulary,
-                      Tokenizer **tokenizer, Error *err) {
+static bool choose_kind(Arena *arena, const Options *options, const char *model_directory, int64_t vocabulary,
+                        Tokenizer **tokenizer, Error *err) {
     *tokenizer = NULL;
     if (options_is(options, "tokenizer-type", "NullTokenizer")) return choose_null(arena, options, tokenizer, err);
     const char *type = options_text(options, "tokenizer-type");
@@ -76,6 +76,14 @@ bool tokenizer_choose(Arena *arena, const Options *options, const char *model_di
     return true;
 }
 
+bool tokenizer_choose(Arena *arena, const Options *options, const char *model_directory, int64_t vocabulary,
+                      Tokenizer **tokenizer, Error *err) {
+    if (!choose_kind(arena, options, model_directory, vocabulary, tokenizer, err)) return false;
+    if (*tokenizer) return chat_template_choose(arena, options, *tokenizer, err);
+    return !options_has(options, "chat-template") ||
+           user_error(err, "--chat-template makes text, but the model has no tokenizer.\nPass --tokenizer-model.");
+}
+
 int32_t tokenizer_size(const Tokenizer *tokenizer) {
     return tokenizer->size;
 }
@@ -98,7 +106,8 @@ bool tokenizer_encode(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool
 }
 
 bool tokenizer_save(const Tokenizer *tokenizer, const char *directory, Error *err) {
-    return !tokenizer->save || (directory_create(directory, err) && tokenizer->save(tokenizer, directory, err));
+    return !tokenizer->save || (directory_create(directory, err) && tokenizer->save(tokenizer, directory, err) &&
+                                chat_template_save(tokenizer->chat, directory, err));
 }
 
 Bytes tokenizer_token_bytes(const Tokenizer *tokenizer, int32_t id) {

@@ -1,0 +1,149 @@
+#include "text/chat_template.h"
+
+#include "formats/hub.h"
+#include "text/fields.h"
+#include "text/utf8.h"
+
+static const char jinja_file[] = "chat_template.jinja", json_file[] = "chat_template.json";
+static const char config_file[] = "tokenizer_config.json";
+
+/* The files that may hold a template; no data where there is no such file. */
+typedef struct TemplateFiles {
+    Bytes jinja, config, json;
+} TemplateFiles;
+
+/* NULL unless the file is JSON. */
+static Json *parse_quietly(Arena *arena, Bytes file) {
+    Error ignored;
+    return file.data ? json_owned(arena, json_parse(file.data, file.size, NULL, &ignored)) : NULL;
+}
+
+static void add_template(Json *templates, const char *name, Bytes text) {
+    if (name && text.data)
+        json_object_object_add(templates, name, json_object_new_string_len(text.data, (int)text.size));
+}
+
+/* Fills `templates`, by name, in transformers' order of preference. */
+static void read_templates(Arena *arena, TemplateFiles files, Json *templates) {
+    if (files.jinja.data) {
+        add_template(templates, "default", files.jinja);
+        return;
+    }
+    Json *value = json_get(parse_quietly(arena, files.config), "chat_template");
+    if (!value) value = json_get(parse_quietly(arena, files.json), "chat_template");
+    add_template(templates, "default", string_bytes(value));
+    for (size_t i = 0; json_object_is_type(value, json_type_array) && i < json_object_array_length(value); i++) {
+        const Json *entry = json_object_array_get_idx(value, i);
+        add_template(templates, json_get_string(entry, "name"), string_bytes(json_get(entry, "template")));
+    }
+}
+
+static bool map_if_present(Arena *arena, const char *directory, const char *name, Bytes *file, Error *err) {
+    const char *path = path_join(arena, directory, name);
+    return !path_exists(path) || file_map(arena, path, file, err);
+}
+
+/* The value of --chat-template: a template, a file that holds one, or a model that has one. */
+static bool find_given(Arena *arena, const char *value, TemplateFiles *files, Error *err) {
+    *files = (TemplateFiles){0};
+    if (strstr(value, "{{") || strstr(value, "{%")) {
+        files->jinja = bytes_of(value);
+        return true;
+    }
+    const char *path = hub_resolve(arena, value, HUB_SMALL_FILES, err);
+    if (!path) return false;
+    if (path_is_directory(path)) {
+        return map_if_present(arena, path, jinja_file, &files->jinja, err) &&
+               map_if_present(arena, path, config_file, &files->config, err) &&
+               map_if_present(arena, path, json_file, &files->json, err);
+    }
+    if (text_ends_with(path, ".json")) return file_map(arena, path, &files->json, err);
+    if (!file_map(arena, path, &files->jinja, err)) return false;
+    const Bytes mark = bytes_of("\xef\xbb\xbf");
+    if (bytes_start_with(files->jinja, mark)) files->jinja = bytes_between(files->jinja, mark.size, files->jinja.size);
+    return utf8_valid_length(files->jinja) == files->jinja.size ||
+           user_error(err, "%s is not UTF-8.\nSave it as UTF-8, for example with iconv.", path);
+}
+
+/* Every key such as "bos_token", whose value is a string or an object with a "content". */
+static void add_special_tokens(Json *file, Json *variables) {
+    if (!json_object_is_type(file, json_type_object)) return;
+    json_object_object_foreach(file, key, value) {
+        Json *spelling = json_object_is_type(value, json_type_object) ? json_get(value, "content") : value;
+        if (!text_ends_with(key, "_token") || !json_object_is_type(spelling, json_type_string)) continue;
+        json_object_object_add(variables, key, json_object_get(spelling));
+    }
+}
+
+static bool read_variables(Arena *arena, const Options *options, const Tokenizer *tokenizer, Json *variables,
+                           Error *err) {
+    const Bytes end = tokenizer_token_bytes(tokenizer, tokenizer->end_token);
+    if (end.size > 0)
+        json_object_object_add(variables, "eos_token", json_object_new_string_len(end.data, (int)end.size));
+    add_special_tokens(parse_quietly(arena, tokenizer_file(tokenizer, "special_tokens_map.json")), variables);
+    add_special_tokens(parse_quietly(arena, tokenizer_file(tokenizer, config_file)), variables);
+
+    const char *text = options_text(options, "chat-template-kwargs");
+    if (!text) return true;
+    Json *given = parse_quietly(arena, bytes_of(text));
+    if (!json_object_is_type(given, json_type_object)) {
+        return user_error(err,
+                          "--chat-template-kwargs is %s, but must be a JSON object.\n"
+                          "Quote it like '{\"enable_thinking\": false}'.",
+                          text);
+    }
+    json_object_object_foreach(given, key, value) json_object_object_add(variables, key, json_object_get(value));
+    return true;
+}
+
+static bool choose(Arena *arena, Arena *scratch, const Options *options, Tokenizer *tokenizer, Error *err) {
+    const char *given = options_text(options, "chat-template");
+    TemplateFiles files = {tokenizer_file(tokenizer, jinja_file), tokenizer_file(tokenizer, config_file),
+                           tokenizer_file(tokenizer, json_file)};
+    if (given && !find_given(scratch, given, &files, err)) return error_context(err, "--chat-template");
+
+    Json *settings = json_owned(scratch, json_object_new_object());
+    Json *templates = json_object_new_object(), *variables = json_object_new_object();
+    json_object_object_add(settings, "templates", templates);
+    json_object_object_add(settings, "variables", variables);
+    read_templates(scratch, files, templates);
+    if (!read_variables(scratch, options, tokenizer, variables, err)) return false;
+    const char *source = json_get_string(templates, "default");
+    if (!source || !*source) return !given || user_error(err, "--chat-template: %s holds no chat template.", given);
+
+    ChatTemplate *chat = ARENA_NEW(arena, ChatTemplate);
+    *chat = (ChatTemplate){.settings = arena_strdup(arena, json_line(settings)),
+                           .source = arena_strdup(arena, source),
+                           .given = given != NULL,
+                           .renderers = renderers_new(arena)};
+    tokenizer->chat = chat;
+    return true;
+}
+
+bool chat_template_choose(Arena *arena, const Options *options, Tokenizer *tokenizer, Error *err) {
+    Arena *scratch = arena_new();
+    const bool ok = choose(arena, scratch, options, tokenizer, err);
+    arena_free(scratch);
+    return ok;
+}
+
+/* The tokenizer's former template goes, since some programs look for it first. */
+static bool replace_template(Arena *arena, const char *source, const char *directory, Error *err) {
+    const char *config_path = path_join(arena, directory, config_file);
+    if (path_exists(config_path)) {
+        Json *config = json_read_object(arena, config_path, err);
+        if (!config) return false;
+        const bool has_template = json_get(config, "chat_template") != NULL;
+        json_object_object_del(config, "chat_template");
+        if (has_template && !json_write_file(config_path, config, err)) return false;
+    }
+    return path_remove(path_join(arena, directory, json_file), err) &&
+           file_write(path_join(arena, directory, jinja_file), source, strlen(source), err);
+}
+
+bool chat_template_save(const ChatTemplate *chat, const char *directory, Error *err) {
+    Arena *arena = arena_new();
+    const bool ok = !chat || !chat->given || replace_template(arena, chat->source, directory, err);
+    arena_free(arena);
+    return ok;
+}

@@ -1,0 +1,21 @@
+/* Where a tokenizer's chat template comes from, and what it is rendered with. */
+#pragma once
+
+#include "text/internal.h"
+
+typedef struct Renderers Renderers;
+
+struct ChatTemplate {
+    const char *settings; /* the line that chat.py starts with */
+    const char *source;   /* of the template that is used without tools */
+    bool given;           /* by --chat-template, in place of any that the tokenizer's files hold */
+    Renderers *renderers;
+};
+
+/* Sets `tokenizer->chat`, unless neither the options nor its files have a template. */
+bool chat_template_choose(Arena *arena, const Options *options, Tokenizer *tokenizer, Error *err);
+
+/* Writes a template that was given beside the tokenizer's saved files. */
+bool chat_template_save(const ChatTemplate *chat, const char *directory, Error *err);
+
+Renderers *renderers_new(Arena *arena);
