@@ -7,22 +7,12 @@ typedef LIST(Completion) Completions;
 
 /* Prints completions in their order: text as it comes for the first unfinished one, and JSON when one is whole. */
 typedef struct Printer {
-    Arena *arena;
     const Tokenizer *tokenizer;
     const Completions *completions;
     bool json;
     const RouteShape *routes; /* NULL: they are not printed */
-    int64_t current, tokens_shown;
-    TextDecoder decoder;
+    int64_t current, shown;   /* the completion being printed, and its bytes or ids so far */
 } Printer;
-
-static Bytes new_text(Printer *printer, const Completion *c) {
-    const int64_t first = printer->tokens_shown;
-    printer->tokens_shown = c->tokens.count - c->ended;
-    const int32_t *ids = c->tokens.count > 0 ? c->tokens.items + first : NULL;
-    return tokenizer_decode(printer->tokenizer, printer->arena, &printer->decoder, ids, printer->tokens_shown - first,
-                            c->finished);
-}
 
 static void print_as_json(Printer *printer, const Completion *c) {
     Json *line = json_object_new_object();
@@ -30,9 +20,10 @@ static void print_as_json(Printer *printer, const Completion *c) {
     json_object_object_add(line, "output_ids", json_of_ids(c->tokens.items, c->tokens.count));
     json_object_object_add(line, "logprobs", json_of_floats(c->logprobs.items, c->logprobs.count));
     if (printer->tokenizer) {
-        const Bytes text = new_text(printer, c);
-        json_object_object_add(line, "text", json_object_new_string_len(text.data, (int)text.size));
+        const char *text = c->text.count > 0 ? c->text.items : "";
+        json_object_object_add(line, "text", json_object_new_string_len(text, (int)c->text.count));
     }
+    json_object_object_add(line, "finish_reason", json_object_new_string(finish_name(c->finish)));
     if (printer->routes) {
         const int64_t inputs = c->tokens.count > 0 ? c->prompt_length + c->tokens.count - 1 : 0;
         json_object_object_add(line, "routed_experts", routes_to_json(c->routes.items, *printer->routes, inputs));
@@ -42,14 +33,12 @@ static void print_as_json(Printer *printer, const Completion *c) {
 
 static void print_as_text(Printer *printer, const Completion *c) {
     if (printer->tokenizer) {
-        const Bytes text = new_text(printer, c);
-        fwrite(text.data, 1, text.size, stdout);
+        for (; printer->shown < c->settled; printer->shown++) putchar(c->text.items[printer->shown]);
     } else {
-        for (; printer->tokens_shown < c->tokens.count; printer->tokens_shown++) {
-            printf("%s%d", printer->tokens_shown ? " " : "", c->tokens.items[printer->tokens_shown]);
-        }
+        for (; printer->shown < c->tokens.count; printer->shown++)
+            printf("%s%d", printer->shown ? " " : "", c->tokens.items[printer->shown]);
     }
-    if (c->finished) putchar('\n');
+    if (c->finish != FINISH_NOT_YET) putchar('\n');
 }
 
 static void print_progress(const Completion *changed, int64_t index, void *context) {
@@ -57,10 +46,10 @@ static void print_progress(const Completion *changed, int64_t index, void *conte
     while (printer->current < printer->completions->count) {
         const Completion *c = &printer->completions->items[printer->current];
         if (!printer->json) print_as_text(printer, c);
-        if (!c->finished) break;
+        if (c->finish == FINISH_NOT_YET) break;
         if (printer->json) print_as_json(printer, c);
         printer->current++;
-        printer->tokens_shown = 0;
+        printer->shown = 0;
     }
     fflush(stdout);
 }
@@ -104,6 +93,13 @@ static bool read_prompts(Arena *arena, const Model *model, const Options *option
     return false;
 }
 
+static Completions repeated(Arena *arena, Completions prompts, int64_t samples) {
+    Completions all = {0};
+    for (int64_t i = 0; i < prompts.count * samples; i++) LIST_PUSH(arena, all, prompts.items[i / samples]);
+    completions_number(all.items, all.count);
+    return all;
+}
+
 /* At least 1, so that a prompt that is too long is refused. */
 static int64_t room_for_new_tokens(const Model *model, const Completions *completions) {
     int64_t longest = 0;
@@ -129,7 +125,8 @@ bool command_generate(Arena *arena, Options *options, Error *err) {
     if (model->config->learned_positions && !options_given(options, "max-new-tokens")) {
         generation.max_new_tokens = min_i64(generation.max_new_tokens, room_for_new_tokens(model, &completions));
     }
-    Printer printer = {arena, model->tokenizer, &completions, options_switch(options, "json")};
+    completions = repeated(arena, completions, options_int(options, "num-samples"));
+    Printer printer = {model->tokenizer, &completions, options_switch(options, "json")};
     if (generation.returns_routes) printer.routes = &model->config->routes;
     generation.observer = print_progress;
     generation.context = &printer;

@@ -1,4 +1,6 @@
 /* A generation's settings, from the options and the model's files. */
+#include <stdlib.h>
+
 #include "generate/generator.h"
 
 static void add_end_tokens(Arena *arena, const Json *config, TokenList *tokens) {
@@ -11,7 +13,7 @@ static void add_end_tokens(Arena *arena, const Json *config, TokenList *tokens) 
     }
 }
 
-static bool find_end_tokens(Arena *arena, const Model *model, TokenList *tokens, Error *err) {
+bool generation_find_end_tokens(Arena *arena, const Model *model, TokenList *tokens, Error *err) {
     if (model->tokenizer) LIST_PUSH(arena, *tokens, tokenizer_end_token(model->tokenizer));
     const Origin *origin = model->source.origin;
     if (!origin) return true;
@@ -25,6 +27,24 @@ static bool find_end_tokens(Arena *arena, const Model *model, TokenList *tokens,
     return config != NULL;
 }
 
+bool generation_read_stops(Arena *arena, const Model *model, const Options *options, const char *strings_name,
+                           const char *tokens_name, Generation *generation, Error *err) {
+    generation->stop_strings = options_list(options, strings_name);
+    if (string_list_has(generation->stop_strings, ""))
+        return user_error(err, "--%s has an empty string, which would stop at once.\nLeave it out.", strings_name);
+    const StringList ids = options_list(options, tokens_name);
+    for (int64_t i = 0; i < ids.count; i++) {
+        char *end;
+        const long long id = strtoll(ids.items[i], &end, 10);
+        if (end == ids.items[i] || *end != '\0' || id < 0 || id >= model->config->vocabulary) {
+            return user_error(err, "--%s has '%s', but the model's ids are 0 to %lld.", tokens_name, ids.items[i],
+                              (long long)model->config->vocabulary - 1);
+        }
+        LIST_PUSH(arena, generation->stop_tokens, (int32_t)id);
+    }
+    return true;
+}
+
 bool generation_resolve(Arena *arena, const Model *model, const Options *options, Generation *generation, Error *err) {
     *generation = (Generation){
         .sampling = {options_number(options, "temperature"), options_int(options, "top-k"),
@@ -34,5 +54,7 @@ bool generation_resolve(Arena *arena, const Model *model, const Options *options
         .max_new_tokens = options_int(options, "max-new-tokens"),
         .max_slots = options_int(options, "max-batch-size"),
     };
-    return options_switch(options, "ignore-eos") || find_end_tokens(arena, model, &generation->end_tokens, err);
+    return generation_read_stops(arena, model, options, "stop", "stop-token-ids", generation, err) &&
+           (options_switch(options, "ignore-eos") ||
+            generation_find_end_tokens(arena, model, &generation->end_tokens, err));
 }

@@ -47,6 +47,15 @@ bool buffer_allocate(BufferStore *store, Buffer *buffer, Error *err) {
     return true;
 }
 
+void buffers_release_caches(BufferStore *store) {
+    for (int64_t i = 0; i < store->list.count; i++) {
+        Buffer *buffer = store->list.items[i];
+        if (!buffer->is_cache || !buffer->memory) continue;
+        store->device->release(store->device, buffer->memory);
+        buffer->memory = NULL;
+    }
+}
+
 void buffers_collect_statistics(BufferStore *store) {
     for (int64_t i = 0; i < store->list.count; i++) {
         const Buffer *buffer = store->list.items[i];

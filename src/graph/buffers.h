@@ -18,6 +18,7 @@ struct Buffer {
     void *memory;        /* NULL until a program that uses it is loaded */
     void *statistic;     /* if it is one: the host's copy of its value at the end of the last step */
     const void *restart; /* what a statistic is when a step starts, on the host; NULL: zeros */
+    bool is_cache;       /* it has an equal part for each slot of a generation */
 };
 
 typedef struct BufferStore {
@@ -34,6 +35,9 @@ Buffer *buffers_declare(BufferStore *store, const char *name, size_t bytes);
 
 /* Does nothing if the buffer has its memory already. */
 bool buffer_allocate(BufferStore *store, Buffer *buffer, Error *err);
+
+/* Unload the programs that use caches first. */
+void buffers_release_caches(BufferStore *store);
 
 /* Queues the copy of every statistic to the host, and then its return to its start. */
 void buffers_collect_statistics(BufferStore *store);

@@ -54,6 +54,7 @@ typedef struct Graph {
     ParamStore *params;
     BufferStore *buffers;
     bool differentiable;         /* a backward pass will follow */
+    bool rows_apart;             /* see Device */
     StringList recomputed_parts; /* see scope_part */
     LIST(Node *) nodes;          /* in the order in which they run */
     int64_t forward_nodes;

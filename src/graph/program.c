@@ -97,7 +97,13 @@ bool program_load(Program *program, Workspace *workspace, Error *err) {
     return true;
 }
 
+void program_unload(Program *program) {
+    release_recordings(program);
+    program->memory = NULL;
+}
+
 static void launch_nodes(const Program *program, int64_t first, int64_t end) {
+    device_of(program)->rows_apart = program->graph->rows_apart;
     for (int64_t i = first; i < end; i++) {
         const Node *node = program->graph->nodes.items[i];
         Launch launch = {.device = device_of(program)};
@@ -105,6 +111,7 @@ static void launch_nodes(const Program *program, int64_t first, int64_t end) {
         node->op->run(&launch, node->operands);
         REQUIRE(launch.scratch_used <= (node->scratch ? tensor_bytes(node->scratch) : 0));
     }
+    device_of(program)->rows_apart = false;
 }
 
 static void time_nodes(const Program *program, int64_t first, int64_t end) {

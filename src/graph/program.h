@@ -40,6 +40,9 @@ Program *program_compile(Graph *graph);
  * It costs nothing if the program is loaded already. */
 bool program_load(Program *program, Workspace *workspace, Error *err);
 
+/* Makes the next program_load start afresh, as it must after the release of a buffer. */
+void program_unload(Program *program);
+
 /* Queues a pass. The device's `wait` reports any failure. */
 void program_run(Program *program, Direction direction);
 

@@ -14,6 +14,7 @@ struct Device {
     char description[128];
     const Kernels *kernels;
     bool is_host;          /* its memory is the host's, and its activations are fp32 at every precision */
+    bool rows_apart;       /* while set, a host gives each token the same bits, however many others there are */
     int threads;           /* of the host */
     size_t memory_bytes;   /* free when it was opened */
     double peak_flops;     /* dense, for 16-bit operands; 0 if unknown */

@@ -20,6 +20,7 @@
 #include "kernels/operands/fused.h"
 #include "kernels/operands/norm.h"
 #include "kernels/operands/optimiser.h"
+#include "kernels/operands/sampling.h"
 #include "kernels/operands/scan.h"
 #include "kernels/operands/shard_loss.h"
 #include "kernels/operands/streams.h"
@@ -82,6 +83,9 @@ struct Kernels {
     void (*sort_pairs)(Launch *, const SortPairs *);
     void (*experts)(Launch *, const Experts *);
     void (*experts_backward)(Launch *, const Experts *);
+
+    void (*draw_tokens)(Launch *, const DrawTokens *);
+    void (*copy_slots)(Launch *, const CopySlots *);
 
     void (*sum_squares)(Launch *, const SumSquares *);
     void (*adamw)(Launch *, const AdamW *);

@@ -3,17 +3,31 @@
 #include "graph/adjoint.h"
 #include "graph/ops/head.h"
 #include "graph/ops/linear.h"
+#include "graph/ops/sampling.h"
 
 static Tensor *input_by_token(Scope *s, const Pass *pass, DType dtype) {
     return pinned(new_array(s, 1, pass->spec.shape.tokens, dtype));
 }
 
+static void add_drawing(Scope *s, const BatchShape *shape, Stack stack, Drawing *drawing) {
+    const bool prefill = shape->caching == CACHE_PREFILL;
+    const int64_t rows = min_i64(shape->tokens, shape->slots);
+    drawing->last_tokens = pinned(new_array(s, 1, rows, DTYPE_I32));
+    drawing->draws = pinned(new_array(s, prefill ? shape->slots : rows, sizeof(Draw), DTYPE_U8));
+    Tensor *logits = linear_logits(s, embed(s, stack.hidden, drawing->last_tokens), stack.head, NULL);
+    const Drawn drawn = draw_tokens(s, logits, drawing->draws);
+    drawing->tokens = pinned(drawn.tokens);
+    drawing->logprobs = pinned(drawn.logprobs);
+    if (!prefill) return;
+    drawing->sources = pinned(new_array(s, 1, shape->slots, DTYPE_I32));
+    copy_slots(s, drawing->sources);
+}
+
 static void add_prediction(Scope *s, Pass *pass, PassKind kind, Stack stack, Tensor *ids) {
     Prediction *p = &pass->predictions[pass->prediction_count++];
     p->ids = ids;
-    if (kind == PASS_LOGITS) {
-        pass->sampled = pinned(new_array(s, 1, pass->spec.shape.slots, DTYPE_I32));
-        pass->logits = pinned(linear_logits(s, embed(s, stack.hidden, pass->sampled), stack.head, NULL));
+    if (kind == PASS_SAMPLE) {
+        add_drawing(s, &pass->spec.shape, stack, &pass->drawing);
         return;
     }
     p->labels = input_by_token(s, pass, DTYPE_I32);
@@ -22,7 +36,9 @@ static void add_prediction(Scope *s, Pass *pass, PassKind kind, Stack stack, Ten
         p->logprob = pinned(cross_entropy(s, stack.hidden, stack.head, p->labels, p->d_logprob));
         return;
     }
-    const TokenScores scores = token_scores(s, stack.hidden, stack.head, p->labels);
+    const bool tempered = p == pass->predictions && pass->spec.temperature > 0;
+    const TokenScores scores =
+        token_scores(s, stack.hidden, stack.head, p->labels, tempered ? 1 / pass->spec.temperature : 1);
     p->logprob = pinned(scores.logprob);
     p->entropy = pinned(scores.entropy);
     if (kind == PASS_GRADIENT) {
@@ -44,9 +60,10 @@ static void build_pass(Scope *s, const Model *model, Pass *pass) {
 
 static bool same_spec(const PassSpec *a, const PassSpec *b) {
     const BatchShape *x = &a->shape, *y = &b->shape;
-    return a->kind == b->kind && a->mtp == b->mtp && x->tokens == y->tokens && x->longest == y->longest &&
-           x->caching == y->caching && x->max_positions == y->max_positions && x->slots == y->slots &&
-           x->training == y->training && x->layer_statistics == y->layer_statistics && x->max_logits == y->max_logits;
+    return a->kind == b->kind && a->mtp == b->mtp && a->temperature == b->temperature && x->tokens == y->tokens &&
+           x->longest == y->longest && x->caching == y->caching && x->max_positions == y->max_positions &&
+           x->slots == y->slots && x->training == y->training && x->layer_statistics == y->layer_statistics &&
+           x->max_logits == y->max_logits && x->without_dropout == y->without_dropout;
 }
 
 static const Batch *routed_batch(Scope *s, const BatchShape *shape, RouteShape routes, bool replays) {
@@ -65,6 +82,7 @@ Pass *model_pass(Model *model, const PassSpec *spec) {
     Arena *arena = model->arena;
     const bool differentiable = spec->kind == PASS_CROSS_ENTROPY || spec->kind == PASS_GRADIENT;
     Scope *s = scope_root(graph_new(arena, model->params, model->buffers, differentiable));
+    s->graph->rows_apart = spec->kind == PASS_SAMPLE;
     Pass *pass = ARENA_NEW(arena, Pass);
     *pass = (Pass){.spec = *spec, .batch = routed_batch(s, &spec->shape, model->config->routes, replays)};
     build_pass(s, model, pass);

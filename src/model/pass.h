@@ -8,19 +8,20 @@ typedef enum PassKind {
     PASS_SCORE,         /* log-probabilities and entropies */
     PASS_CROSS_ENTROPY, /* log-probabilities, and the gradient of their weighted sum */
     PASS_GRADIENT,      /* as PASS_SCORE; then BACKWARD takes the caller's gradients of both */
-    PASS_LOGITS,        /* the logits of some tokens, for sampling */
+    PASS_SAMPLE,        /* with caches: tokens drawn from the logits of some others */
 } PassKind;
 
 typedef enum MtpUse {
     MTP_UNUSED,
     MTP_SCORED,
-    MTP_TRAINED, /* with PASS_CROSS_ENTROPY */
+    MTP_TRAINED, /* with PASS_CROSS_ENTROPY or PASS_GRADIENT */
 } MtpUse;
 
 typedef struct PassSpec {
     PassKind kind;
     BatchShape shape;
     MtpUse mtp;
+    float temperature; /* PASS_SCORE and PASS_GRADIENT: divides the logits of the next token; 0 means 1 */
 } PassSpec;
 
 /* One prediction of the model: the next token, or at a depth of MTP, one further. Each is [1, tokens], or NULL if the
@@ -30,14 +31,22 @@ typedef struct Prediction {
     Tensor *logprob, *entropy;
 } Prediction;
 
+/* The tensors of PASS_SAMPLE. There are as many rows of logits, and draws, as the lesser of tokens and slots; but a
+ * prefill has a draw for each slot. */
+typedef struct Drawing {
+    Tensor *last_tokens; /* [1, rows of logits]: the token of the batch that gives each */
+    Tensor *draws;       /* a Draw in each row */
+    Tensor *sources;     /* [1, slots], in a prefill: see CopySlots */
+    Tensor *tokens, *logprobs;
+} Drawing;
+
 struct Pass {
     PassSpec spec;
     Program *program;
     const Batch *batch;
     Prediction predictions[MAX_PREDICTIONS]; /* by depth */
     int prediction_count;
-    Tensor *sampled; /* PASS_LOGITS: [1, slots], the tokens whose logits are wanted */
-    Tensor *logits;  /* PASS_LOGITS: [slots, vocabulary] */
+    Drawing drawing;
 
     /* Host memory in which a batch is put together. */
     Row *row;

@@ -30,7 +30,7 @@ static bool check_one_spelling(const Options *options, const Option *option, cha
                                Error *err) {
     for (char *c = strchr(spelling, '_'); c; c = strchr(c, '_')) *c = '-';
     const char **earlier = &arguments->spellings[option - options->table.items];
-    if (*earlier && strcmp(*earlier, spelling) != 0) {
+    if (*earlier && !option_is_family(option) && strcmp(*earlier, spelling) != 0) {
         return user_error(err, "--%s and --%s are two names for one option.\nKeep one.", *earlier, spelling);
     }
     *earlier = spelling;
@@ -50,7 +50,8 @@ static bool read_flag(Options *options, Command command, Arguments *arguments, E
     StringList words = {0};
     if (equals) LIST_PUSH(arena, words, equals + 1);
     while (takes_next(option, arguments, words.count)) LIST_PUSH(arena, words, arguments->words[arguments->next++]);
-    if (words.count == 0 && option->type == OPTION_SWITCH) LIST_PUSH(arena, words, "true");
+    if (words.count == 0 && (option->type == OPTION_SWITCH || option_is_family(option)))
+        LIST_PUSH(arena, words, "true");
     if (words.count == 0) {
         return user_error(err, "--%s needs a value.\nWrite --%s VALUE, or --%s=VALUE if it looks like a flag.",
                           option->name, option->name, option->name);

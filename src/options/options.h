@@ -15,6 +15,7 @@ typedef enum Command {
     COMMAND_PEEK = 1 << 4,
     COMMAND_PLAN = 1 << 5,
     COMMAND_CONVERT = 1 << 6,
+    COMMAND_RL = 1 << 7,
 } Command;
 
 /* Where a value came from. A later source wins over an earlier one. */

@@ -65,7 +65,8 @@ static bool read_entry(RunFile *file, const yaml_node_t *key, const yaml_node_t 
     const Option *option = option_find(&options->table, name + strspn(name, "-"), err);
     if (!option) return false;
     size_t *line = &file->lines[option - options->table.items];
-    if (*line) return user_error(err, "%s was already set on line %zu.\nKeep one.", option->name, *line);
+    if (*line && !option_is_family(option))
+        return user_error(err, "%s was already set on line %zu.\nKeep one.", option->name, *line);
     *line = key->start_mark.line + 1;
     if (is_unquoted(node, "null") || is_unquoted(node, "~")) return true;
 

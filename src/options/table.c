@@ -23,7 +23,7 @@ const char *words_joined(Arena *arena, StringList words, const char *separator) 
     return text;
 }
 
-static const char *const names_by_bit[] = {"train", "score", "generate", "prepare", "peek", "plan", "convert"};
+static const char *const names_by_bit[] = {"train", "score", "generate", "prepare", "peek", "plan", "convert", "rl"};
 
 const char *command_name(Command command) {
     const size_t bit = (size_t)__builtin_ctz(command);
@@ -49,8 +49,8 @@ static Option inherit(Option option, const OptionTopic *topic) {
 }
 
 OptionTable option_table(Arena *arena) {
-    const OptionTopic *const parts[] = {general_topics,   data_topics,  training_topics,
-                                        inference_topics, model_topics, ignored_topics};
+    const OptionTopic *const parts[] = {general_topics, data_topics,  training_topics, inference_topics,
+                                        rl_topics,      model_topics, ignored_topics};
     OptionTable table = {0};
     for (size_t part = 0; part < COUNT(parts); part++) {
         for (const OptionTopic *topic = parts[part]; topic->heading; topic++) {
@@ -92,6 +92,10 @@ static const char *nearest_name(const OptionTable *table, const char *name) {
     return nearest;
 }
 
+bool option_is_family(const Option *option) {
+    return text_ends_with(option->name, "*");
+}
+
 const Option *option_find(const OptionTable *table, const char *spelling, Error *err) {
     char name[LONGEST_NAME];
     snprintf(name, sizeof name, "%s", spelling);
@@ -99,6 +103,7 @@ const Option *option_find(const OptionTable *table, const char *spelling, Error 
     for (int64_t i = 0; i < table->count; i++) {
         const Option *option = &table->items[i];
         if (strcmp(option->name, name) == 0 || words_include(option->aliases, name)) return option;
+        if (option_is_family(option) && strncmp(option->name, name, strlen(option->name) - 1) == 0) return option;
     }
     const char *nearest = nearest_name(table, name);
     if (nearest) {

@@ -13,7 +13,7 @@ typedef enum OptionType {
 
 /* The first four fields are given in order, the rest by name. Several words in one string are parted by spaces. */
 typedef struct Option {
-    const char *name;
+    const char *name; /* one that ends in a star stands for every flag that starts so, with any values or none */
     OptionType type;
     const char *initial; /* the default as text, or NULL */
     const char *help;
@@ -36,7 +36,8 @@ typedef struct Option {
 
 enum {
     COMMANDS_TRAINING = COMMAND_TRAIN | COMMAND_PEEK | COMMAND_PLAN, /* peek and plan describe a training run */
-    COMMANDS_WITH_MODEL = COMMANDS_TRAINING | COMMAND_SCORE | COMMAND_GENERATE | COMMAND_CONVERT,
+    COMMANDS_UPDATING = COMMANDS_TRAINING | COMMAND_RL,
+    COMMANDS_WITH_MODEL = COMMANDS_UPDATING | COMMAND_SCORE | COMMAND_GENERATE | COMMAND_CONVERT,
     COMMANDS_ALL = COMMANDS_WITH_MODEL | COMMAND_PREPARE,
     TRAIT_NONE = 1 << 30, /* for an option without traits in a topic that has some */
 };
@@ -50,7 +51,7 @@ typedef struct OptionTopic {
 
 /* Each ends with a zeroed entry. */
 extern const OptionTopic general_topics[], model_topics[], data_topics[], training_topics[], inference_topics[],
-    ignored_topics[];
+    rl_topics[], ignored_topics[];
 
 typedef LIST(Option) OptionTable;
 
@@ -60,6 +61,8 @@ OptionTable option_table(Arena *arena);
 /* Finds an option by the user's spelling: its name or an alias, with dashes or underscores. An unknown name is refused
  * with the nearest one. */
 const Option *option_find(const OptionTable *table, const char *spelling, Error *err);
+
+bool option_is_family(const Option *option);
 
 const char *command_name(Command command);
 

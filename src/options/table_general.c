@@ -4,7 +4,7 @@
 static const Option general[] = {
     {"model", OPTION_TEXT, NULL,
      "A Hugging Face directory or hub name, a config.json, a checkpoint directory or a safetensors file",
-     .placeholder = "PATH", .commands = COMMANDS_ALL},
+     .aliases = "hf-checkpoint", .placeholder = "PATH", .commands = COMMANDS_ALL},
     {"preset", OPTION_TEXT, NULL, "Start from a built-in run file", .placeholder = "NAME"},
     {"device", OPTION_TEXT, "auto", "Where to compute; auto takes a GPU if there is one", .choices = "auto cpu cuda"},
     {"threads", OPTION_INT, NULL, "CPU threads; by default one for each core that the process may use",

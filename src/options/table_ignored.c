@@ -5,7 +5,8 @@ static const char no_effect[] = "Has no effect";
 
 static const Option ignored[] = {
     {"calculate-per-token-loss", OPTION_SWITCH, NULL,
-     "Has no effect: the loss is always the mean over the step's tokens"},
+     "In rl, average over the step's tokens, not over its responses. Elsewhere the loss always does",
+     .traits = TRAIT_NONE},
     {"log-throughput", OPTION_SWITCH, NULL, "Has no effect: the metrics always have it"},
     {"moe-router-dtype", OPTION_TEXT, NULL, "Has no effect: routers always compute in float32", .choices = "fp32 fp64"},
     {"use-mcore-models", OPTION_SWITCH, NULL, no_effect},

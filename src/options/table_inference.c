@@ -17,7 +17,11 @@ static const Option generate[] = {
     {"top-p", OPTION_NUMBER, "1", "Sample from the likeliest tokens that have this much probability",
      .range = "(0, 1]"},
     {"ignore-eos", OPTION_SWITCH, NULL, "Go on past an end token"},
-    {"max-batch-size", OPTION_INT, "16", "The most prompts to continue at a time", .range = "[1, 4096]"},
+    {"stop", OPTION_LIST, NULL, "Strings that end the text, and are left out of it", .placeholder = "TEXT"},
+    {"stop-token-ids", OPTION_LIST, NULL, "Tokens that end it, beside the model's own", .placeholder = "ID"},
+    {"num-samples", OPTION_INT, "1", "Continuations of each prompt, which share its prefill", .range = "[1, 65536]"},
+    {"max-batch-size", OPTION_INT, "16", "The most continuations at a time; in rl, by default as many as fit",
+     .range = "[1, 4096]", .commands = COMMAND_GENERATE | COMMAND_RL},
 };
 
 static const Option convert[] = {

@@ -5,15 +5,16 @@
 #define RANGE_COUNT_OR_ZERO "[0, 1e15]"
 
 static const Option length[] = {
-    {"micro-batch-size", OPTION_INT, "1", "Rows in one forward and backward pass", .range = RANGE_SIZE,
-     .commands = COMMANDS_TRAINING | COMMAND_SCORE, .traits = TRAIT_NONE},
-    {"global-batch-size", OPTION_INT, NULL, "Rows in a step; by default --micro-batch-size", .range = RANGE_SIZE},
+    {"micro-batch-size", OPTION_INT, "1", "Rows in one forward and backward pass; in rl, responses",
+     .range = RANGE_SIZE, .commands = COMMANDS_UPDATING | COMMAND_SCORE, .traits = TRAIT_NONE},
+    {"global-batch-size", OPTION_INT, NULL,
+     "Rows in a step; by default --micro-batch-size. In rl, responses; by default a rollout's", .range = RANGE_SIZE},
     {"step-batch-size-schedule", OPTION_TEXT, NULL, "Rows in a step, from each count of tokens on: \"0:768 250B:1536\"",
-     .placeholder = "LIST"},
+     .placeholder = "LIST", .commands = COMMANDS_TRAINING},
     {"train-iters", OPTION_INT, NULL, "The number of steps; by default one pass over the data", .range = RANGE_SIZE,
-     .traits = TRAIT_NONE},
+     .commands = COMMANDS_TRAINING, .traits = TRAIT_NONE},
     {"train-samples", OPTION_INT, NULL, "The run's length in rows, in place of --train-iters", .range = RANGE_COUNT,
-     .traits = TRAIT_NONE},
+     .commands = COMMANDS_TRAINING, .traits = TRAIT_NONE},
 };
 
 static const Option optimiser[] = {
@@ -61,7 +62,7 @@ static const Option qk_clip[] = {
 };
 
 static const Option schedule[] = {
-    {"lr", OPTION_NUMBER, NULL, "The peak learning rate; 1e-5 by default when fine-tuning",
+    {"lr", OPTION_NUMBER, NULL, "The peak learning rate; by default 1e-5 when fine-tuning and 1e-6 in rl",
      .range = RANGE_NOT_NEGATIVE},
     {"min-lr", OPTION_NUMBER, "0", "The rate after the decay", .range = RANGE_NOT_NEGATIVE},
     {"decoupled-lr", OPTION_NUMBER, NULL, "The peak rate of the embedding and the output layer; by default --lr",
@@ -111,23 +112,24 @@ static const Option reports[] = {
      .placeholder = "FILE"},
     {"log-interval", OPTION_INT, "100", "Steps between lines of the log, when it is not a terminal",
      .range = RANGE_SIZE},
-    {"profile", OPTION_SWITCH, NULL, "Log the third step's time by operation, beside each one's bound"},
+    {"profile", OPTION_SWITCH, NULL, "Log the third step's time by operation, beside each one's bound",
+     .commands = COMMANDS_TRAINING},
     {"log-layer-statistics", OPTION_SWITCH, NULL, "Add each layer's statistics to the metrics, under its name"},
     {"log-max-attention-logit", OPTION_SWITCH, NULL, "Add the largest attention logit to the metrics"},
     {"eval-interval", OPTION_INT, NULL, "Steps between validations; there is then one at the end too",
      .range = RANGE_SIZE},
     {"eval-iters", OPTION_INT, "100", "Batches in a validation; by default no more than the validation data holds",
-     .range = RANGE_SIZE_OR_ZERO},
+     .range = RANGE_SIZE_OR_ZERO, .commands = COMMANDS_TRAINING},
 };
 
 const OptionTopic training_topics[] = {
-    {"Batches and length", length, COUNT(length), COMMANDS_TRAINING, TRAIT_RUN},
-    {"Optimiser", optimiser, COUNT(optimiser), COMMANDS_TRAINING, TRAIT_RUN},
-    {"Muon", muon, COUNT(muon), COMMANDS_TRAINING, TRAIT_RUN},
-    {"QK clip", qk_clip, COUNT(qk_clip), COMMANDS_TRAINING, TRAIT_RUN},
-    {"Learning rate", schedule, COUNT(schedule), COMMANDS_TRAINING, TRAIT_RUN},
-    {"Memory", memory, COUNT(memory), COMMANDS_TRAINING | COMMAND_SCORE},
-    {"Saving and resuming", saving, COUNT(saving), COMMANDS_TRAINING},
-    {"Reports", reports, COUNT(reports), COMMANDS_TRAINING},
+    {"Batches and length", length, COUNT(length), COMMANDS_UPDATING, TRAIT_RUN},
+    {"Optimiser", optimiser, COUNT(optimiser), COMMANDS_UPDATING, TRAIT_RUN},
+    {"Muon", muon, COUNT(muon), COMMANDS_UPDATING, TRAIT_RUN},
+    {"QK clip", qk_clip, COUNT(qk_clip), COMMANDS_UPDATING, TRAIT_RUN},
+    {"Learning rate", schedule, COUNT(schedule), COMMANDS_UPDATING, TRAIT_RUN},
+    {"Memory", memory, COUNT(memory), COMMANDS_UPDATING | COMMAND_SCORE},
+    {"Saving and resuming", saving, COUNT(saving), COMMANDS_UPDATING},
+    {"Reports", reports, COUNT(reports), COMMANDS_UPDATING},
     {0},
 };

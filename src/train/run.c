@@ -14,9 +14,10 @@ static void add_count(Json *line, const char *key, int64_t value) {
     json_object_object_add(line, key, json_object_new_int64(value));
 }
 
-static void add_speed(const Run *run, const Totals *totals, double seconds, Json *line) {
-    const double flops =
-        step_flops(run->stepper->training, (double)totals->real_tokens, totals->squared_lengths) / seconds;
+static void add_speed(const Run *run, const StepOutcome *outcome, Json *line) {
+    const Totals *totals = &outcome->totals;
+    const double seconds = seconds_now() - outcome->started;
+    const double flops = step_flops(outcome->pass, (double)totals->real_tokens, totals->squared_lengths) / seconds;
     const double peak = run->model->params->precision == DTYPE_F32 ? 0 : run->model->device->peak_flops;
     add_number(line, "tokens_per_second", (double)totals->real_tokens / seconds);
     add_number(line, "tflops", flops / 1e12);
@@ -30,22 +31,11 @@ static bool is_profiled(const Run *run) {
     return options_switch(run->options, "profile") && run->position.iteration + 1 == step;
 }
 
-static bool take_step(Run *run, Json *line, Error *err) {
-    const double started = seconds_now();
+bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *err) {
     RunPosition *position = &run->position;
-    const int64_t batch = step_rows(&run->data.length, position->rows);
-    const int64_t rows = min_i64(batch, run->data.train_rows - position->rows);
-    const StepRates rates = schedule_rates(&run->schedule, position->scheduled_rows);
-    const double loss_scale = run->optimiser->state.loss_scale;
-    const bool profiled = is_profiled(run);
-    if (profiled) profile_start(run->stepper);
-    double norm;
-    if (!stepper_queue_gradient(run->stepper, position->rows, rows, loss_scale, err) ||
-        !optimiser_step(run->optimiser, rates, &norm, err)) {
-        return false;
-    }
-    Totals totals = {0};
-    stepper_add_totals(run->stepper, &totals);
+    const Totals totals = outcome->totals;
+    const StepRates rates = outcome->rates;
+    const double norm = outcome->norm;
 
     /* In fp16 an overflow only skips the update, and the loss scale falls. */
     const bool scaled = run->model->params->precision == DTYPE_F16;
@@ -56,10 +46,10 @@ static bool take_step(Run *run, Json *line, Error *err) {
                             (long long)position->iteration + 1, loss_mean(totals.losses[0]), norm);
     }
     position->iteration++;
-    position->rows += rows;
+    position->rows += outcome->rows;
     position->tokens += totals.real_tokens;
     position->optimiser = run->optimiser->state;
-    if (isfinite(norm)) position->scheduled_rows += batch;
+    if (isfinite(norm)) position->scheduled_rows += outcome->scheduled_rows;
 
     add_count(line, "iteration", position->iteration);
     add_number(line, "lm_loss", loss_mean(totals.losses[0]));
@@ -69,11 +59,29 @@ static bool take_step(Run *run, Json *line, Error *err) {
     if (mtp->detached && mtp->depths > 0) add_number(line, "mtp_grad_norm", run->optimiser->apart_norm);
     add_number(line, "learning_rate", rates.rate);
     if (options_has(run->options, "decoupled-lr")) add_number(line, "decoupled_learning_rate", rates.vocabulary_rate);
-    if (scaled) add_number(line, "loss_scale", loss_scale);
+    if (scaled) add_number(line, "loss_scale", outcome->loss_scale);
     add_count(line, "tokens_seen", position->tokens);
     if (!review_layers(run->model, run->options, &totals, isfinite(norm), line, err)) return false;
-    add_speed(run, &totals, seconds_now() - started, line);
-    if (profiled) profile_finish(run->stepper, &totals, seconds_now() - started);
+    add_speed(run, outcome, line);
+    return true;
+}
+
+static bool take_step(Run *run, Json *line, Error *err) {
+    const RunPosition *position = &run->position;
+    StepOutcome step = {run->stepper->training, .started = seconds_now()};
+    step.scheduled_rows = step_rows(&run->data.length, position->rows);
+    step.rows = min_i64(step.scheduled_rows, run->data.train_rows - position->rows);
+    step.rates = schedule_rates(&run->schedule, position->scheduled_rows);
+    step.loss_scale = run->optimiser->state.loss_scale;
+    const bool profiled = is_profiled(run);
+    if (profiled) profile_start(run->stepper);
+    if (!stepper_queue_gradient(run->stepper, position->rows, step.rows, step.loss_scale, err) ||
+        !optimiser_step(run->optimiser, step.rates, &step.norm, err)) {
+        return false;
+    }
+    stepper_add_totals(run->stepper, &step.totals);
+    if (!run_record_step(run, &step, line, err)) return false;
+    if (profiled) profile_finish(run->stepper, &step.totals, seconds_now() - step.started);
     return true;
 }
 
@@ -99,7 +107,20 @@ static bool validate_if_due(Run *run, Json *line, Error *err) {
     return true;
 }
 
-static bool export_model(const Run *run, const char *save, Error *err) {
+bool run_write_metrics(Run *run, Json *line, double started, Error *err) {
+    add_number(line, "elapsed_seconds", seconds_now() - started + (run->metrics ? run->metrics->earlier_seconds : 0));
+    return !run->metrics || metrics_append(run->metrics, line, err);
+}
+
+bool run_save(Run *run, Error *err) {
+    const char *save = options_text(run->options, "save");
+    const int64_t keep_last = options_int(run->options, "keep-last");
+    return !save || checkpoint_save(run->model, &run->identity, &run->position, save, keep_last, err);
+}
+
+bool run_export(const Run *run, Error *err) {
+    const char *save = options_text(run->options, "save");
+    if (!save) return true;
     const char *directory = path_join(run->model->arena, save, "hf");
     if (!model_export(run->model, directory, err)) return false;
     log_info("The model is in %s.", directory);
@@ -108,26 +129,20 @@ static bool export_model(const Run *run, const char *save, Error *err) {
 
 bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
     const Options *options = run->options;
-    const char *save = options_text(options, "save");
     run->first_iteration = run->position.iteration + 1;
-    const double started = seconds_now() - (run->metrics ? run->metrics->earlier_seconds : 0);
+    const double started = seconds_now();
     if (is_finished(run)) log_info("The run has no step left. To go on, raise --train-iters.");
     for (bool stop = false; !stop && !is_finished(run);) {
         Json *line = json_object_new_object();
-        bool ok = take_step(run, line, err) && validate_if_due(run, line, err);
-        add_number(line, "elapsed_seconds", seconds_now() - started);
-        ok = ok && (!run->metrics || metrics_append(run->metrics, line, err));
+        const bool ok =
+            take_step(run, line, err) && validate_if_due(run, line, err) && run_write_metrics(run, line, started, err);
         stop = (ok && observer && !observer(line, context)) || falls_on(run, options_int(options, "exit-interval"));
         json_object_put(line);
         if (!ok) return false;
 
         const bool due = stop || is_finished(run) || falls_on(run, options_int(options, "save-interval"));
-        if (save && due &&
-            !checkpoint_save(run->model, &run->identity, &run->position, save, options_int(options, "keep-last"),
-                             err)) {
-            return false;
-        }
+        if (due && !run_save(run, err)) return false;
     }
     if (!is_finished(run)) log_info("Stopped after step %lld.", (long long)run->position.iteration);
-    return !save || !is_finished(run) || export_model(run, save, err);
+    return !is_finished(run) || run_export(run, err);
 }

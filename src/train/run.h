@@ -7,9 +7,17 @@
 #include "train/schedule.h"
 #include "train/step.h"
 
+/* Where a run's state comes from. Each may be NULL. */
+typedef struct Starts {
+    const char *model;
+    const Checkpoint *loaded; /* --load, to go on from */
+    const Checkpoint *saved;  /* the newest in --save, which wins */
+} Starts;
+
 typedef struct Run {
     const Options *options;
     Model *model;
+    Starts starts;
     RunData data;
     Schedule schedule;
     Stepper *stepper;
@@ -30,3 +38,30 @@ typedef bool (*StepObserver)(Json *metrics, void *context);
 
 /* Trains to the end, and then exports the model; or to --exit-interval. */
 bool run_train(Run *run, StepObserver observer, void *context, Error *err);
+
+/* The parts of those two that serve a run of any objective, in their order. Between the first two, the caller places
+ * the model and sets data.length and the schedule. */
+Run *run_open_model(Arena *arena, const Options *options, Error *err);
+bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err);
+bool run_load_state(Arena *arena, Run *run, Error *err);
+bool run_open_outputs(Arena *arena, Run *run, Error *err);
+
+/* What a step did, up to and including optimiser_step. */
+typedef struct StepOutcome {
+    const Pass *pass; /* that it trained with */
+    Totals totals;
+    StepRates rates;
+    double loss_scale, norm;
+    int64_t rows, scheduled_rows; /* by which it advances the data and the schedule */
+    double started;               /* seconds */
+} StepOutcome;
+
+/* Advances the position, lets the layers review the step, and adds the metrics that every run has. */
+bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *err);
+
+/* Adds the time since the run `started`, and appends the line to the run's metrics. */
+bool run_write_metrics(Run *run, Json *line, double started, Error *err);
+
+/* Each does nothing without --save. */
+bool run_save(Run *run, Error *err);
+bool run_export(const Run *run, Error *err);

@@ -3,13 +3,6 @@
 #include "base/log.h"
 #include "train/run.h"
 
-/* Where a run's state comes from. Each may be NULL. */
-typedef struct Starts {
-    const char *model;
-    const Checkpoint *loaded; /* --load, to go on from */
-    const Checkpoint *saved;  /* the newest in --save, which wins */
-} Starts;
-
 static bool same_directory(const char *a, const char *b) {
     char *first = realpath(a, NULL), *second = realpath(b, NULL);
     const bool same = first && second && strcmp(first, second) == 0;
@@ -68,10 +61,11 @@ static Json *identifying_options(Arena *arena, const Options *options, OptionTra
     return chosen;
 }
 
-static bool identify(Arena *arena, Run *run, const Starts *starts, Error *err) {
+bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err) {
+    const Starts *starts = &run->starts;
     run->identity = (RunIdentity){
         .start = starts->loaded ? starts->loaded->identity.start : model_source_fingerprint(&run->model->source),
-        .data = dataset_fingerprint(run->data.dataset),
+        .data = data_fingerprint,
         .iterations = run->data.length.iterations,
         .scales_loss = run->model->params->precision == DTYPE_F16,
         .run_options = identifying_options(arena, run->options, TRAIT_RUN),
@@ -104,7 +98,8 @@ static bool check_fit(Run *run, Error *err) {
                       model->device->description, human_bytes((double)free_bytes).text, mend);
 }
 
-static bool load_state(Arena *arena, Run *run, const Checkpoint *resumed, Error *err) {
+bool run_load_state(Arena *arena, Run *run, Error *err) {
+    const Checkpoint *resumed = run->starts.saved ? run->starts.saved : run->starts.loaded;
     Model *model = run->model;
     if (!params_allocate(model->params, NEED_OPTIMISER, err)) return false;
     run->optimiser = optimiser_new(arena, model->params, model->workspace, run->options, err);
@@ -115,7 +110,7 @@ static bool load_state(Arena *arena, Run *run, const Checkpoint *resumed, Error 
     return checkpoint_restore(resumed, model, err);
 }
 
-static bool open_outputs(Arena *arena, Run *run, Error *err) {
+bool run_open_outputs(Arena *arena, Run *run, Error *err) {
     const char *save = options_text(run->options, "save"), *metrics = options_text(run->options, "metrics-file");
     if (save) {
         Json *resolved = json_owned(arena, options_to_json(run->options, 0));
@@ -156,30 +151,35 @@ static bool check_saving_flags(const Options *options, Error *err) {
            user_error(err, "--finetune needs --load or --model.");
 }
 
-Run *run_open(Arena *arena, Options *options, Error *err) {
-    static const double fine_tuning_rate = 1e-5;
+Run *run_open_model(Arena *arena, const Options *options, Error *err) {
     Run *run = ARENA_NEW(arena, Run);
     run->options = options;
-    Starts starts;
-    if (!check_saving_flags(options, err) || !find_starts(arena, options, &starts, err)) return NULL;
-    Model *model = run->model = model_open(arena, options, starts.model, HUB_WITH_WEIGHTS, err);
-    if (!model || !model_place(model, options, false, err) ||
-        !run_data_for_model(arena, options, model, &run->data, err)) {
+    if (!check_saving_flags(options, err) || !find_starts(arena, options, &run->starts, err)) return NULL;
+    run->model = model_open(arena, options, run->starts.model, HUB_WITH_WEIGHTS, err);
+    return run->model ? run : NULL;
+}
+
+Run *run_open(Arena *arena, Options *options, Error *err) {
+    static const double fine_tuning_rate = 1e-5;
+    Run *run = run_open_model(arena, options, err);
+    if (!run) return NULL;
+    Model *model = run->model;
+    if (!model_place(model, options, false, err) || !run_data_for_model(arena, options, model, &run->data, err)) {
         return NULL;
     }
     if (model->source.weights.count > 0 || dataset_is_sft(run->data.dataset)) {
         options_derive_number(options, "lr", fine_tuning_rate);
     }
     const RunLength *length = &run->data.length;
-    if (!schedule_resolve(options, length, &run->schedule, err) || !identify(arena, run, &starts, err) ||
-        !check_fit(run, err)) {
+    if (!schedule_resolve(options, length, &run->schedule, err) ||
+        !run_identify(arena, run, dataset_fingerprint(run->data.dataset), err) || !check_fit(run, err)) {
         return NULL;
     }
     announce(run);
     run->stepper =
         stepper_new(model, run->data.dataset, length->micro_rows, run->data.seq_length, largest_step_rows(length));
-    const bool ok = load_state(arena, run, starts.saved ? starts.saved : starts.loaded, err) &&
+    const bool ok = run_load_state(arena, run, err) &&
                     program_load(run->stepper->training->program, model->workspace, err) &&
-                    open_outputs(arena, run, err);
+                    run_open_outputs(arena, run, err);
     return ok ? run : NULL;
 }

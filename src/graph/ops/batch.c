@@ -22,14 +22,16 @@ void reads_borders(Node *node, Borders *field, const Batch *batch) {
 }
 
 void reads_dropout(Node *node, DropoutSite *field, float rate, const Batch *batch) {
-    if (rate == 0 || !batch->shape.training) return;
+    if (rate == 0 || !batch->shape.training || batch->shape.without_dropout) return;
     *field = (DropoutSite){.rate = rate, .salt = random_key(0, scope_name(node->scope, node->op->name))};
     reads(node, field->clock, batch->clock);
 }
 
 Tensor *cache_tensor(Scope *s, const char *name, const Batch *batch, int64_t rows, int64_t cols, DType dtype) {
     if (batch->shape.caching == CACHE_NONE) return NULL;
-    return buffer_tensor(s, name, batch->shape.slots * rows, cols, dtype);
+    Tensor *cache = buffer_tensor(s, name, batch->shape.slots * rows, cols, dtype);
+    cache->buffer->is_cache = true;
+    return cache;
 }
 
 Tensor *statistic(Scope *s, const char *name, int64_t count, DType dtype, const Batch *batch) {

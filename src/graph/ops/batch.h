@@ -18,6 +18,7 @@ typedef struct BatchShape {
     bool training; /* dropout, auxiliary losses and statistics are on */
     bool layer_statistics; /* so are the statistics that only --log-layer-statistics asks for */
     bool max_logits;       /* and each attention head's largest logit */
+    bool without_dropout;  /* even in training */
 } BatchShape;
 
 typedef struct Batch {

@@ -4,6 +4,7 @@
 
 typedef struct Head {
     Matrix x, weight;
+    float scale;
     const int32_t *labels;
     float *logprob, *entropy;
     const float *d_logprob, *d_entropy; /* with d_logprob, the gradients below are computed too */
@@ -11,10 +12,15 @@ typedef struct Head {
     bool overwrite;                     /* d_weight */
 } Head;
 
+/* Rounding to 16 bits would be most of a score's error. A gradient is an operand of products, and must be rounded. */
+static DType logit_dtype(const Head *h) {
+    return h->d_logprob ? h->x.dtype : DTYPE_F32;
+}
+
 /* Every block adds to the whole of d_weight, so a GPU wants tall blocks, within reason. */
 static int64_t block_rows(const Device *device, const Head *h) {
     enum { HOST_ROWS = 512, GPU_ROWS = 4096 };
-    return min_i64(h->x.rows, device->is_host ? HOST_ROWS : GPU_ROWS);
+    return min_i64(h->x.rows, device->is_host ? HOST_ROWS : GPU_ROWS / (h->d_logprob ? 1 : 2));
 }
 
 /* The kernels of a block run one after another, so they share the scratch that follows the logits. */
@@ -36,7 +42,7 @@ static void multiply(const Sequence *sequence, const Matmul *product) {
 static void score_block(const Sequence *sequence, const Head *h, Matrix logits, int64_t first) {
     const TokenLoss loss = {
         .logits = logits,
-        .scale = 1,
+        .scale = h->scale,
         .labels = h->labels + first,
         .logprob = h->logprob + first,
         .entropy = h->entropy ? h->entropy + first : NULL,
@@ -60,15 +66,15 @@ static void head_run(Launch *launch, const void *operands) {
     enum { ROW_ALIGNMENT = 64 };
     const Head *h = operands;
     const int64_t block = block_rows(launch->device, h), stride = round_up(h->weight.rows, ROW_ALIGNMENT);
-    void *memory = scratch_take(launch, (size_t)(block * stride) * dtype_size(h->x.dtype));
+    void *memory = scratch_take(launch, (size_t)(block * stride) * dtype_size(logit_dtype(h)));
     const Sequence sequence = {.start = *launch, .whole = launch};
 
     for (int64_t first = 0; first < h->x.rows; first += block) {
         const int64_t rows = min_i64(block, h->x.rows - first);
         const Matrix x = matrix_rows(h->x, first, rows), dx = matrix_rows(h->dx, first, rows);
-        const Matrix logits = {memory, rows, h->weight.rows, stride, h->x.dtype};
+        const Matrix logits = {memory, rows, h->weight.rows, stride, logit_dtype(h)};
         const bool overwrite = h->overwrite && first == 0;
-        if (h->d_logprob && !h->d_entropy &&
+        if (h->d_logprob && !h->d_entropy && h->scale == 1 &&
             run_fused_block(&sequence, &(LinearLoss){x, h->weight, h->labels + first, h->logprob + first,
                                                      h->d_logprob + first, logits, dx, h->d_weight, overwrite})) {
             continue;
@@ -89,7 +95,7 @@ static void head_set_overwrite(void *operands, bool overwrite) {
 
 static Node *head_node(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor *labels) {
     REQUIRE(width(x) == width(weight) && x->rows == width(labels));
-    Node *node = NODE_NEW(s, op, Head, 0);
+    Node *node = NODE_NEW(s, op, Head, .scale = 1);
     Head *h = node->operands;
     reads(node, h->x, x);
     reads(node, h->weight, weight);
@@ -116,6 +122,7 @@ static void scores_adjoint(Scope *s, const Node *forward) {
     Tensor *x = node_tensor(forward, &f->x), *weight = node_tensor(forward, &f->weight);
     Node *node = head_node(s, &op_scores_backward, kept(s, x), weight, node_tensor(forward, &f->labels));
     Head *h = node->operands;
+    h->scale = f->scale;
     reads(node, h->d_entropy, gradient_of(s, node_tensor(forward, &f->entropy), true));
     add_with_gradients(node, x, weight, gradient_of(s, node_tensor(forward, &f->logprob), false));
 }
@@ -123,9 +130,10 @@ static void scores_adjoint(Scope *s, const Node *forward) {
 static const Op op_scores = {.name = "token_scores", .run = head_run, .adjoint = scores_adjoint};
 static const Op op_cross_entropy = {.name = "cross_entropy", .run = head_run, .set_overwrite = head_set_overwrite};
 
-TokenScores token_scores(Scope *s, Tensor *x, Tensor *weight, Tensor *labels) {
+TokenScores token_scores(Scope *s, Tensor *x, Tensor *weight, Tensor *labels, float scale) {
     Node *node = head_node(s, &op_scores, x, weight, labels);
     Head *h = node->operands;
+    h->scale = scale;
     Tensor *entropy = writes(node, h->entropy, new_array(s, 1, x->rows, DTYPE_F32));
     node_add(node);
     return (TokenScores){.logprob = node_tensor(node, &h->logprob), .entropy = entropy};

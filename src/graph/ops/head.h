@@ -9,8 +9,9 @@ typedef struct TokenScores {
     Tensor *entropy;
 } TokenScores;
 
-/* The general form. Its adjoint takes any gradients of both results, and computes the logits again. */
-TokenScores token_scores(Scope *s, Tensor *x, Tensor *weight, Tensor *labels);
+/* The general form, with logits that are fp32 and multiplied by `scale`. Its adjoint takes any gradients of both
+ * results, and computes the logits again. */
+TokenScores token_scores(Scope *s, Tensor *x, Tensor *weight, Tensor *labels, float scale);
 
 /* The fast case, for a loss that is linear in the log-probabilities, as cross-entropy is. Their gradient `d_logprob` is
  * known beforehand, so each block of logits is used for both passes while it exists. This starts the backward pass.

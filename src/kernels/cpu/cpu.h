@@ -53,6 +53,8 @@ void cpu_balance(Launch *launch, const Balance *op) PER_ISA(cpu_balance);
 void cpu_sort_pairs(Launch *launch, const SortPairs *op) PER_ISA(cpu_sort_pairs);
 void cpu_experts(Launch *launch, const Experts *op) PER_ISA(cpu_experts);
 void cpu_experts_backward(Launch *launch, const Experts *op) PER_ISA(cpu_experts_backward);
+void cpu_draw_tokens(Launch *launch, const DrawTokens *op) PER_ISA(cpu_draw_tokens);
+void cpu_copy_slots(Launch *launch, const CopySlots *op) PER_ISA(cpu_copy_slots);
 void cpu_sum_squares(Launch *launch, const SumSquares *op) PER_ISA(cpu_sum_squares);
 void cpu_adamw(Launch *launch, const AdamW *op) PER_ISA(cpu_adamw);
 void cpu_muon_start(Launch *launch, const Muon *op) PER_ISA(cpu_muon_start);

@@ -2,6 +2,7 @@
  * in the cache. A weight's gradient is cut by rows instead, and each piece walks all its expert's pairs in order. */
 #include "kernels/cpu/activation.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/dots.h"
 #include "kernels/cpu/sgemm.h"
 #include "kernels/cpu/tile.h"
 
@@ -22,6 +23,7 @@ typedef struct Job {
     int64_t block_count;
     Matrix terms;              /* [pairs, width], by place: of y, or of dx */
     Matrix weighted, d_hidden; /* backward, by place: w a, and the gradient of `hidden` */
+    bool rows_apart;
 } Job;
 
 /* With a tile's stride, which keeps the rows from evicting each other. */
@@ -42,6 +44,7 @@ static Matrix scratch_matrix(Launch *launch, int64_t rows, int64_t cols) {
 static Job job_new(Launch *launch, const Experts *op) {
     const int64_t pairs = op->x.rows * op->top_k;
     Job job = {op, op->x.cols, op->w2.cols, op->w1.rows / op->experts, min_i64(BLOCK_PAIRS, pairs)};
+    job.rows_apart = launch->device->rows_apart;
     job.blocks = scratch_take(launch, (size_t)(pairs / BLOCK_PAIRS + op->experts) * sizeof(Block));
     job.terms = scratch_matrix(launch, pairs, job.width);
     for (int32_t e = 0; e < op->experts && !launch->measuring; e++) {
@@ -100,7 +103,7 @@ static void forward_block(const void *arguments, const Task *task) {
     const Matrix weighted = take_matrix(&supply, block.count, inner);
     const Matrix hidden = op->hidden.data ? matrix_rows(op->hidden, block.first, block.count)
                                           : take_matrix(&supply, block.count, job->fused);
-    sgemm(&(Matmul){x, of_expert(op->w1, op, block.expert), hidden, .transpose_b = true});
+    multiply_rows(&(Matmul){x, of_expert(op->w1, op, block.expert), hidden, .transpose_b = true}, job->rows_apart);
     for (int64_t i = 0; op->b1 && i < block.count; i++) {
         row_add(float_row(hidden, i), op->b1 + block.expert * job->fused, 1, job->fused);
     }
@@ -113,7 +116,8 @@ static void forward_block(const void *arguments, const Task *task) {
         }
     }
     const Matrix terms = matrix_rows(job->terms, block.first, block.count);
-    sgemm(&(Matmul){weighted, of_expert(op->w2, op, block.expert), terms, .transpose_b = true});
+    multiply_rows(&(Matmul){weighted, of_expert(op->w2, op, block.expert), terms, .transpose_b = true},
+                  job->rows_apart);
     for (int64_t i = 0; op->b2 && i < block.count; i++) {
         row_add(float_row(terms, i), op->b2 + block.expert * job->width, weight_at(op, block.first + i), job->width);
     }

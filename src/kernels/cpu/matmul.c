@@ -1,5 +1,6 @@
 /* Dense products. The shape alone cuts one into pieces, and each piece is one single-threaded call of the library. */
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/dots.h"
 #include "kernels/cpu/sgemm.h"
 #include "kernels/cpu/tile.h"
 
@@ -19,6 +20,7 @@ typedef struct Cut {
     int64_t rows, cols, depth; /* of one piece */
     int64_t row_pieces, col_pieces, layers;
     float *later_layers; /* [layers - 1, c.rows, c.cols]: where the inner dimension is cut, the other partial sums */
+    bool rows_apart;
 } Cut;
 
 static int64_t halved(int64_t size, int64_t multiple) {
@@ -115,7 +117,7 @@ static void multiply_piece(const void *arguments, const Task *task) {
     } else if (is_staged(cut)) {
         multiply_staged(&piece, stage_take(&(TileSupply){task->workspace}, cut));
     } else {
-        sgemm(&piece);
+        multiply_rows(&piece, cut->rows_apart);
     }
     if (!op->bias || layer > 0) return;
     for (int64_t i = 0; i < rows; i++) row_add(float_row(piece.c, i), op->bias + col, 1, cols);
@@ -141,6 +143,7 @@ static void mix_in_addend(const void *arguments, const Task *task) {
 
 static void multiply(Launch *launch, const Matmul *op) {
     Cut cut = cut_product(op);
+    cut.rows_apart = launch->device->rows_apart;
     cut.later_layers = scratch_floats(launch, (cut.layers - 1) * op->c.rows * op->c.cols);
     TileSupply measure = {0};
     if (is_staged(&cut)) stage_take(&measure, &cut);

@@ -1,3 +1,4 @@
+#include "kernels/cuda/sampling.cuh"
 #include "kernels/cuda/table.cuh"
 #include "kernels/kernels.h"
 
@@ -60,6 +61,10 @@ static Kernels filled_table() {
     table.sort_pairs = cuda_sort_pairs;
     table.experts = cuda_experts;
     table.experts_backward = cuda_experts_backward;
+
+    /* Sampling */
+    table.draw_tokens = cuda_draw_tokens;
+    table.copy_slots = cuda_copy_slots;
 
     /* Updates */
     table.sum_squares = cuda_sum_squares;

@@ -125,6 +125,9 @@ void reference_balance(Launch *launch, const Balance *b);
 void reference_sort_pairs(Launch *launch, const SortPairs *s);
 void reference_experts(Launch *launch, const Experts *x);
 void reference_experts_backward(Launch *launch, const Experts *x);
+void reference_draw_tokens(Launch *launch, const DrawTokens *op);
+void reference_copy_slots(Launch *launch, const CopySlots *op);
+
 void reference_sum_squares(Launch *launch, const SumSquares *s);
 void reference_adamw(Launch *launch, const AdamW *a);
 void reference_muon_start(Launch *launch, const Muon *m);
