@@ -4,16 +4,48 @@
 
 #include "base/random.h"
 
-Batch *batch_new(Scope *s, const BatchShape *shape) {
+static Batch *with_borders_and_clock(Scope *s, const BatchShape *shape) {
     Batch *batch = ARENA_NEW(s->graph->arena, Batch);
     batch->shape = *shape;
-    batch->ids = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
-    batch->positions = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
     batch->borders = pinned(new_array(s, 1, (int64_t)borders_bytes(shape->tokens), DTYPE_U8));
     batch->clock = pinned(new_array(s, 1, sizeof(DropoutClock), DTYPE_U8));
+    return batch;
+}
+
+Batch *batch_new(Scope *s, const BatchShape *shape) {
+    Batch *batch = with_borders_and_clock(s, shape);
+    batch->whole = batch;
+    batch->ids = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
+    batch->positions = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
     batch->is_real = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
     batch->auxiliary_scale = pinned(new_array(s, 1, 1, DTYPE_F32));
     return batch;
+}
+
+const Batch *batch_part(Scope *s, const Batch *batch, int64_t first, int64_t count, BorderForm form) {
+    Batch *whole = batch->whole;
+    for (int64_t i = 0; i < whole->parts.count; i++) {
+        const Batch *known = whole->parts.items[i];
+        const bool same_form = known->form.relayed == form.relayed && known->form.tallied == form.tallied;
+        if (known->first == first && known->shape.tokens == count && same_form) return known;
+    }
+    BatchShape shape = whole->shape;
+    shape.tokens = count;
+    shape.longest = min_i64(shape.longest, count);
+    Batch *part = with_borders_and_clock(s, &shape);
+    part->whole = whole;
+    part->first = first;
+    part->form = form;
+    part->ids = batch_columns(s, part, whole->ids);
+    part->positions = batch_columns(s, part, whole->positions);
+    part->is_real = batch_columns(s, part, whole->is_real);
+    part->auxiliary_scale = whole->auxiliary_scale;
+    LIST_PUSH(s->graph->arena, whole->parts, part);
+    return part;
+}
+
+Tensor *batch_columns(Scope *s, const Batch *batch, Tensor *of_whole) {
+    return batch->shape.tokens == width(of_whole) ? of_whole : columns(s, of_whole, batch->first, batch->shape.tokens);
 }
 
 void reads_borders(Node *node, Borders *field, const Batch *batch) {

@@ -21,7 +21,18 @@ typedef struct BatchShape {
     bool without_dropout;  /* even in training */
 } BatchShape;
 
-typedef struct Batch {
+/* What a part's borders say beyond where its documents lie. With neither, no document has a past or a slot. */
+typedef struct BorderForm {
+    bool relayed; /* the first document goes on from the tokens before; slots are RelaySlots, and then the rows' */
+    bool tallied; /* only a row's last real document has a slot, and only if it ends in the part */
+} BorderForm;
+
+/* Of a part's first document and of its last. One that is both has the second. */
+typedef enum RelaySlot { SLOT_ENTERING, SLOT_LEAVING, RELAY_SLOTS } RelaySlot;
+
+typedef struct Batch Batch;
+
+struct Batch {
     BatchShape shape;
     Tensor *ids, *positions; /* [1, tokens] */
     Tensor *borders;         /* the block of kernels/borders.h */
@@ -30,9 +41,20 @@ typedef struct Batch {
     Tensor *auxiliary_scale; /* one float: the loss scale, times this batch's share of the step's real tokens */
     Tensor *replayed;        /* optional: [tokens, the decoder's E layers * k], the experts to take; see Route */
     Tensor **chosen;         /* optional: each of those layers leaves its pinned [tokens, k] of experts here */
-} Batch;
+
+    Batch *whole;  /* that this is a run of tokens of; a whole batch is its own */
+    int64_t first; /* in the whole */
+    BorderForm form;
+    LIST(Batch *) parts; /* of a whole: all that must be fed with it */
+};
 
 Batch *batch_new(Scope *s, const BatchShape *shape);
+
+/* Tokens [first, first + count) of the whole batch, as a batch without routes. Dropout draws the whole's masks. */
+const Batch *batch_part(Scope *s, const Batch *batch, int64_t first, int64_t count, BorderForm form);
+
+/* The batch's own columns of an array that has one for each token of the whole. */
+Tensor *batch_columns(Scope *s, const Batch *batch, Tensor *of_whole);
 
 /* Bind a node's Borders field; and its DropoutSite, which stays off if the rate is 0 or the batch is not for training.
  */
