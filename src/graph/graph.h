@@ -55,6 +55,7 @@ typedef struct Graph {
     BufferStore *buffers;
     bool differentiable;         /* a backward pass will follow */
     bool rows_apart;             /* see Device */
+    bool without_adapters;       /* the weights act as if they had none */
     StringList recomputed_parts; /* see scope_part */
     LIST(Node *) nodes;          /* in the order in which they run */
     int64_t forward_nodes;

@@ -72,7 +72,8 @@ void param_carry(Param *param) {
 int64_t params_count(const ParamStore *store) {
     int64_t count = 0;
     for (int64_t i = 0; i < store->list.count; i++) {
-        if (!store->list.items[i]->spec.untrained) count += store->list.items[i]->count;
+        const Param *param = store->list.items[i];
+        if (!param->spec.untrained && !param->is_adapter) count += param->count;
     }
     return count;
 }
@@ -81,7 +82,7 @@ int64_t params_active_count(const ParamStore *store) {
     int64_t count = 0;
     for (int64_t i = 0; i < store->list.count; i++) {
         const Param *param = store->list.items[i];
-        if (param->spec.untrained || param->carried) continue;
+        if (param->spec.untrained || param->carried || param->is_adapter) continue;
         const int experts = param->spec.stacked;
         count += experts > 0 ? param->count / experts * param->spec.stacked_active : param->count;
     }
@@ -137,7 +138,7 @@ bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err) {
 }
 
 bool param_goes_stale(const Param *param) {
-    return param->rank == 2 && !param->spec.as_array;
+    return param->rank == 2 && !param->spec.as_array && !param->is_adapter;
 }
 
 void param_settle_gradient(const ParamStore *store, Param *param) {

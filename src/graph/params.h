@@ -74,6 +74,12 @@ typedef enum ParamArray {
     PARAM_ARRAYS,
 } ParamArray;
 
+/* See adapters.h. */
+typedef struct Adapter {
+    struct Param *a, *b; /* [rank, columns] and [rows, rank], for each expert */
+    float scale;
+} Adapter;
+
 typedef struct Param {
     const char *name; /* Megatron's */
     ParamSpec spec;
@@ -88,6 +94,9 @@ typedef struct Param {
     bool frozen;         /* it gets no adjoint, gradient or optimiser state */
     bool gradient_stale; /* its gradient counts as zeros, whatever the memory holds: see params_settle_gradients */
     void *arrays[PARAM_ARRAYS];
+    bool adaptable;  /* an operation that applies adapters reads it */
+    bool is_adapter; /* it is the A or the B of one, and no part of the model's own files */
+    LIST(Adapter) adapters;
 } Param;
 
 typedef enum ParamNeeds { NEED_WEIGHTS, NEED_GRADIENTS, NEED_OPTIMISER } ParamNeeds;
@@ -101,6 +110,7 @@ typedef struct ParamStore {
     Param **slots;      /* the same, hashed by name; at most half are taken */
     int64_t slot_count;
     bool muon, qk_norms_decay; /* the run's choices, made before the first declaration */
+    bool adapted;              /* it has adapters, and all else is frozen */
     void *memory;
     float *gradients; /* all of them, end to end, with zeros in the gaps */
     int64_t gradient_count;
@@ -116,7 +126,7 @@ Param *params_find(const ParamStore *store, const char *name);
 /* For a parameter that no graph will read: it is frozen, and keeps every bit until it is saved again. */
 void param_carry(Param *param);
 
-/* Elements, but for untrained ones: all, and those that one token meets. */
+/* Elements, but for adapters and untrained ones: all, and those that one token meets. */
 int64_t params_count(const ParamStore *store);
 int64_t params_active_count(const ParamStore *store);
 

@@ -20,6 +20,7 @@
 #include "kernels/operands/fused.h"
 #include "kernels/operands/norm.h"
 #include "kernels/operands/optimiser.h"
+#include "kernels/operands/pairs.h"
 #include "kernels/operands/sampling.h"
 #include "kernels/operands/scan.h"
 #include "kernels/operands/shard_loss.h"
@@ -83,6 +84,10 @@ struct Kernels {
     void (*sort_pairs)(Launch *, const SortPairs *);
     void (*experts)(Launch *, const Experts *);
     void (*experts_backward)(Launch *, const Experts *);
+    void (*grouped_linear)(Launch *, const GroupedLinear *);
+    void (*grouped_linear_backward)(Launch *, const GroupedLinear *);
+    void (*sum_pairs)(Launch *, const SumPairs *);
+    void (*sum_pairs_backward)(Launch *, const SumPairs *);
 
     void (*draw_tokens)(Launch *, const DrawTokens *);
     void (*copy_slots)(Launch *, const CopySlots *);

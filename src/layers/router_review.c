@@ -70,6 +70,6 @@ bool router_review(const RouterConfig *c, const Review *review, Error *err) {
     const int32_t *load = review_statistic(review, "mlp." EXPERT_LOAD_STATISTIC);
     if (terms) report_losses(c, review, terms);
     if (terms && review->layer_metrics) report_statistics(c, review, terms, load);
-    const bool moves = c->expert_bias && c->bias_rate > 0 && review->updated && load;
+    const bool moves = c->expert_bias && c->bias_rate > 0 && review->updated && load && !review->params->adapted;
     return !moves || update_bias(c, review, load, err);
 }

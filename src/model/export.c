@@ -1,17 +1,23 @@
 #include "model/export.h"
 
 #include "base/log.h"
+#include "model/lora/lora.h"
 #include "options/table.h"
 
 static bool save_tokenizer(const Model *model, const char *directory, Error *err) {
     return !model->tokenizer || tokenizer_save(model->tokenizer, directory, err);
 }
 
-static bool save_as_braid(Arena *arena, Model *model, const char *directory, Error *err) {
+Json *model_own_config(Arena *arena, const Model *model) {
     Json *config = json_owned(arena, json_object_new_object());
     json_object_object_add(config, "model_type", json_object_new_string("braid"));
     json_object_object_add(config, "format_version", json_object_new_int(BRAID_FORMAT_VERSION));
     json_object_object_add(config, "options", json_object_get(model->config->description));
+    return config;
+}
+
+static bool save_as_braid(Arena *arena, Model *model, const char *directory, Error *err) {
+    Json *config = model_own_config(arena, model);
     const WeightMap map = map_megatron(arena, model->params);
     return json_write_file(path_join(arena, directory, "config.json"), config, err) &&
            save_tokenizer(model, directory, err) &&
@@ -19,6 +25,7 @@ static bool save_as_braid(Arena *arena, Model *model, const char *directory, Err
 }
 
 bool model_save(Model *model, const char *directory, Error *err) {
+    if (model->lora) return lora_save(model, directory, err);
     Arena *arena = arena_new();
     const Origin *origin = model->source.origin;
     bool ok = save_as_braid(arena, model, directory, err);
@@ -82,22 +89,31 @@ static void add_token_ids(const Model *model, Json *config) {
     json_object_object_add(config, "eos_token_id", end >= 0 ? json_object_new_int(end) : NULL);
 }
 
-static bool write_export(Arena *arena, Model *model, const char *directory, Error *err) {
-    if (model->source.origin) {
-        const WeightMap map = origin_map(arena, model->source.origin, model->config, model->params);
-        return save_as_origin(arena, model, model->source.origin, &map, directory, err);
-    }
+const Origin *model_export_origin(Arena *arena, const Model *model) {
+    if (model->source.origin) return model->source.origin;
     for (const Family *const *family = families; *family; family++) {
         const Origin origin = {{*family, family_write_config(arena, *family, model->config)}};
-        const ModelConfig *twin = twin_in_family(arena, &origin.files, model->config);
-        if (!twin) continue;
-        add_token_ids(model, origin.files.config);
-        WeightMap map = origin_map(arena, &origin, model->config, model->params);
-        recentre_gains(arena, model, twin, &map);
-        return save_as_origin(arena, model, &origin, &map, directory, err);
+        if (twin_in_family(arena, &origin.files, model->config)) return arena_copy(arena, &origin, sizeof origin);
     }
-    log_info("The model fits no Hugging Face family, so its model_type is \"braid\".");
-    return save_as_braid(arena, model, directory, err);
+    return NULL;
+}
+
+static bool write_export(Arena *arena, Model *model, const char *directory, Error *err) {
+    const Origin *origin = model_export_origin(arena, model);
+    if (!origin) {
+        log_info("The model fits no Hugging Face family, so its model_type is \"braid\".");
+        return save_as_braid(arena, model, directory, err);
+    }
+    WeightMap map = origin_map(arena, origin, model->config, model->params);
+    if (!model->source.origin) {
+        recentre_gains(arena, model, twin_in_family(arena, &origin->files, model->config), &map);
+        add_token_ids(model, origin->files.config);
+    }
+    for (int64_t i = 0; i < map.count && model->lora && model->source.origin_names; i++) {
+        MappedTensor *tensor = &map.items[i];
+        if (!tensor->is_copy) tensor->frozen_values = tensor_set_find(&model->source.weights, tensor->stored.name);
+    }
+    return save_as_origin(arena, model, origin, &map, directory, err);
 }
 
 bool model_export(Model *model, const char *directory, Error *err) {
@@ -109,7 +125,25 @@ bool model_export(Model *model, const char *directory, Error *err) {
     return ok;
 }
 
+static bool export_adapter(Model *model, const char *directory, Error *err) {
+    Arena *arena = arena_new();
+    OutputDirectory *output = output_directory_open(arena, directory, err);
+    const bool ok = output && lora_save(model, output->temporary_path, err) && output_directory_commit(output, err);
+    arena_free(arena);
+    if (ok) log_info("The adapter is in %s.", directory);
+    return ok;
+}
+
+bool model_export_run(Model *model, const char *run_directory, Error *err) {
+    const char *directory = path_join(model->arena, run_directory, "hf");
+    if (model->lora && !export_adapter(model, path_join(model->arena, run_directory, "adapter"), err)) return false;
+    if (!model_export(model, directory, err)) return false;
+    log_info("The model is in %s.", directory);
+    return true;
+}
+
 bool model_save_gradients(Model *model, const char *path, Error *err) {
+    if (model->lora) return lora_save_array(model, ARRAY_GRADIENT, path, err);
     Arena *arena = arena_new();
     const WeightMap stored = model_source_map(arena, model);
     WeightMap map = {0};

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "kernels/open.h"
+#include "model/lora/lora.h"
 #include "model/spellings.h"
 #include "options/table.h"
 
@@ -59,8 +60,9 @@ static void report_idle_flags(Arena *arena, const Options *user, const ModelConf
 Model *model_open(Arena *arena, const Options *options, const char *name, HubFiles files, Error *err) {
     Model *model = ARENA_NEW(arena, Model);
     *model = (Model){.arena = arena, .seed = (uint64_t)options_int(options, "seed")};
+    model->weights_seed = model->seed;
     model->layer_statistics = options_switch(options, "log-layer-statistics");
-    if (name && !model_source_open(arena, name, files, &model->source, err)) return NULL;
+    if (!lora_open_source(model, options, name, files, err)) return NULL;
     if (!(model->source.options ? configure_from_source : configure_from_flags)(model, options, err)) return NULL;
     report_idle_flags(arena, options, model->config);
     if (!resolve_max_logits(model, options, err)) return NULL;
@@ -88,7 +90,7 @@ bool model_place(Model *model, const Options *options, bool measure_only, Error 
     model->buffers = buffers_new(model->arena, model->device);
     model->workspace = workspace_new(model->arena, model->device);
     stack_declare(model->params, model->config);
-    return true;
+    return lora_attach(model, options, err);
 }
 
 WeightMap model_source_map(Arena *arena, const Model *model) {
@@ -108,12 +110,13 @@ static bool check_unused(Arena *arena, const Model *model, const WeightMap *map,
     return true;
 }
 
-bool model_load_weights(Model *model, Error *err) {
+static bool load_base_weights(Model *model, Error *err) {
     ParamStore *params = model->params;
     if (model->source.weights.count == 0) {
         if (model->source.path) log_info("%s has no weights: starting from fresh ones.", model->source.path);
         for (int64_t i = 0; i < params->list.count; i++) {
-            param_initialise(params, params->list.items[i], model->seed, model->config->init);
+            Param *param = params->list.items[i];
+            if (!param->is_adapter) param_initialise(params, param, model->weights_seed, model->config->init);
         }
         return model->device->wait(model->device, err);
     }
@@ -123,6 +126,10 @@ bool model_load_weights(Model *model, Error *err) {
                     check_unused(arena, model, &map, err);
     arena_free(arena);
     return ok;
+}
+
+bool model_load_weights(Model *model, Error *err) {
+    return load_base_weights(model, err) && (!model->lora || lora_load_weights(model, err));
 }
 
 Model *model_load(Arena *arena, const Options *options, ParamNeeds needs, Error *err) {

@@ -7,6 +7,7 @@
 #include "model/stack.h"
 
 typedef struct Pass Pass;
+typedef struct Lora Lora;
 
 typedef struct Model {
     Arena *arena;
@@ -14,6 +15,8 @@ typedef struct Model {
     const ModelConfig *config;
     Tokenizer *tokenizer; /* NULL: it takes ids only */
     uint64_t seed;
+    uint64_t weights_seed; /* of fresh weights: the same, unless an adapter was made for others */
+    Lora *lora;            /* NULL unless it has adapters */
 
     Device *device;
     ParamStore *params;

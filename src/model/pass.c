@@ -63,7 +63,8 @@ static bool same_spec(const PassSpec *a, const PassSpec *b) {
     return a->kind == b->kind && a->mtp == b->mtp && a->temperature == b->temperature && x->tokens == y->tokens &&
            x->longest == y->longest && x->caching == y->caching && x->max_positions == y->max_positions &&
            x->slots == y->slots && x->training == y->training && x->layer_statistics == y->layer_statistics &&
-           x->max_logits == y->max_logits && x->without_dropout == y->without_dropout;
+           x->max_logits == y->max_logits && x->without_dropout == y->without_dropout &&
+           a->without_adapters == b->without_adapters;
 }
 
 static const Batch *routed_batch(Scope *s, const BatchShape *shape, RouteShape routes, bool replays) {
@@ -83,6 +84,7 @@ Pass *model_pass(Model *model, const PassSpec *spec) {
     const bool differentiable = spec->kind == PASS_CROSS_ENTROPY || spec->kind == PASS_GRADIENT;
     Scope *s = scope_root(graph_new(arena, model->params, model->buffers, differentiable));
     s->graph->rows_apart = spec->kind == PASS_SAMPLE;
+    s->graph->without_adapters = spec->without_adapters;
     Pass *pass = ARENA_NEW(arena, Pass);
     *pass = (Pass){.spec = *spec, .batch = routed_batch(s, &spec->shape, model->config->routes, replays)};
     build_pass(s, model, pass);

@@ -21,7 +21,8 @@ typedef struct PassSpec {
     PassKind kind;
     BatchShape shape;
     MtpUse mtp;
-    float temperature; /* PASS_SCORE and PASS_GRADIENT: divides the logits of the next token; 0 means 1 */
+    float temperature;     /* PASS_SCORE and PASS_GRADIENT: divides the logits of the next token; 0 means 1 */
+    bool without_adapters; /* the model under them, as RL's reference policy */
 } PassSpec;
 
 /* One prediction of the model: the next token, or at a depth of MTP, one further. Each is [1, tokens], or NULL if the

@@ -116,12 +116,15 @@ bool model_source_open(Arena *arena, const char *name, HubFiles files, ModelSour
            (source->weights.count > 0 || user_error(err, "%s has no tensors.", path));
 }
 
-uint64_t model_source_fingerprint(const ModelSource *source) {
+static uint64_t hash_samples(const TensorSet *tensors, uint64_t hash) {
     enum { SAMPLED_BYTES = 4096 };
-    uint64_t hash = 0;
-    for (int64_t i = 0; i < source->weights.count; i++) {
-        const StoredTensor *tensor = &source->weights.items[i];
+    for (int64_t i = 0; i < tensors->count; i++) {
+        const StoredTensor *tensor = &tensors->items[i];
         hash = XXH3_64bits_withSeed(tensor->data, (size_t)min_i64((int64_t)stored_bytes(tensor), SAMPLED_BYTES), hash);
     }
     return hash;
+}
+
+uint64_t model_source_fingerprint(const ModelSource *source) {
+    return hash_samples(&source->adapter, hash_samples(&source->weights, 0));
 }

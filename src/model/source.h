@@ -14,6 +14,7 @@ typedef struct ModelSource {
     TensorSet weights;      /* empty: fresh weights */
     bool origin_names;      /* the weights have the origin's names, not Megatron's */
     const Origin *origin;   /* optional */
+    TensorSet adapter;      /* of the adapter directory that named this model; else empty */
 } ModelSource;
 
 bool model_source_open(Arena *arena, const char *name, HubFiles files, ModelSource *source, Error *err);

@@ -1,6 +1,7 @@
 #include "model/weight_map.h"
 
 #include "formats/quantised.h"
+#include "graph/adapters.h"
 
 enum { TRANSFER_ELEMENTS = 1 << 22 };
 
@@ -15,6 +16,8 @@ MappedTensor map_expert(Arena *arena, const char *name, Param *param, int expert
     const DType dtype = param->spec.index_limit > 0 ? DTYPE_I32 : DTYPE_F32;
     const int64_t first_row = expert * param->spec.shape[0];
     MappedTensor tensor = {.stored = {.name = name, .type = stored_type(dtype), .rank = param->rank}};
+    tensor.sections = sections;
+    tensor.interleave = interleave;
     for (int axis = 1; axis < param->rank; axis++) tensor.stored.shape[axis] = param->spec.shape[axis];
     const Sections all = param->spec.rows;
     if (all.count == 0) add_rows(arena, &tensor, param, first_row, param->spec.shape[0]);
@@ -49,10 +52,11 @@ MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *
     return tensor;
 }
 
-WeightMap map_megatron(Arena *arena, const ParamStore *store) {
+static WeightMap map_own_names(Arena *arena, const ParamStore *store, bool adapters) {
     WeightMap map = {0};
     for (int64_t i = 0; i < store->list.count; i++) {
         Param *param = store->list.items[i];
+        if (param->is_adapter != adapters) continue;
         if (param->spec.stacked == 0) {
             LIST_PUSH(arena, map, map_rows(arena, param->name, param, NULL, param->spec.interleave));
         }
@@ -62,6 +66,14 @@ WeightMap map_megatron(Arena *arena, const ParamStore *store) {
         }
     }
     return map;
+}
+
+WeightMap map_megatron(Arena *arena, const ParamStore *store) {
+    return map_own_names(arena, store, false);
+}
+
+WeightMap map_trained(Arena *arena, const ParamStore *store) {
+    return map_own_names(arena, store, store->adapted);
 }
 
 TensorSet map_tensors(Arena *arena, const WeightMap *map) {
@@ -148,25 +160,44 @@ typedef struct Saving {
     float *values;
 } Saving;
 
+/* Writes the tensor to `data` as `dtype`, by way of saving->values. */
+static bool read_tensor(const Saving *saving, const MappedTensor *tensor, DType dtype, char *data, Error *err) {
+    ParamStore *store = saving->store;
+    float *values = saving->values;
+    int64_t next = 0;
+    for (int64_t p = 0; p < tensor->pieces.count; p++) {
+        const Piece *piece = &tensor->pieces.items[p];
+        for (int64_t done = 0; done < piece->count; done += TRANSFER_ELEMENTS) {
+            const int64_t first = piece->first + done, count = min_i64(TRANSFER_ELEMENTS, piece->count - done);
+            if (tensor->frozen_values) {
+                stored_floats(tensor->frozen_values, next, count, values);
+            } else if (!param_read(store, piece->param, saving->array, first, count, values, err)) {
+                return false;
+            }
+            if (saving->array == ARRAY_MASTER && !adapters_merge(store, piece->param, first, count, values, err))
+                return false;
+            for (int64_t i = 0; i < count && tensor->shift != 0; i++) values[i] += tensor->shift;
+            floats_to(data + (size_t)next * dtype_size(dtype), dtype, values, count);
+            next += count;
+        }
+    }
+    return true;
+}
+
+bool map_read(ParamStore *store, const MappedTensor *tensor, ParamArray array, float *values, Error *err) {
+    Arena *arena = arena_new();
+    float *block = ARENA_ARRAY(arena, float, min_i64(TRANSFER_ELEMENTS, stored_count(&tensor->stored)));
+    const bool ok = read_tensor(&(Saving){store, NULL, array, block}, tensor, DTYPE_F32, (char *)values, err);
+    arena_free(arena);
+    return ok;
+}
+
 static bool produce_tensor(void *context, int64_t index, void *data, Error *err) {
     const Saving *saving = context;
     const MappedTensor *tensor = &saving->map->items[index];
     DType dtype;
     REQUIRE(stored_dtype(tensor->stored.type, &dtype));
-    char *next = data;
-    for (int64_t p = 0; p < tensor->pieces.count; p++) {
-        const Piece *piece = &tensor->pieces.items[p];
-        for (int64_t done = 0; done < piece->count; done += TRANSFER_ELEMENTS) {
-            const int64_t count = min_i64(TRANSFER_ELEMENTS, piece->count - done);
-            float *values = saving->values;
-            if (!param_read(saving->store, piece->param, saving->array, piece->first + done, count, values, err))
-                return false;
-            for (int64_t i = 0; i < count && tensor->shift != 0; i++) values[i] += tensor->shift;
-            floats_to(next, dtype, values, count);
-            next += (size_t)count * dtype_size(dtype);
-        }
-    }
-    return true;
+    return read_tensor(saving, tensor, dtype, data, err);
 }
 
 bool map_save(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *carried, const char *path,

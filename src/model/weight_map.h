@@ -16,6 +16,9 @@ typedef struct MappedTensor {
     LIST(Piece) pieces;
     bool is_copy; /* another tensor has the same parameter: this one is ignored on load, and has no gradient */
     float shift;  /* added on saving, where the file centres a norm's gain otherwise */
+    const char *sections, *interleave; /* as map_rows was given them */
+    bool swapped_halves;               /* each row has its second half first */
+    const StoredTensor *frozen_values; /* optional: saved in place of the pieces' own, which may have been rounded */
 } MappedTensor;
 
 typedef LIST(MappedTensor) WeightMap;
@@ -29,8 +32,12 @@ MappedTensor map_rows(Arena *arena, const char *name, Param *param, const char *
 MappedTensor map_expert(Arena *arena, const char *name, Param *param, int expert, const char *sections,
                         const char *interleave);
 
-/* Every parameter under its own name and in Megatron's order of rows. An expert's number follows the name. */
+/* Every parameter but adapters, under its own name and in Megatron's order of rows. An expert's number follows the
+ * name. */
 WeightMap map_megatron(Arena *arena, const ParamStore *store);
+
+/* The same, or if the store has adapters, those alone. */
+WeightMap map_trained(Arena *arena, const ParamStore *store);
 
 /* The names, shapes and types of what the map makes. */
 TensorSet map_tensors(Arena *arena, const WeightMap *map);
@@ -39,6 +46,9 @@ TensorSet map_tensors(Arena *arena, const WeightMap *map);
  * An array that a parameter lacks is passed over, here and in saving. `where` names the files for messages. */
 bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *set, const char *where,
               Error *err);
+
+/* One tensor's values in an array. Weights come with their adapters merged, here and in saving. */
+bool map_read(ParamStore *store, const MappedTensor *tensor, ParamArray array, float *values, Error *err);
 
 /* Writes one array of the parameters, and beside it the `carried` tensors, which may be NULL. */
 bool map_save(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *carried, const char *path,

@@ -49,8 +49,8 @@ static Option inherit(Option option, const OptionTopic *topic) {
 }
 
 OptionTable option_table(Arena *arena) {
-    const OptionTopic *const parts[] = {general_topics, data_topics,  training_topics, inference_topics,
-                                        rl_topics,      model_topics, ignored_topics};
+    const OptionTopic *const parts[] = {general_topics,   data_topics, training_topics, lora_topics,
+                                        inference_topics, rl_topics,   model_topics,    ignored_topics};
     OptionTable table = {0};
     for (size_t part = 0; part < COUNT(parts); part++) {
         for (const OptionTopic *topic = parts[part]; topic->heading; topic++) {

@@ -51,7 +51,7 @@ typedef struct OptionTopic {
 
 /* Each ends with a zeroed entry. */
 extern const OptionTopic general_topics[], model_topics[], data_topics[], training_topics[], inference_topics[],
-    rl_topics[], ignored_topics[];
+    lora_topics[], rl_topics[], ignored_topics[];
 
 typedef LIST(Option) OptionTable;
 

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "model/export.h"
+#include "model/lora/lora.h"
 
 enum { TRAINER_FORMAT_VERSION = 1 };
 
@@ -72,7 +73,7 @@ static bool write_checkpoint(Arena *arena, Model *model, Json *trainer, const ch
     }
     OutputDirectory *output = output_directory_open(arena, path, err);
     if (!output || !model_save(model, output->temporary_path, err)) return false;
-    const WeightMap map = map_megatron(arena, model->params);
+    const WeightMap map = map_trained(arena, model->params);
     for (size_t i = 0; i < COUNT(moments); i++) {
         const char *file = path_join(arena, output->temporary_path, moments[i].file);
         if (!map_save(model->params, &map, moments[i].array, NULL, file, err)) return false;
@@ -135,7 +136,9 @@ Checkpoint *checkpoint_open(Arena *arena, const char *path, Error *err) {
         error_prefix(err, "%s", file);
         return NULL;
     }
-    return model_source_open(arena, path, HUB_WITH_WEIGHTS, &checkpoint->model, err) ? checkpoint : NULL;
+    checkpoint->is_adapter = is_adapter_directory(arena, path);
+    const char *model = checkpoint->is_adapter ? path_join(arena, path, LORA_BASE_FILE) : path;
+    return model_source_open(arena, model, HUB_WITH_WEIGHTS, &checkpoint->model, err) ? checkpoint : NULL;
 }
 
 static const char *value_text(const Json *options, const char *name) {
@@ -160,6 +163,12 @@ bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const Ru
     if (!stored || !check_same(path, stored->description, model->config->description, elsewhere, err)) return false;
     if (then->start != identity->start) {
         return user_error(err, "%s is from another run, which started from other weights.\n%s", path, elsewhere);
+    }
+    if (checkpoint->is_adapter != model->params->adapted) {
+        return user_error(err,
+                          "%s is from a run %s --lora-rank, from which this one cannot go on.\n"
+                          "To start from its weights, pass it as --model, and choose another --save.",
+                          path, checkpoint->is_adapter ? "with" : "without");
     }
     const char *optimiser = json_get_string(then->run_options, "optimizer"); /* absent at its default, adam */
     if ((optimiser != NULL) != model->params->muon) {
@@ -187,8 +196,10 @@ bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const Ru
 
 bool checkpoint_restore(const Checkpoint *checkpoint, Model *model, Error *err) {
     Arena *arena = arena_new();
-    const WeightMap map = map_megatron(arena, model->params);
-    bool ok = map_load(model->params, &map, ARRAY_MASTER, &checkpoint->model.weights, checkpoint->path, err);
+    const WeightMap map = map_trained(arena, model->params);
+    bool ok = checkpoint->is_adapter
+                  ? model_load_weights(model, err) && lora_restore(model, checkpoint->path, err)
+                  : map_load(model->params, &map, ARRAY_MASTER, &checkpoint->model.weights, checkpoint->path, err);
     for (size_t i = 0; i < COUNT(moments) && ok; i++) {
         const char *file = path_join(arena, checkpoint->path, moments[i].file);
         TensorSet set = {0};

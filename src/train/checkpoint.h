@@ -27,6 +27,7 @@ typedef struct Checkpoint {
     RunPosition position;
     RunIdentity identity;
     ModelSource model;
+    bool is_adapter; /* it holds adapters alone, and `model` only describes their base */
 } Checkpoint;
 
 /* Writes run_directory/iter_N, whole or not at all, and then names it as the newest. With keep_last above 0, it removes

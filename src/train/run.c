@@ -120,11 +120,7 @@ bool run_save(Run *run, Error *err) {
 
 bool run_export(const Run *run, Error *err) {
     const char *save = options_text(run->options, "save");
-    if (!save) return true;
-    const char *directory = path_join(run->model->arena, save, "hf");
-    if (!model_export(run->model, directory, err)) return false;
-    log_info("The model is in %s.", directory);
-    return true;
+    return !save || model_export_run(run->model, save, err);
 }
 
 bool run_train(Run *run, StepObserver observer, void *context, Error *err) {

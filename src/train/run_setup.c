@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "model/lora/lora.h"
 #include "train/run.h"
 
 static bool same_directory(const char *a, const char *b) {
@@ -26,7 +27,7 @@ static bool find_saved(Arena *arena, const char *save, Starts *starts, Error *er
 static bool find_loaded(Arena *arena, const Options *options, const char *load, Starts *starts, Error *err) {
     const char *path;
     if (!latest_checkpoint(arena, load, &path, err)) return false;
-    if (!path && path_exists(path_join(arena, load, "config.json"))) path = load;
+    if (!path && (path_exists(path_join(arena, load, "config.json")) || is_adapter_directory(arena, load))) path = load;
     if (!path) {
         log_warning("--load %s holds no checkpoint, so the run starts afresh.", load);
         return true;
@@ -160,15 +161,15 @@ Run *run_open_model(Arena *arena, const Options *options, Error *err) {
 }
 
 Run *run_open(Arena *arena, Options *options, Error *err) {
-    static const double fine_tuning_rate = 1e-5;
+    static const double fine_tuning_rate = 1e-5, adapter_rate = 1e-4;
     Run *run = run_open_model(arena, options, err);
     if (!run) return NULL;
     Model *model = run->model;
     if (!model_place(model, options, false, err) || !run_data_for_model(arena, options, model, &run->data, err)) {
         return NULL;
     }
-    if (model->source.weights.count > 0 || dataset_is_sft(run->data.dataset)) {
-        options_derive_number(options, "lr", fine_tuning_rate);
+    if (model->lora || model->source.weights.count > 0 || dataset_is_sft(run->data.dataset)) {
+        options_derive_number(options, "lr", model->lora ? adapter_rate : fine_tuning_rate);
     }
     const RunLength *length = &run->data.length;
     if (!schedule_resolve(options, length, &run->schedule, err) ||

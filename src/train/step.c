@@ -158,5 +158,7 @@ bool review_layers(Model *model, const Options *options, const Totals *totals, b
 
 double step_flops(const Pass *training, double tokens, double squared_lengths) {
     const Flops forward = graph_flops(training->program->graph);
-    return 3 * (forward.per_token * tokens + forward.per_pair * squared_lengths); /* the backward pass counts double */
+    /* The backward pass counts double, but has no product for the gradient of a frozen weight. */
+    const double passes = training->program->graph->params->adapted ? 2 : 3;
+    return passes * forward.per_token * tokens + 3 * forward.per_pair * squared_lengths;
 }

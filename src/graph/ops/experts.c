@@ -1,6 +1,7 @@
 #include "graph/ops/experts.h"
 
 #include "graph/adjoint.h"
+#include "graph/ops/adapted_experts.h"
 
 static void tally_run(Launch *launch, const void *operands) {
     launch->device->kernels->router_tally(launch, operands);
@@ -96,18 +97,17 @@ static void sort_run(Launch *launch, const void *operands) {
 
 static const Op op_sort = {.name = "sort_pairs", .run = sort_run};
 
-/* Sorts the pairs, and binds the result to `user`, a node of Experts. */
-static void reads_sorted_pairs(Node *user, Tensor *chosen, const Batch *batch) {
-    Scope *s = user->scope;
-    Experts *e = user->operands;
-    Node *node = NODE_NEW(s, &op_sort, SortPairs, .pairs = chosen->rows * chosen->cols, .experts = e->experts);
+static SortedPairs sort_pairs(Scope *s, Tensor *chosen, int experts, const Batch *batch) {
+    Node *node = NODE_NEW(s, &op_sort, SortPairs, .pairs = chosen->rows * chosen->cols, .experts = experts);
     SortPairs *p = node->operands;
     reads(node, p->chosen, chosen);
-    updates(node, p->load, statistic(s, EXPERT_LOAD_STATISTIC, p->experts, DTYPE_I32, batch));
-    reads(user, e->starts, writes(node, p->starts, new_array(s, 1, p->experts + 1, DTYPE_I32)));
-    reads(user, e->pair_at, writes(node, p->pair_at, new_array(s, 1, p->pairs, DTYPE_I32)));
-    reads(user, e->place_of, writes(node, p->place_of, new_array(s, 1, p->pairs, DTYPE_I32)));
+    updates(node, p->load, statistic(s, EXPERT_LOAD_STATISTIC, experts, DTYPE_I32, batch));
+    SortedPairs sorted = {(int)width(chosen)};
+    sorted.starts = writes(node, p->starts, new_array(s, 1, experts + 1, DTYPE_I32));
+    sorted.pair_at = writes(node, p->pair_at, new_array(s, 1, p->pairs, DTYPE_I32));
+    sorted.place_of = writes(node, p->place_of, new_array(s, 1, p->pairs, DTYPE_I32));
     node_add(node);
+    return sorted;
 }
 
 static void experts_run(Launch *launch, const void *operands) {
@@ -164,10 +164,14 @@ static const Op op_experts = {
 
 Tensor *routed_experts(Scope *s, Tensor *x, Routing routing, const ExpertWeights *weights, Tensor *base,
                        const Batch *batch) {
+    const SortedPairs pairs = sort_pairs(s, routing.chosen, weights->w1->param->spec.stacked, batch);
+    if (experts_have_adapters(s, weights)) return adapted_experts(s, x, &pairs, routing.weights, weights, base);
     Node *node = NODE_NEW(s, &op_experts, Experts, weights->w1->param->spec.stacked, (int)width(routing.chosen),
                           weights->function, weights->gated, weights->clamp);
     Experts *e = node->operands;
-    reads_sorted_pairs(node, routing.chosen, batch);
+    reads(node, e->starts, pairs.starts);
+    reads(node, e->pair_at, pairs.pair_at);
+    reads(node, e->place_of, pairs.place_of);
     reads(node, e->weights, routing.weights);
     reads(node, e->x, x);
     reads(node, e->w1, weights->w1);

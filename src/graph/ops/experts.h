@@ -20,6 +20,12 @@ typedef struct RouterInputs {
 /* `rule` holds the settings of a Route. In training, the auxiliary losses join the logits' gradient. */
 Routing route(Scope *s, const Route *rule, const RouterInputs *inputs, const Batch *batch);
 
+/* The results of SortPairs. */
+typedef struct SortedPairs {
+    int top_k;
+    Tensor *starts, *pair_at, *place_of;
+} SortedPairs;
+
 typedef struct ExpertWeights {
     Tensor *w1, *w2; /* stacked parameters */
     Tensor *b1, *b2; /* optional */

@@ -1,6 +1,7 @@
 #include "graph/ops/head.h"
 
 #include "graph/adjoint.h"
+#include "graph/ops/adapted.h"
 
 typedef struct Head {
     Matrix x, weight;
@@ -10,6 +11,7 @@ typedef struct Head {
     const float *d_logprob, *d_entropy; /* with d_logprob, the gradients below are computed too */
     Matrix dx, d_weight;                /* each optional */
     bool overwrite;                     /* d_weight */
+    LowRank adapter;
 } Head;
 
 /* Rounding to 16 bits would be most of a score's error. A gradient is an operand of products, and must be rounded. */
@@ -21,22 +23,6 @@ static DType logit_dtype(const Head *h) {
 static int64_t block_rows(const Device *device, const Head *h) {
     enum { HOST_ROWS = 512, GPU_ROWS = 4096 };
     return min_i64(h->x.rows, device->is_host ? HOST_ROWS : GPU_ROWS / (h->d_logprob ? 1 : 2));
-}
-
-/* The kernels of a block run one after another, so they share the scratch that follows the logits. */
-typedef struct Sequence {
-    Launch start;
-    Launch *whole;
-} Sequence;
-
-static void note_scratch(const Sequence *sequence, const Launch *done) {
-    if (done->scratch_used > sequence->whole->scratch_used) sequence->whole->scratch_used = done->scratch_used;
-}
-
-static void multiply(const Sequence *sequence, const Matmul *product) {
-    Launch launch = sequence->start;
-    launch.device->kernels->matmul(&launch, product);
-    note_scratch(sequence, &launch);
 }
 
 static void score_block(const Sequence *sequence, const Head *h, Matrix logits, int64_t first) {
@@ -74,14 +60,16 @@ static void head_run(Launch *launch, const void *operands) {
         const Matrix x = matrix_rows(h->x, first, rows), dx = matrix_rows(h->dx, first, rows);
         const Matrix logits = {memory, rows, h->weight.rows, stride, logit_dtype(h)};
         const bool overwrite = h->overwrite && first == 0;
-        if (h->d_logprob && !h->d_entropy && h->scale == 1 &&
+        if (h->d_logprob && !h->d_entropy && h->scale == 1 && !h->adapter.a.data &&
             run_fused_block(&sequence, &(LinearLoss){x, h->weight, h->labels + first, h->logprob + first,
                                                      h->d_logprob + first, logits, dx, h->d_weight, overwrite})) {
             continue;
         }
         multiply(&sequence, &(Matmul){.a = x, .b = h->weight, .c = logits, .transpose_b = true});
+        low_rank_forward(&sequence, &h->adapter, x, logits);
         score_block(&sequence, h, logits, first); /* leaves their gradient in the logits */
         if (dx.data) multiply(&sequence, &(Matmul){.a = logits, .b = h->weight, .c = dx});
+        if (h->d_logprob) low_rank_backward(&sequence, &h->adapter, x, logits, dx);
         if (h->d_weight.data) {
             multiply(&sequence,
                      &(Matmul){.a = logits, .b = x, .c = h->d_weight, .transpose_a = true, .accumulate = !overwrite});
@@ -99,6 +87,7 @@ static Node *head_node(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor
     Head *h = node->operands;
     reads(node, h->x, x);
     reads(node, h->weight, weight);
+    reads_adapters(node, &h->adapter, 1, weight, op->adjoint == NULL);
     reads(node, h->labels, labels);
     writes(node, h->logprob, new_array(s, 1, x->rows, DTYPE_F32));
     node->flops.per_token = 2.0 * (double)(weight->rows * weight->cols);

@@ -1,6 +1,7 @@
 #include "graph/ops/linear.h"
 
 #include "graph/adjoint.h"
+#include "graph/ops/adapted.h"
 #include "graph/ops/combine.h"
 
 static void matmul_run(Launch *launch, const void *operands) {
@@ -57,6 +58,7 @@ static const Op op_logits = {.name = "logits", .run = matmul_run, .adjoint = lin
 
 static Tensor *product(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor *bias, Tensor *y) {
     REQUIRE(width(x) == width(weight) && x->dtype == weight->dtype);
+    if (weight_adapters(s, weight).count > 0) return adapted_linear(s, x, weight, bias, y);
     Node *node = NODE_NEW(s, op, Matmul, .transpose_b = true);
     Matmul *m = node->operands;
     reads(node, m->a, x);

@@ -61,6 +61,10 @@ static Kernels filled_table() {
     table.sort_pairs = cuda_sort_pairs;
     table.experts = cuda_experts;
     table.experts_backward = cuda_experts_backward;
+    table.grouped_linear = cuda_grouped_linear;
+    table.grouped_linear_backward = cuda_grouped_linear_backward;
+    table.sum_pairs = cuda_sum_pairs;
+    table.sum_pairs_backward = cuda_sum_pairs_backward;
 
     /* Sampling */
     table.draw_tokens = cuda_draw_tokens;

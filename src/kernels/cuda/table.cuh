@@ -62,6 +62,10 @@ void cuda_balance(Launch *launch, const struct Balance *op);
 void cuda_sort_pairs(Launch *launch, const struct SortPairs *op);
 void cuda_experts(Launch *launch, const struct Experts *op);
 void cuda_experts_backward(Launch *launch, const struct Experts *op);
+void cuda_grouped_linear(Launch *launch, const struct GroupedLinear *op);
+void cuda_grouped_linear_backward(Launch *launch, const struct GroupedLinear *op);
+void cuda_sum_pairs(Launch *launch, const struct SumPairs *op);
+void cuda_sum_pairs_backward(Launch *launch, const struct SumPairs *op);
 
 void cuda_sum_squares(Launch *launch, const struct SumSquares *op);
 void cuda_adamw(Launch *launch, const struct AdamW *op);

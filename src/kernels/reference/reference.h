@@ -128,6 +128,10 @@ void reference_experts_backward(Launch *launch, const Experts *x);
 void reference_draw_tokens(Launch *launch, const DrawTokens *op);
 void reference_copy_slots(Launch *launch, const CopySlots *op);
 
+void reference_grouped_linear(Launch *launch, const GroupedLinear *op);
+void reference_grouped_linear_backward(Launch *launch, const GroupedLinear *op);
+void reference_sum_pairs(Launch *launch, const SumPairs *op);
+void reference_sum_pairs_backward(Launch *launch, const SumPairs *op);
 void reference_sum_squares(Launch *launch, const SumSquares *s);
 void reference_adamw(Launch *launch, const AdamW *a);
 void reference_muon_start(Launch *launch, const Muon *m);

@@ -205,6 +205,27 @@ static const MtpLayout mtp = {
     .final_norm = "norm.weight",
 };
 
+static const Renaming in_memory[] = {
+    {".attn.", ".self_attn."},
+    {".ffn.", ".mlp."},
+    {".indexer.compressor.", ".compressor.indexer."},
+    {".indexer.weights_proj.", ".compressor.indexer.scorer.weights_proj."},
+    {".indexer.wq_b.", ".compressor.indexer.q_b_proj."},
+    {".wq_a.", ".q_a_proj."},
+    {".wq_b.", ".q_b_proj."},
+    {".wkv.", ".kv_proj."},
+    {".wgate.", ".gate_proj."},
+    {".wo_a.", ".o_a_proj."},
+    {".wo_b.", ".o_b_proj."},
+    {".shared_experts.w1.", ".shared_experts.gate_proj."},
+    {".shared_experts.w2.", ".shared_experts.down_proj."},
+    {".shared_experts.w3.", ".shared_experts.up_proj."},
+    {".hc_attn_fn", ".attn_hc.fn"},
+    {".hc_ffn_fn", ".ffn_hc.fn"},
+    {"hc_head_fn", "hc_head.hc_fn"},
+    {0},
+};
+
 const Family deepseek_v4_family = {
     .model_type = "deepseek_v4",
     .architecture = "DeepseekV4ForCausalLM",
@@ -215,4 +236,5 @@ const Family deepseek_v4_family = {
     .names = outer_names,
     .layers = layers,
     .mtp = &mtp,
+    .in_memory = in_memory,
 };

@@ -93,6 +93,11 @@ typedef struct MtpLayout {
     const LayerNames *layers; /* optional: those that are named otherwise than in the decoder */
 } MtpLayout;
 
+/* A part of a linear map's name that transformers replaces on loading. A list of these ends with a zeroed entry. */
+typedef struct Renaming {
+    const char *stored, *module;
+} Renaming;
+
 typedef struct Family {
     const char *model_type, *architecture;
     const char *wrapper_type; /* of a vision-language model that holds this one in its text_config */
@@ -100,9 +105,11 @@ typedef struct Family {
     const char *other_prefix; /* optional: the same where a tensor starts with it, as inside that wrapper */
     int symbols_per_block;
     const ConfigRule *config;
-    const NameRule *names;    /* outside the layers */
-    const LayerNames *layers; /* ends with a zeroed entry */
-    const MtpLayout *mtp;     /* optional */
+    const NameRule *names;       /* outside the layers */
+    const LayerNames *layers;    /* ends with a zeroed entry */
+    const MtpLayout *mtp;        /* optional */
+    const Renaming *in_memory;   /* optional: PEFT's adapters have these names */
+    const char *refused_by_peft; /* optional: a linear map on which PEFT takes no adapter */
 } Family;
 
 /* A model of a family, as its files give it. */

@@ -67,6 +67,12 @@ static const NameRule moe_names[] = {
 static const LayerNames layers[] = {
     {'K', kda_names}, {'+', latent_attention_names}, {'-', mlp_names}, {'E', moe_names}, {0}};
 
+static const Renaming in_memory[] = {
+    {".block_sparse_moe.", ".mlp."},
+    {".self_attn.f_", ".self_attn.forget_gate.f_"},
+    {0},
+};
+
 const Family kimi_linear_family = {
     .model_type = "kimi_linear",
     .architecture = "KimiLinearForCausalLM",
@@ -75,4 +81,5 @@ const Family kimi_linear_family = {
     .config = config,
     .names = llama_outer_names,
     .layers = layers,
+    .in_memory = in_memory,
 };

@@ -55,4 +55,5 @@ const Family mamba2_family = {
     .config = config,
     .names = outer_names,
     .layers = layers,
+    .refused_by_peft = "out_proj",
 };

@@ -76,6 +76,7 @@ static void add_unit_axes(StoredTensor *stored, int before, int after) {
 static void add_tensor(Mapping *mapping, const NameRule *rule, MappedTensor tensor) {
     if (tensor.pieces.count == 0) return;
     tensor.is_copy = rule->copy != 0;
+    tensor.swapped_halves = rule->swapped_halves;
     if (rule->swapped_halves) swap_halves(mapping->arena, &tensor);
     add_unit_axes(&tensor.stored, rule->axes_before, rule->axes_after);
     LIST_PUSH(mapping->arena, mapping->map, tensor);
@@ -164,7 +165,9 @@ WeightMap family_map(Arena *arena, const FamilyFiles *files, const ModelConfig *
     for (int depth = 0; depth < model->mtp.stored_blocks; depth++) map_depth(&mapping, model, depth);
 
     int64_t uncovered = 0;
-    for (int64_t i = 0; i < store->list.count; i++) uncovered += store->list.items[i]->count;
+    for (int64_t i = 0; i < store->list.count; i++) {
+        if (!store->list.items[i]->is_adapter) uncovered += store->list.items[i]->count;
+    }
     for (int64_t i = 0; i < mapping.map.count; i++) {
         if (!mapping.map.items[i].is_copy) uncovered -= stored_count(&mapping.map.items[i].stored);
     }

@@ -173,5 +173,6 @@ const Family nemotron_h_family = {
     .config = config,
     .names = outer_names,
     .layers = layers,
+    .refused_by_peft = "out_proj",
     .mtp = &mtp,
 };

@@ -1,0 +1,51 @@
+/* One product for each expert. A task takes a block of places, or for the weight's gradient, a whole expert. */
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/dots.h"
+#include "kernels/cpu/sgemm.h"
+
+enum { BLOCK_PLACES = 256 };
+
+typedef struct Job {
+    const GroupedLinear *op;
+    bool rows_apart;
+} Job;
+
+static Matrix of_expert(const GroupedLinear *op, Matrix stack, int64_t expert) {
+    const int64_t rows = stack.rows / op->experts;
+    return matrix_rows(stack, expert * rows, rows);
+}
+
+/* Computes y, or in the backward pass dx, for the part of each expert that lies in the task's places. */
+static void multiply_places(const void *arguments, const Task *task) {
+    const Job *job = arguments;
+    const GroupedLinear *op = job->op;
+    const bool forward = !op->dy.data;
+    for (int e = 0; e < op->experts; e++) {
+        const int64_t first = max_i64(op->starts[e], task->first);
+        const int64_t count = min_i64(op->starts[e + 1], task->end) - first;
+        if (count <= 0) continue;
+        const Matrix input = matrix_rows(forward ? op->x : op->dy, first, count);
+        const Matrix result = matrix_rows(forward ? op->y : op->dx, first, count);
+        multiply_rows(&(Matmul){input, of_expert(op, op->weight, e), result, .transpose_b = forward}, job->rows_apart);
+        for (int64_t i = 0; forward && op->bias && i < count; i++) {
+            row_add(float_row(result, i), op->bias + e * result.cols, 1, result.cols);
+        }
+    }
+}
+
+static void add_weight_gradient(const void *arguments, const Task *task) {
+    const GroupedLinear *op = arguments;
+    const int64_t first = op->starts[task->index], count = op->starts[task->index + 1] - first;
+    if (count == 0) return;
+    sgemm(&(Matmul){matrix_rows(op->dy, first, count), matrix_rows(op->x, first, count),
+                    of_expert(op, op->d_weight, task->index), .transpose_a = true, .accumulate = true});
+}
+
+void cpu_grouped_linear(Launch *launch, const GroupedLinear *op) {
+    run_tasks(launch, (Work){op->y.rows, BLOCK_PLACES}, multiply_places, &(Job){op, launch->device->rows_apart});
+}
+
+void cpu_grouped_linear_backward(Launch *launch, const GroupedLinear *op) {
+    if (op->dx.data) run_tasks(launch, (Work){op->dy.rows, BLOCK_PLACES}, multiply_places, &(Job){op});
+    if (op->d_weight.data) run_tasks(launch, (Work){op->experts}, add_weight_gradient, op);
+}
