@@ -12,9 +12,15 @@ static Batch *with_borders_and_clock(Scope *s, const BatchShape *shape) {
     return batch;
 }
 
+/* Training rows are `longest` tokens each; a batch of any other form is one row. */
+static int64_t row_tokens(const BatchShape *shape) {
+    return shape->tokens % shape->longest == 0 ? shape->longest : shape->tokens;
+}
+
 Batch *batch_new(Scope *s, const BatchShape *shape) {
     Batch *batch = with_borders_and_clock(s, shape);
     batch->whole = batch;
+    batch->row_tokens = row_tokens(shape);
     batch->ids = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
     batch->positions = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));
     batch->is_real = pinned(new_array(s, 1, shape->tokens, DTYPE_I32));

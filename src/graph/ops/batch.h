@@ -45,6 +45,7 @@ struct Batch {
     Batch *whole;  /* that this is a run of tokens of; a whole batch is its own */
     int64_t first; /* in the whole */
     BorderForm form;
+    int64_t row_tokens;  /* of a whole: a router's losses by row take so many at a time */
     LIST(Batch *) parts; /* of a whole: all that must be fed with it */
 };
 

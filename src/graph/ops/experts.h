@@ -1,24 +1,9 @@
-/* A mixture of experts: choosing them, and running them. See kernels/operands/experts.h for the formulas. */
+/* A mixture of experts: running those that were chosen. See kernels/operands/experts.h for the formulas. */
 #pragma once
 
-#include "graph/ops/batch.h"
+#include "graph/ops/route.h"
 
-/* The statistics that these operations leave under their scope's name. */
-#define ROUTER_TERMS_STATISTIC "router_terms" /* Balance.terms */
-#define EXPERT_LOAD_STATISTIC "expert_load"   /* SortPairs.load */
-
-typedef struct Routing {
-    Tensor *chosen, *weights; /* [tokens, k] */
-} Routing;
-
-typedef struct RouterInputs {
-    Tensor *logits;
-    Tensor *bias, *table, *replayed; /* each optional */
-    const float *coefficients;       /* [ROUTER_LOSSES] */
-} RouterInputs;
-
-/* `rule` holds the settings of a Route. In training, the auxiliary losses join the logits' gradient. */
-Routing route(Scope *s, const Route *rule, const RouterInputs *inputs, const Batch *batch);
+#define EXPERT_LOAD_STATISTIC "expert_load" /* SortPairs.load, under the scope's name */
 
 /* The results of SortPairs. */
 typedef struct SortedPairs {
