@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/scratch.h"
+#include "data/cache.h"
 #include "data/store.h"
 #include "formats/http.h"
 #include "text/chat.h"
@@ -73,20 +74,6 @@ static bool cache_key(const Inputs *inputs, uint64_t *key, Error *err) {
     return true;
 }
 
-static const char *default_cache(Arena *arena) {
-    const char *cache = environment_text("XDG_CACHE_HOME"), *home = environment_text("HOME");
-    if (cache) return path_join(arena, cache, "braid");
-    return home ? path_join(arena, home, ".cache/braid") : NULL;
-}
-
-static const Corpus *open_file(Arena *arena, const Inputs *inputs, const char *path, Error *err) {
-    Bytes bytes;
-    if (!file_map(arena, path, &bytes, err)) return NULL;
-    const Corpus *corpus = store_open(arena, bytes, inputs->paths, inputs->encoding.vocabulary);
-    if (!corpus) error_set(err, ERROR_SYSTEM, "%s is damaged.", path);
-    return corpus;
-}
-
 /* Tokenises into a file that vanishes with the process. */
 static const Corpus *build_temporary(Arena *arena, const Inputs *inputs, Error *err) {
     const char *directory = environment_text("TMPDIR");
@@ -104,26 +91,34 @@ static const Corpus *build_temporary(Arena *arena, const Inputs *inputs, Error *
     return corpus;
 }
 
-static const Corpus *open_cached(Arena *arena, const Inputs *inputs, const char *directory, Error *err) {
-    uint64_t key;
-    if (!cache_key(inputs, &key, err)) return NULL;
-    const char *path = path_join(arena, directory, arena_printf(arena, "%016llx.tokens", (unsigned long long)key));
-    Error problem;
-    const Corpus *corpus = open_file(arena, inputs, path, &problem);
-    if (corpus) {
-        log_info("The tokens of %s come from %s.", corpus->name, path);
-        return corpus;
-    }
-    Output *output = directory_create(directory, &problem) ? output_open(arena, path, &problem) : NULL;
-    if (!output) {
-        log_warning("%s The tokens will not be kept for the next run; --data-cache-path chooses another place.",
-                    problem.message);
-        return build_temporary(arena, inputs, err);
-    }
+typedef struct CachedStore {
+    Arena *arena;
+    const Inputs *inputs;
+    const Corpus *corpus;
+} CachedStore;
+
+static bool write_cached(void *context, FILE *file, const char *path, Error *err) {
+    const CachedStore *store = context;
+    const Inputs *inputs = store->inputs;
     log_info("Tokenising %s into %s.", human_bytes((double)inputs->bytes).text, path);
-    const bool ok =
-        store_write(output->stream, directory, inputs->paths, &inputs->encoding, err) && output_commit(output, err);
-    return ok ? open_file(arena, inputs, path, err) : NULL;
+    return store_write(file, path_parent(store->arena, path), inputs->paths, &inputs->encoding, err);
+}
+
+static bool adopt_cached(void *context, Bytes content) {
+    CachedStore *store = context;
+    store->corpus = store_open(store->arena, content, store->inputs->paths, store->inputs->encoding.vocabulary);
+    return store->corpus != NULL;
+}
+
+static const Corpus *open_cached(Arena *arena, const Inputs *inputs, const char *directory, Error *err) {
+    CachedStore store = {arena, inputs};
+    CacheEntry entry = {directory, .extension = "tokens", .context = &store, .write = write_cached,
+                        .adopt = adopt_cached};
+    if (!cache_key(inputs, &entry.key, err)) return NULL;
+    const CacheOutcome outcome = cache_fetch(arena, &entry, err);
+    if (outcome == CACHE_FOUND)
+        log_info("The tokens of %s come from %s.", store.corpus->name, cache_path(arena, &entry));
+    return outcome == CACHE_UNWRITABLE ? build_temporary(arena, inputs, err) : store.corpus;
 }
 
 const Corpus *corpus_tokenised(Arena *arena, StringList paths, const Options *options, Vocabulary vocabulary,
@@ -131,8 +126,9 @@ const Corpus *corpus_tokenised(Arena *arena, StringList paths, const Options *op
     Inputs inputs = {.paths = paths, .encoding = encoding_from_options(options, vocabulary)};
     inputs.encoding.end_texts = true;
     if (!measure(&inputs, err)) return NULL;
-    const char *directory = options_text(options, "data-cache-path");
-    if (!directory && inputs.bytes >= SMALL_BYTES) directory = default_cache(arena);
+    /* A template that writes the date is rendered once, so that the run can be resumed on another day. */
+    const bool keep = inputs.bytes >= SMALL_BYTES || chat_reads_clock(vocabulary.tokenizer);
+    const char *directory = cache_directory(arena, options, keep);
     if (directory && inputs.regular) return open_cached(arena, &inputs, directory, err);
     return build_temporary(arena, &inputs, err);
 }

@@ -23,7 +23,8 @@ static bool read_shape(const Options *options, RowShape *shape, Error *err) {
     if (seed < 0 || seed > UINT32_MAX) {
         return user_error(err, "--seed is %lld, but must lie between 0 and %u.", (long long)seed, UINT32_MAX);
     }
-    *shape = (RowShape){.seq_length = (int32_t)seq_length,
+    *shape = (RowShape){.options = options,
+                        .seq_length = (int32_t)seq_length,
                         .seed = (uint32_t)seed,
                         .sft = options_switch(options, "sft"),
                         .long_documents = LONG_ERROR,
@@ -107,6 +108,9 @@ static bool open_dataset(Dataset *dataset, const Options *options, Vocabulary vo
         !sources_open(dataset->arena, options, vocabulary, &sources, err)) {
         return false;
     }
+    if (options_is(options, "dataloader-type", "cyclic")) {
+        log_warning("--dataloader-type cyclic: rows come in the order of single, which also reshuffles every epoch.");
+    }
     survey(dataset, sources.train);
     survey(dataset, sources.validation);
     return row_rules_read(dataset->arena, options, vocabulary.tokenizer, dataset->shape.sft, &dataset->rules, err) &&
@@ -150,7 +154,11 @@ bool dataset_order(Dataset *dataset, DataPart which, int64_t rows, Error *err) {
     Part *part = &dataset->parts[which];
     if (part->epoch_rows == 0 || rows == 0) return true;
     const int64_t limit = part_row_limit(part);
-    if (which == PART_VALIDATION || rows <= limit) return part_order(dataset->arena, part, min_i64(rows, limit), err);
+    const int64_t samples = which == PART_TRAIN ? options_int(dataset->shape.options, "train-samples") : 0;
+    if (which == PART_VALIDATION || rows <= limit) {
+        return part_order(dataset->arena, part, min_i64(samples > 0 ? samples : rows, limit), min_i64(rows, limit),
+                          err);
+    }
     const char *mend = limit == part->epoch_rows
                            ? "A blend without weights is read once: put a weight before each path, or train"
                            : "Train";

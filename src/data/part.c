@@ -36,15 +36,15 @@ int64_t part_row_limit(const Part *part) {
 }
 
 /* How many samples Megatron asks of a source. That fixes its number of epochs, and so its order. */
-static int64_t samples_wanted(const Part *part, double weight) {
-    if (!part->weighted) return part->sources.count == 1 ? part->rows : 0;
-    return (int64_t)ceil(ceil((double)part->rows * weight) * (1 + part->shape->surplus));
+static int64_t samples_wanted(const Part *part, int64_t asked, double weight) {
+    if (!part->weighted) return part->sources.count == 1 ? asked : 0;
+    return (int64_t)ceil(ceil((double)asked * weight) * (1 + part->shape->surplus));
 }
 
 static bool check_supply(const Part *part, Error *err) {
     for (int64_t s = 0; s < part->sources.count; s++) {
         const PartSource *source = &part->sources.items[s];
-        const int64_t taken = blend_taken(part->blend, s);
+        const int64_t taken = part->blend ? blend_taken(part->blend, s) : part->rows;
         if (!source->samples || taken <= samples_count(source->samples)) continue;
         return user_error(err,
                           "the blend takes %lld rows from %s, which has prepared %lld.\n"
@@ -55,7 +55,7 @@ static bool check_supply(const Part *part, Error *err) {
     return true;
 }
 
-bool part_order(Arena *arena, Part *part, int64_t rows, Error *err) {
+bool part_order(Arena *arena, Part *part, int64_t asked, int64_t rows, Error *err) {
     const RowShape *shape = part->shape;
     const int64_t count = part->sources.count;
     REQUIRE(count > 0 && rows <= part_row_limit(part));
@@ -65,13 +65,15 @@ bool part_order(Arena *arena, Part *part, int64_t rows, Error *err) {
     weights_normalise(weights, count);
     for (int64_t s = 0; s < count && !shape->sft; s++) {
         PartSource *source = &part->sources.items[s];
-        const int64_t wanted = samples_wanted(part, weights[s]);
-        source->samples = samples_new(arena, &source->span, shape->seq_length, wanted, shape->seed, err);
+        const int64_t wanted = samples_wanted(part, asked, weights[s]);
+        source->samples = samples_new(arena, &source->span, shape->options, wanted, err);
         if (!source->samples) return false;
     }
-    if (count == 1) return true;
     if (part->weighted) weights_normalise(weights, count); /* Megatron does so twice, which can move the last bit */
-    part->blend = blend_new(arena, weights, count, rows);
+    if (count > 1) part->blend = blend_new(arena, weights, count, rows);
+    /* The last step of a growing batch may pass the count that was asked for, and then Megatron's rows can run out. */
+    Error ignored;
+    if (asked < rows && !check_supply(part, &ignored)) return part_order(arena, part, rows, rows, err);
     return check_supply(part, err);
 }
 

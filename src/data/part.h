@@ -7,6 +7,7 @@
 
 /* How spans become rows. */
 typedef struct RowShape {
+    const Options *options;
     int32_t seq_length;
     uint32_t seed;
     bool sft;
@@ -40,5 +41,6 @@ bool part_add(Arena *arena, Part *part, const Span *span, double weight, Error *
 /* The most rows that can be ordered. As in Megatron, pretraining on several sources without weights never repeats. */
 int64_t part_row_limit(const Part *part);
 
-bool part_order(Arena *arena, Part *part, int64_t rows, Error *err);
+/* The order is the one that Megatron makes when it is asked for `asked` rows, if that has `rows` to give. */
+bool part_order(Arena *arena, Part *part, int64_t asked, int64_t rows, Error *err);
 bool part_row(Part *part, int64_t index, Row *row, Error *err);

@@ -9,8 +9,9 @@ typedef struct Samples Samples;
 /* The samples in one epoch. */
 int64_t samples_in_epoch(const Span *span, int32_t seq_length);
 
-/* Takes as many epochs as `wanted` rows need, and one at least. The span has tokens. */
-Samples *samples_new(Arena *arena, const Span *span, int32_t seq_length, int64_t wanted, uint32_t seed, Error *err);
+/* Takes as many epochs as `wanted` rows need, and one at least. The span has tokens. The options give the rows' length,
+ * the seed, and where the order is cached. */
+Samples *samples_new(Arena *arena, const Span *span, const Options *options, int64_t wanted, Error *err);
 
 /* At least `wanted`. */
 int64_t samples_count(const Samples *samples);

@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "data/paths.h"
+#include "options/table.h"
 
 typedef struct Opener {
     Arena *arena;
@@ -50,9 +52,43 @@ static bool open_groups(const Opener *o, FileGroups groups, SourceList *list, Er
     return true;
 }
 
-static bool check_flags(const Options *options, StringList shared, bool splittable, Error *err) {
-    const int ways = (shared.count > 0) + (options_list(options, "train-data-path").count > 0) +
-                     options_switch(options, "mock-data");
+/* The words of each list of paths. */
+typedef struct Lists {
+    StringList shared, train, valid, test;
+} Lists;
+
+/* A part of --per-split-data-args-path: a list of words, or a string of them. */
+static bool read_part_list(Arena *arena, const Json *file, const char *key, StringList *words, Error *err) {
+    Json *value = json_get(file, key);
+    *words = words_of(arena, json_get_string(file, key));
+    const bool is_list = json_object_is_type(value, json_type_array);
+    for (size_t i = 0; is_list && i < json_object_array_length(value); i++) {
+        const char *word = json_object_get_string(json_object_array_get_idx(value, i));
+        LIST_PUSH(arena, *words, word ? word : "null");
+    }
+    return words->count > 0 || strcmp(key, "train") != 0 || user_error(err, "\"train\" must list the training data.");
+}
+
+static bool read_lists(Arena *arena, const Options *options, Lists *lists, Error *err) {
+    *lists = (Lists){.train = options_list(options, "train-data-path"),
+                     .valid = options_list(options, "valid-data-path"),
+                     .test = options_list(options, "test-data-path")};
+    if (!paths_from_options(arena, options, &lists->shared, err)) return false;
+    const char *path = options_text(options, "per-split-data-args-path");
+    if (!path) return true;
+    if (lists->shared.count + lists->train.count + lists->valid.count + lists->test.count > 0) {
+        return user_error(err, "--per-split-data-args-path lists all the data.\nDrop the other flags that name data.");
+    }
+    const Json *file = json_read_object(arena, path, err);
+    if (!file) return false;
+    return (read_part_list(arena, file, "train", &lists->train, err) &&
+            read_part_list(arena, file, "valid", &lists->valid, err) &&
+            read_part_list(arena, file, "test", &lists->test, err)) ||
+           error_context(err, "%s", path);
+}
+
+static bool check_flags(const Options *options, const Lists *lists, bool splittable, Error *err) {
+    const int ways = (lists->shared.count > 0) + (lists->train.count > 0) + options_switch(options, "mock-data");
     if (ways == 0) return user_error(err, "there is no data to train on.\nPass --data-path, or --mock-data.");
     if (ways > 1) {
         return user_error(err,
@@ -64,21 +100,21 @@ static bool check_flags(const Options *options, StringList shared, bool splittab
 }
 
 bool sources_open(Arena *arena, const Options *options, Vocabulary vocabulary, Sources *sources, Error *err) {
-    const StringList train = options_list(options, "train-data-path"), valid = options_list(options, "valid-data-path");
-    *sources = (Sources){.splittable = train.count == 0 && valid.count == 0};
-    StringList shared;
-    if (!paths_from_options(arena, options, &shared, err)) return false;
-    if (!check_flags(options, shared, sources->splittable, err)) return false;
+    Lists lists;
+    if (!read_lists(arena, options, &lists, err)) return false;
+    *sources = (Sources){.splittable = lists.train.count == 0 && lists.valid.count == 0};
+    if (!check_flags(options, &lists, sources->splittable, err)) return false;
+    if (lists.test.count > 0) log_warning("a run does not read its test data; braid score measures a model on it.");
 
     FileGroups train_groups, valid_groups; /* all paths are checked before any is tokenised */
-    if (!paths_parse(arena, train.count > 0 ? train : shared, &train_groups, err)) return false;
-    if (!paths_parse(arena, valid, &valid_groups, err)) return false;
+    if (!paths_parse(arena, lists.train.count > 0 ? lists.train : lists.shared, &train_groups, err)) return false;
+    if (!paths_parse(arena, lists.valid, &valid_groups, err)) return false;
     const Opener o = {arena, options, vocabulary};
     if (!open_groups(&o, train_groups, &sources->train, err)) return false;
     if (!open_groups(&o, valid_groups, &sources->validation, err)) return false;
 
     /* Megatron ignores the weight of a part's only source, but not that of the only source of --data-path. */
-    if (train.count > 0 && sources->train.count == 1) sources->train.items[0].weight = 0;
+    if (lists.train.count > 0 && sources->train.count == 1) sources->train.items[0].weight = 0;
     if (sources->validation.count == 1) sources->validation.items[0].weight = 0;
     if (!options_switch(options, "mock-data")) return true;
     const uint64_t seed = (uint64_t)options_int(options, "seed");

@@ -4,8 +4,8 @@
 enum { COMMANDS_WITH_ROWS = COMMANDS_TRAINING | COMMAND_SCORE | COMMAND_GENERATE };
 
 static const Option data[] = {
-    {"data-path", OPTION_LIST, NULL, "Text, JSON Lines, folders of them, or .bin/.idx prefixes, with optional weights",
-     .placeholder = "PATH"},
+    {"data-path", OPTION_LIST, NULL,
+     "Text, JSON, Parquet, folders of them, or .bin/.idx prefixes, with optional weights", .placeholder = "PATH"},
     {"seq-length", OPTION_INT, NULL, "Tokens in a row; by default the shorter of 4096 and the model's limit",
      .range = RANGE_SIZE},
     {"data-args-path", OPTION_TEXT, NULL, "A file that holds the words of --data-path", .placeholder = "FILE"},
@@ -16,11 +16,18 @@ static const Option data[] = {
 static const Option training_data[] = {
     {"train-data-path", OPTION_LIST, NULL, "As --data-path, all of it for training", .placeholder = "PATH"},
     {"valid-data-path", OPTION_LIST, NULL, "As --data-path, all of it for validation", .placeholder = "PATH"},
+    {"test-data-path", OPTION_LIST, NULL, "Megatron's test data, which a run does not read", .placeholder = "PATH",
+     .traits = TRAIT_NONE},
+    {"per-split-data-args-path", OPTION_TEXT, NULL,
+     "A JSON file with the words of those three, as train, valid and test", .placeholder = "FILE",
+     .traits = TRAIT_NONE},
+    {"dataloader-type", OPTION_TEXT, "single", "Both take the rows in the order of Megatron's single",
+     .choices = "single cyclic", .traits = TRAIT_NONE},
     {"split", OPTION_TEXT, "969,30,1",
      "The shares of --data-path for training, validation and test; --sft has no default split", .placeholder = "A,B,C"},
     {"mock-data", OPTION_SWITCH, NULL, "Train on random tokens"},
     {"sft", OPTION_SWITCH, NULL,
-     "Pack whole documents into rows, as score always does; completions and loss masks imply it",
+     "Pack whole documents into rows, as score always does; conversations, completions and masks imply it",
      .commands = COMMANDS_TRAINING | COMMAND_SCORE},
     {"long-documents", OPTION_TEXT, "error", "What --sft does with a document that is longer than a row",
      .choices = "error cut drop"},
@@ -31,8 +38,9 @@ static const Option training_data[] = {
      "Restart attention, state and positions at each stored document, with or without an end token"},
     {"mid-level-dataset-surplus", OPTION_NUMBER, "0.005",
      "The share of spare rows that each source of a blend prepares", .range = RANGE_FRACTION},
-    {"data-cache-path", OPTION_TEXT, NULL, "Where tokenised text is kept; by default braid/ in the user's cache folder",
-     .placeholder = "DIR", .traits = TRAIT_NONE},
+    {"data-cache-path", OPTION_TEXT, NULL,
+     "Where tokens and their order are kept; by default braid/ in the user's cache folder", .placeholder = "DIR",
+     .traits = TRAIT_NONE},
     {"rows", OPTION_INT, "4", "How many rows to show", .range = RANGE_SIZE, .commands = COMMAND_PEEK,
      .traits = TRAIT_NONE},
 };
@@ -58,7 +66,7 @@ static const Option tokenizer[] = {
      .commands = COMMANDS_WITH_ROWS | COMMAND_PREPARE},
     {"chat-template", OPTION_TEXT, NULL,
      "A Jinja file, or a model whose chat template to use in place of the tokenizer's; it is saved with the model",
-     .aliases = "chat-template-path", .placeholder = "PATH"},
+     .aliases = "chat-template-path", .placeholder = "PATH", .traits = TRAIT_NONE},
     {"chat-template-kwargs", OPTION_TEXT, NULL, "A JSON object of variables for the chat template",
      .aliases = "apply-chat-template-kwargs", .placeholder = "JSON"},
 };

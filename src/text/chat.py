@@ -159,7 +159,9 @@ class Conversation:
         added = len(os.path.commonprefix([prompt.text, self.upto(max(index, 1)).text]))
         after_messages = max((end for _, end in prompt.turns.values()), default=added)
         header = prompt.text[min(added, after_messages) :]
-        return min(turn[0] + shared_length(header, text, turn[0]), turn[1])
+        starts = range(*turn) if index == 0 else [turn[0]]  # a preamble may be written at the first message
+        start = max(starts, key=lambda at: shared_length(header, text, at))
+        return min(start + shared_length(header, text, start), turn[1])
 
     def end_of(self, index: int) -> int | None:
         if index in self.whole.turns:

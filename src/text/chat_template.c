@@ -1,7 +1,9 @@
 #include "text/chat_template.h"
 
 #include "formats/hub.h"
+#include "text/chat.h"
 #include "text/fields.h"
+#include "text/pipeline.h"
 #include "text/utf8.h"
 
 static const char jinja_file[] = "chat_template.jinja", json_file[] = "chat_template.json";
@@ -141,9 +143,51 @@ static bool replace_template(Arena *arena, const char *source, const char *direc
            file_write(path_join(arena, directory, jinja_file), source, strlen(source), err);
 }
 
-bool chat_template_save(const ChatTemplate *chat, const char *directory, Error *err) {
+/* The added token, such as <|im_end|>, with which the template ends an answer; -1 if there is none. */
+static int32_t find_end_of_turn(Arena *arena, const Tokenizer *tokenizer) {
+    static const char probe[] =
+        "[{\"role\": \"user\", \"content\": \"a\"}, {\"role\": \"assistant\", \"content\": \"b\"}]";
+    const Conversation conversation = {.messages = parse_quietly(arena, bytes_of(probe))};
+    TokenList ids = {0};
+    uint8_t *mask;
+    Error ignored; /* a template may refuse this conversation and yet take the user's */
+    if (!tokenizer->pipeline || !chat_document(tokenizer, arena, &conversation, &ids, &mask, &ignored)) return -1;
+    for (int64_t at = ids.count - 1; at >= 0; at--) {
+        for (int64_t i = 0; mask[at] && i < tokenizer->pipeline->added.count; i++) {
+            if (tokenizer->pipeline->added.items[i].id == ids.items[at]) return ids.items[at];
+        }
+        if (mask[at] && strspn(tokenizer_token_bytes(tokenizer, ids.items[at]).data, " \n") == 0) break;
+    }
+    return -1;
+}
+
+static bool stop_at_end_of_turn(Arena *arena, const Tokenizer *tokenizer, const char *directory, Error *err) {
+    const int32_t end = find_end_of_turn(arena, tokenizer);
+    if (end < 0 || end == tokenizer->end_token) return true;
+    const char *path = path_join(arena, directory, "generation_config.json");
+    Json *config = path_exists(path) ? json_read_object(arena, path, err) : json_owned(arena, json_object_new_object());
+    if (!config) return false;
+    Json *ends = json_object_get(json_get(config, "eos_token_id"));
+    if (!ends && tokenizer->end_token >= 0) ends = json_object_new_int(tokenizer->end_token);
+    if (!json_object_is_type(ends, json_type_array)) {
+        Json *only = ends;
+        ends = json_object_new_array();
+        if (only) json_object_array_add(ends, only);
+    }
+    bool listed = false;
+    for (size_t i = 0; i < json_object_array_length(ends); i++) {
+        listed |= json_object_get_int(json_object_array_get_idx(ends, i)) == end;
+    }
+    if (!listed) json_object_array_add(ends, json_object_new_int(end));
+    json_object_object_add(config, "eos_token_id", ends);
+    return json_write_file(path, config, err);
+}
+
+bool chat_template_save(const Tokenizer *tokenizer, const char *directory, Error *err) {
+    if (!tokenizer->chat || !tokenizer->chat->given) return true;
     Arena *arena = arena_new();
-    const bool ok = !chat || !chat->given || replace_template(arena, chat->source, directory, err);
+    const bool ok = replace_template(arena, tokenizer->chat->source, directory, err) &&
+                    stop_at_end_of_turn(arena, tokenizer, directory, err);
     arena_free(arena);
     return ok;
 }

@@ -15,7 +15,7 @@ struct ChatTemplate {
 /* Sets `tokenizer->chat`, unless neither the options nor its files have a template. */
 bool chat_template_choose(Arena *arena, const Options *options, Tokenizer *tokenizer, Error *err);
 
-/* Writes a template that was given beside the tokenizer's saved files. */
-bool chat_template_save(const ChatTemplate *chat, const char *directory, Error *err);
+/* Writes a template that was given beside the tokenizer's saved files, and makes generation stop where its turns do. */
+bool chat_template_save(const Tokenizer *tokenizer, const char *directory, Error *err);
 
 Renderers *renderers_new(Arena *arena);

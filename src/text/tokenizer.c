@@ -107,7 +107,7 @@ bool tokenizer_encode(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool
 
 bool tokenizer_save(const Tokenizer *tokenizer, const char *directory, Error *err) {
     return !tokenizer->save || (directory_create(directory, err) && tokenizer->save(tokenizer, directory, err) &&
-                                chat_template_save(tokenizer->chat, directory, err));
+                                chat_template_save(tokenizer, directory, err));
 }
 
 Bytes tokenizer_token_bytes(const Tokenizer *tokenizer, int32_t id) {

@@ -1,7 +1,10 @@
 #include "train/length.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "base/log.h"
 
 /* "250B" and the like. Returns -1 if there is no such count at `*text`. */
 static double read_count(const char **text) {
@@ -38,6 +41,44 @@ static bool read_stages(Arena *arena, const Options *options, RunLength *length,
                       text);
 }
 
+/* After x rows the batch is start + step * trunc(x / rows_per_step), in double as in Megatron. */
+static void add_ramp(Arena *arena, int64_t start, int64_t step, int64_t ramp_rows, RunLength *length) {
+    const int64_t steps = (length->stages.items[0].rows - start) / step;
+    const double rows_per_step = (double)ramp_rows / (double)steps;
+    length->stages.items[0].rows = start;
+    for (int64_t k = 1, first = 0; k <= steps; k++) {
+        first = max_i64(first, (int64_t)((double)k * rows_per_step) - 1);
+        while (first <= ramp_rows && (double)first / rows_per_step < (double)k) first++;
+        if (length->stages.items[length->stages.count - 1].first_row == first) length->stages.count--;
+        LIST_PUSH(arena, length->stages, (BatchStage){first, start + k * step});
+    }
+}
+
+static bool read_ramp(Arena *arena, const Options *options, RunLength *length, Error *err) {
+    const StringList words = options_list(options, "rampup-batch-size");
+    if (words.count == 0) return true;
+    if (!options_has(options, "train-samples") || options_has(options, "step-batch-size-schedule")) {
+        log_warning("--rampup-batch-size has no effect without --train-samples, or beside --step-batch-size-schedule.");
+        return true;
+    }
+    int64_t values[3] = {0};
+    bool ok = words.count == COUNT(values);
+    for (size_t i = 0; ok && i < COUNT(values); i++) {
+        const char *rest = words.items[i];
+        values[i] = (int64_t)read_count(&rest);
+        ok = !*rest && values[i] >= 1;
+    }
+    const int64_t final = length->stages.items[0].rows;
+    if (!ok || values[0] > final || (final - values[0]) % values[1] != 0) {
+        return user_error(err,
+                          "--rampup-batch-size takes START STEP ROWS, all above 0, and whole STEPs must lead from "
+                          "START to the %lld rows of --global-batch-size.",
+                          (long long) final);
+    }
+    if (values[0] < final) add_ramp(arena, values[0], values[1], values[2], length);
+    return true;
+}
+
 bool run_batches_resolve(Arena *arena, Options *options, RunLength *length, Error *err) {
     const int64_t micro = options_int(options, "micro-batch-size");
     *length = (RunLength){.micro_rows = micro};
@@ -49,6 +90,7 @@ bool run_batches_resolve(Arena *arena, Options *options, RunLength *length, Erro
         const bool given = options_given(options, "global-batch-size"); /* a preset's yields to the micro-batch */
         LIST_PUSH(arena, length->stages, (BatchStage){0, given ? rows : round_up(rows, micro)});
     }
+    if (!read_ramp(arena, options, length, err)) return false;
     for (int64_t i = 0; i < length->stages.count; i++) {
         if (length->stages.items[i].rows % micro == 0) continue;
         return user_error(err, "--micro-batch-size %lld does not divide the %lld rows of a step (--global-batch-size).",
@@ -85,21 +127,23 @@ static void step_through(RunLength *length, int64_t samples) {
 
 bool run_length_resolve(const Options *options, int64_t epoch_rows, RunLength *length, Error *err) {
     const int64_t batch = step_rows(length, 0), samples = options_int(options, "train-samples");
-    if (samples > 0 && options_given(options, "train-iters")) {
-        return user_error(err, "--train-iters and --train-samples exclude each other.");
+    const bool by_epochs = options_has(options, "epochs");
+    if ((samples > 0) + options_given(options, "train-iters") + by_epochs > 1) {
+        return user_error(err, "--epochs, --train-iters and --train-samples exclude each other.");
     }
     if (samples > 0) {
         if (samples < batch)
             return user_error(err, "--train-samples is less than one step's %lld rows.", (long long)batch);
         step_through(length, length->stages.count == 1 ? samples / batch * batch : samples);
         length->scheduled_rows = samples;
-    } else if (options_has(options, "train-iters")) {
+    } else if (options_has(options, "train-iters") && !by_epochs) {
         length->iterations = options_int(options, "train-iters");
         length->rows = length->scheduled_rows = length->iterations * batch;
     } else {
         if (epoch_rows == 0) return user_error(err, "this data has no natural end.\nPass --train-iters.");
-        length->iterations = ceil_div(epoch_rows, batch);
-        length->rows = epoch_rows;
+        const double epochs = by_epochs ? options_number(options, "epochs") : 1;
+        length->rows = max_i64(llround(fmin(epochs * (double)epoch_rows, 1e15)), 1);
+        length->iterations = ceil_div(length->rows, batch);
         length->scheduled_rows = length->iterations * batch;
     }
     return true;

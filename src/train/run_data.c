@@ -5,7 +5,8 @@
 static bool order_validation(const Options *options, RunData *data, Error *err) {
     if (!options_has(options, "eval-interval") && !options_given(options, "eval-iters")) return true;
     const int64_t available = dataset_epoch_rows(data->dataset, PART_VALIDATION);
-    int64_t rows = options_int(options, "eval-iters") * largest_step_rows(&data->length);
+    const int64_t batch = options_int(options, "eval-global-batch-size");
+    int64_t rows = options_int(options, "eval-iters") * (batch > 0 ? batch : largest_step_rows(&data->length));
     if (rows > 0 && available == 0 &&
         (options_given(options, "eval-interval") || options_given(options, "eval-iters"))) {
         log_warning("there is no validation: the data has no validation part that fills a row. See --split.");

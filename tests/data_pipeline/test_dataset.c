@@ -164,8 +164,9 @@ static void the_cache_is_reused_mended_and_never_stale(void **state) {
     const uint64_t expected = fingerprint_of(f, flags);
     StringList names;
     assert_ok(directory_list(f->arena, path_join(f->arena, f->directory, "cache"), &names, &f->err), &f->err);
-    assert_int_equal(names.count, 1);
-    const char *name = path_join(f->arena, "cache", names.items[0]), *path = path_join(f->arena, f->directory, name);
+    assert_int_equal(names.count, 2); /* the tokens, and their order */
+    const char *tokens = names.items[text_ends_with(names.items[0], ".order")];
+    const char *name = path_join(f->arena, "cache", tokens), *path = path_join(f->arena, f->directory, name);
     const ino_t inode = inode_of(path);
     assert_int_equal(fingerprint_of(f, flags), expected);
     assert_int_equal(inode_of(path), inode);
