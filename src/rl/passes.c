@@ -30,7 +30,7 @@ static Pass *pass_for(Model *model, const SamplePasses *passes, PassKind kind, b
         .max_logits = whole_step && model->max_logits,
     };
     const PassSpec spec = {kind, shape, whole_step ? MTP_TRAINED : MTP_UNUSED,
-                           .temperature = (float)passes->temperature};
+                           .temperature = (float)passes->temperature, .without_adapters = passes->without_adapters};
     const bool replayed_before = model->replays_routes;
     model->replays_routes = passes->replays_routes && route_width(model->config->routes) > 0;
     Pass *pass = model_pass(model, &spec);
@@ -42,7 +42,7 @@ Pass *samples_training_pass(Model *model, const SamplePasses *passes, int64_t to
     return pass_for(model, passes, PASS_GRADIENT, true, tokens);
 }
 
-void samples_count(const Model *model, const Sample *samples, int64_t count, Totals *totals) {
+void samples_add_counts(const Model *model, const Sample *samples, int64_t count, Totals *totals) {
     for (const Sample *s = samples; s < samples + count; s++) {
         totals->real_tokens += sample_length(s);
         totals->squared_lengths += (double)sample_length(s) * (double)sample_length(s);
@@ -145,7 +145,7 @@ static void run_backward(const Packer *p) {
 
 static void add_totals(const Packer *p) {
     Totals counted = {0};
-    samples_count(p->model, p->samples, p->count, &counted);
+    samples_add_counts(p->model, p->samples, p->count, &counted);
     p->totals->real_tokens += counted.real_tokens;
     p->totals->squared_lengths += counted.squared_lengths;
     for (int64_t depth = 0; depth < p->pass->prediction_count; depth++)

@@ -25,13 +25,13 @@ typedef struct SampleObjective {
     SampleLoss loss;
     void *context;
     double loss_scale; /* the optimiser's, which multiplies every gradient */
-    /* Optional: the counts of the whole step, on all ranks, from samples_count. With them, layers keep their statistics
-     * for review_layers, and the routers' and MTP's losses are added. */
+    /* Optional: the counts of the whole step, on all ranks, from samples_add_counts. With them, layers keep their
+     * statistics for review_layers, and the routers' and MTP's losses are added. */
     const Totals *step;
 } SampleObjective;
 
 /* Adds the samples' real tokens, and each depth's learnt tokens, to `totals`. */
-void samples_count(const Model *model, const Sample *samples, int64_t count, Totals *totals);
+void samples_add_counts(const Model *model, const Sample *samples, int64_t count, Totals *totals);
 
 /* As samples_score, and adds the objective's gradient to the parameters'. `totals`, if given, gets the samples' counts
  * and cross-entropies added. The backward pass is queued, not finished. */
