@@ -28,8 +28,9 @@ static const CommandEntry commands[] = {
      "  braid peek --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path pairs.jsonl --rows 2\n"},
     {"plan", COMMAND_PLAN, command_plan, "Show a run's layers, parameters, FLOPs and memory, without data or a GPU",
      "  braid plan --preset modern --hybrid-layer-pattern 'G-G-G-*-' --hidden-size 1024 --device cuda\n"},
-    {"convert", COMMAND_CONVERT, command_convert, "Write a model or checkpoint as a Hugging Face directory",
-     "  braid convert --model runs/first/iter_0000100 --output first-hf --to hf\n"},
+    {"convert", COMMAND_CONVERT, command_convert, "Write a model as a Hugging Face directory or a Megatron checkpoint",
+     "  braid convert --model runs/first/iter_0000100 --output first-hf --to hf\n"
+     "  braid convert --model runs/first/hf --output first-megatron --to megatron\n"},
 };
 
 static void print_usage(FILE *stream) {
@@ -67,7 +68,8 @@ static bool dispatch(const char *name, int count, const char *const *arguments, 
     } else if (strcmp(name, "--version") == 0) {
         puts("braid " BRAID_VERSION);
     } else if (strcmp(name, "flags") == 0) {
-        options_write_reference(stdout);
+        const bool of_megatron = count > 0 && strcmp(arguments[0], "--megatron") == 0;
+        (of_megatron ? options_write_megatron_table : options_write_reference)(stdout);
     } else {
         return user_error(err, "there is no command '%s'.\n`braid --help` lists them.", name);
     }

@@ -6,8 +6,9 @@
 #include "train/run.h"
 
 typedef struct Progress {
-    int64_t first, last, interval; /* steps */
-    double started, shown;         /* seconds */
+    const Dashboard *dashboard;
+    int64_t first, last;   /* steps */
+    double started, shown; /* seconds */
     bool on_terminal;
 } Progress;
 
@@ -28,6 +29,10 @@ static void draw_bar(const char *text, double share) {
 static bool show_step(Json *metrics, void *context) {
     static const double redraw_seconds = 0.1;
     Progress *progress = context;
+    if (!progress->on_terminal) {
+        dashboard_log(progress->dashboard);
+        return true;
+    }
     const int64_t step = (int64_t)metric(metrics, "iteration");
     const double now = seconds_now(), per_step = (now - progress->started) / (double)(step - progress->first + 1);
     char text[256];
@@ -36,15 +41,14 @@ static bool show_step(Json *metrics, void *context) {
              human_count(metric(metrics, "tokens_per_second")).text,
              human_seconds(per_step * (double)(progress->last - step)).text);
 
-    const bool logged = step == progress->first || step % progress->interval == 0;
-    if (step == progress->last || (logged && !progress->on_terminal)) {
+    if (step == progress->last) {
         log_info("%s | gradient norm %.3f | rate %.3g", text, metric(metrics, "grad_norm"),
                  metric(metrics, "learning_rate"));
     }
     if (json_get(metrics, "validation_loss")) {
         log_info("validation loss at step %lld: %.4f", (long long)step, metric(metrics, "validation_loss"));
     }
-    if (progress->on_terminal && step < progress->last && now - progress->shown >= redraw_seconds) {
+    if (step < progress->last && now - progress->shown >= redraw_seconds) {
         draw_bar(text, (double)step / (double)progress->last);
         progress->shown = now;
     }
@@ -55,9 +59,9 @@ bool command_train(Arena *arena, Options *options, Error *err) {
     Run *run = run_open(arena, options, err);
     if (!run) return false;
     Progress progress = {
+        .dashboard = run->dashboard,
         .first = run->position.iteration + 1,
         .last = run->data.length.iterations,
-        .interval = options_int(options, "log-interval"),
         .started = seconds_now(),
         .on_terminal = isatty(STDERR_FILENO),
     };

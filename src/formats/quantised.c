@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "formats/blocks.h"
+
 enum { USUAL_BLOCK = 128 };
 
 struct BlockScales {
@@ -62,6 +64,10 @@ static void dequantise(const StoredTensor *tensor, int64_t first, int64_t count,
 void stored_floats(const StoredTensor *tensor, int64_t first, int64_t count, float *values) {
     if (tensor->scales) {
         dequantise(tensor, first, count, values);
+        return;
+    }
+    if (tensor->blocks) {
+        blocks_floats(tensor, first, count, values);
         return;
     }
     DType dtype;

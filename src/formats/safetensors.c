@@ -11,8 +11,7 @@ static const char *const own_types[] = {
     [DTYPE_I32] = "I32", [DTYPE_U8] = "U8",     [DTYPE_I64] = "I64",
 };
 
-/* 0 for an unknown type. */
-static size_t element_bytes(const char *type) {
+size_t stored_element_bytes(const char *type) {
     static const struct {
         const char *type;
         size_t bytes;
@@ -45,7 +44,7 @@ int64_t stored_count(const StoredTensor *tensor) {
 }
 
 size_t stored_bytes(const StoredTensor *tensor) {
-    return (size_t)stored_count(tensor) * element_bytes(tensor->type);
+    return (size_t)stored_count(tensor) * stored_element_bytes(tensor->type);
 }
 
 char *stored_shape_text(Arena *arena, const StoredTensor *tensor) {
@@ -86,7 +85,7 @@ static bool read_entry(Arena *arena, const Json *entry, Bytes body, StoredTensor
     if (!type || tensor->rank < 0 || read_sizes(json_get(entry, "data_offsets"), range, 2) != 2) {
         return user_error(err, "it has no valid dtype, shape and data_offsets.");
     }
-    int64_t bytes = (int64_t)element_bytes(type);
+    int64_t bytes = (int64_t)stored_element_bytes(type);
     if (bytes == 0) return user_error(err, "its dtype, %s, is not one that braid knows.", type);
     for (int axis = 0; axis < tensor->rank; axis++) {
         if (__builtin_mul_overflow(bytes, tensor->shape[axis], &bytes))
@@ -210,7 +209,7 @@ static bool write_tensors(Arena *arena, const char *path, const TensorSet *set, 
     int64_t *order = ARENA_ARRAY(arena, int64_t, set->count), placed = 0, largest = 0;
     for (size_t width = WIDEST_ELEMENT; width > 0; width /= 2) {
         for (int64_t i = 0; i < set->count; i++) {
-            if (element_bytes(set->items[i].type) == width) order[placed++] = i;
+            if (stored_element_bytes(set->items[i].type) == width) order[placed++] = i;
             if (!set->items[i].data) largest = max_i64(largest, (int64_t)stored_bytes(&set->items[i]));
         }
     }

@@ -7,6 +7,7 @@
 enum { MAX_STORED_RANK = 8 };
 
 typedef struct BlockScales BlockScales;
+typedef struct StoredBlocks StoredBlocks;
 
 typedef struct StoredTensor {
     const char *name;
@@ -15,7 +16,8 @@ typedef struct StoredTensor {
     int64_t shape[MAX_STORED_RANK];
     const void *data; /* not aligned */
     const char *file;
-    const BlockScales *scales; /* of a quantised matrix: see quantised.h */
+    const BlockScales *scales;  /* of a quantised matrix: see quantised.h */
+    const StoredBlocks *blocks; /* in place of `data`, where it lies in pieces: see blocks.h */
 } StoredTensor;
 
 /* Sorted by name. */
@@ -31,6 +33,7 @@ void tensor_set_sort(TensorSet *set);
 const StoredTensor *tensor_set_find(const TensorSet *set, const char *name);
 
 int64_t stored_count(const StoredTensor *tensor);
+size_t stored_element_bytes(const char *type); /* 0 for an unknown type */
 size_t stored_bytes(const StoredTensor *tensor);
 char *stored_shape_text(Arena *arena, const StoredTensor *tensor);
 

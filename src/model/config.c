@@ -133,7 +133,7 @@ static bool contradiction(const char *name, Json *given, Json *own, Error *err) 
 }
 
 /* These two flags are not in a description, but say something about the shape. */
-static bool check_counts(const ModelConfig *config, const Options *user, Error *err) {
+static bool check_counts(const ModelConfig *config, const Options *own, const Options *user, Error *err) {
     const int64_t layers = options_int(user, "num-layers"), words = options_int(user, "vocab-size");
     if (options_given(user, "num-layers") && layers != config->layer_count && 2 * layers != config->layer_count) {
         return user_error(err,
@@ -141,7 +141,12 @@ static bool check_counts(const ModelConfig *config, const Options *user, Error *
                           (long long)layers, config->pattern);
     }
     const int64_t padded = round_up(words, options_int(user, "make-vocab-size-divisible-by"));
-    if (options_given(user, "vocab-size") && (words > config->vocabulary || padded < config->vocabulary)) {
+    /* Megatron pads to a multiple that grows with the tensor-parallel size. */
+    const int64_t multiple =
+        options_int(user, "make-vocab-size-divisible-by") * options_int(user, "tensor-model-parallel-size");
+    const bool as_saved = words == options_int(own, "vocab-size") || round_up(words, multiple) == config->vocabulary;
+    if (options_given(user, "vocab-size") &&
+        (words > config->vocabulary || (padded < config->vocabulary && !as_saved))) {
         return user_error(err, "--vocab-size is %lld, but the model that is loaded has %lld ids.\nLeave the flag out.",
                           (long long)words, (long long)config->vocabulary);
     }
@@ -150,7 +155,7 @@ static bool check_counts(const ModelConfig *config, const Options *user, Error *
 
 ModelConfig *model_config_of_loaded(Arena *arena, const Options *own, const Options *user, Error *err) {
     const ModelConfig *stored = model_config_resolve(arena, own, 0, err);
-    if (!stored || !check_counts(stored, user, err)) return NULL;
+    if (!stored || !check_counts(stored, own, user, err)) return NULL;
 
     Options *merged = options_copy(arena, own);
     if (stored->mtp.stored_blocks > 0) options_derive_int(merged, "mtp-stored-layers", stored->mtp.stored_blocks);

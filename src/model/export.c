@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "model/lora/lora.h"
+#include "model/source_types.h"
 #include "options/table.h"
 
 static bool save_tokenizer(const Model *model, const char *directory, Error *err) {
@@ -98,6 +99,17 @@ const Origin *model_export_origin(Arena *arena, const Model *model) {
     return NULL;
 }
 
+/* Megatron's weights keep their dtypes, as an origin's do. A gain that is centred anew needs every bit. */
+static void keep_source_types(Arena *arena, const Model *model, WeightMap *map, Json *config) {
+    const Json *types = source_types(arena, model);
+    for (int64_t i = 0; i < map->count; i++) {
+        if (map->items[i].shift == 0) map->items[i].stored.type = source_type(types, &map->items[i]);
+    }
+    DType dtype;
+    REQUIRE(stored_dtype(usual_source_type(types), &dtype));
+    json_object_object_add(config, "dtype", json_object_new_string(dtype_name(dtype)));
+}
+
 static bool write_export(Arena *arena, Model *model, const char *directory, Error *err) {
     const Origin *origin = model_export_origin(arena, model);
     if (!origin) {
@@ -108,6 +120,7 @@ static bool write_export(Arena *arena, Model *model, const char *directory, Erro
     if (!model->source.origin) {
         recentre_gains(arena, model, twin_in_family(arena, &origin->files, model->config), &map);
         add_token_ids(model, origin->files.config);
+        if (model->source.megatron) keep_source_types(arena, model, &map, origin->files.config);
     }
     for (int64_t i = 0; i < map.count && model->lora && model->source.origin_names; i++) {
         MappedTensor *tensor = &map.items[i];

@@ -28,7 +28,8 @@ static char block_mixer(Settings *settings, int64_t block) {
 /* A preset's --num-experts is only a size for patterns that want one. */
 static char block_mlp(Settings *settings, int64_t block) {
     const Options *options = settings->options;
-    const bool has_experts = options_given(options, "num-experts") || options_given(options, "moe-layer-freq");
+    const bool has_experts =
+        options_source(options, "num-experts") > SOURCE_PRESET || options_given(options, "moe-layer-freq");
     return has_experts && frequency_marks(settings, "moe-layer-freq", PERIOD_FIRST, block) ? 'E' : '-';
 }
 

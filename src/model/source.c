@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+#include "formats/quantised.h"
+
 const char *checkpoint_path(Arena *arena, const char *run_directory, int64_t iteration) {
     return path_join(arena, run_directory, arena_printf(arena, "iter_%07lld", (long long)iteration));
 }
@@ -14,11 +16,14 @@ bool latest_checkpoint(Arena *arena, const char *run_directory, const char **pat
     Bytes bytes;
     if (!file_map(arena, marker, &bytes, err)) return false;
     char *text = arena_strndup(arena, bytes.data, (size_t)min_i64((int64_t)bytes.size, 64)), *end;
+    const bool is_release = text_starts_with(text, RELEASE_FOLDER);
     const long long iteration = strtoll(text, &end, 10);
+    if (is_release) end = text + strlen(RELEASE_FOLDER);
     if (end == text || iteration < 0 || end[strspn(end, " \r\n")] != '\0') {
-        return user_error(err, "%s must hold the number of an iteration.", marker);
+        return user_error(err, "%s must hold the number of an iteration, or the word release.", marker);
     }
-    *path = checkpoint_path(arena, run_directory, iteration);
+    *path =
+        is_release ? path_join(arena, run_directory, RELEASE_FOLDER) : checkpoint_path(arena, run_directory, iteration);
     return true;
 }
 
@@ -82,15 +87,28 @@ static bool check_no_other_weights(Arena *arena, const char *directory, Error *e
     return true;
 }
 
+static bool open_megatron(Arena *arena, ModelSource *source, Error *err) {
+    source->megatron = megatron_open(arena, source->path, err);
+    if (!source->megatron) return false;
+    source->options = source->megatron->options;
+    source->weights = source->megatron->weights;
+    source->directory = path_join(arena, source->path, MEGATRON_TOKENIZER_FOLDER);
+    return true;
+}
+
 static bool open_directory(Arena *arena, const char *directory, ModelSource *source, Error *err) {
     const char *latest;
     if (!latest_checkpoint(arena, directory, &latest, err)) return false;
     source->path = source->directory = latest ? latest : directory;
+    if (latest && !path_is_directory(latest))
+        return user_error(err, "%s/%s names %s, which does not exist.", directory, LATEST_CHECKPOINT_FILE, latest);
+    if (megatron_format(arena, source->path) != MEGATRON_NONE) return open_megatron(arena, source, err);
     const char *config = path_join(arena, source->directory, "config.json");
     if (!path_exists(config)) {
-        return user_error(err,
-                          "%s has no config.json, so it is neither a Hugging Face model nor a checkpoint of braid's.",
-                          source->directory);
+        return user_error(
+            err,
+            "%s has no config.json, so it is neither a Hugging Face model nor a checkpoint of braid's or Megatron's.",
+            source->directory);
     }
     if (!safetensors_read_directory(arena, source->directory, &source->weights, err) ||
         !read_config(arena, config, source->directory, source, err)) {
@@ -120,7 +138,12 @@ static uint64_t hash_samples(const TensorSet *tensors, uint64_t hash) {
     enum { SAMPLED_BYTES = 4096 };
     for (int64_t i = 0; i < tensors->count; i++) {
         const StoredTensor *tensor = &tensors->items[i];
-        hash = XXH3_64bits_withSeed(tensor->data, (size_t)min_i64((int64_t)stored_bytes(tensor), SAMPLED_BYTES), hash);
+        float sample[SAMPLED_BYTES / sizeof(float)] = {0};
+        DType dtype;
+        if (tensor->blocks && stored_dtype(tensor->type, &dtype) && dtype != DTYPE_U8)
+            stored_floats(tensor, 0, min_i64(stored_count(tensor), COUNT(sample)), sample);
+        hash = XXH3_64bits_withSeed(tensor->blocks ? sample : tensor->data,
+                                    (size_t)min_i64((int64_t)stored_bytes(tensor), SAMPLED_BYTES), hash);
     }
     return hash;
 }

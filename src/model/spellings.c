@@ -77,10 +77,11 @@ static Param *find_whole(const Reader *reader, const char *scope, const char *na
     return find_norm(reader, scope, name);
 }
 
-/* mlp.experts.local_experts.X.linear_fc1.weight, or mlp.experts.linear_fc1.weightX */
+/* mlp.experts.local_experts.X.linear_fc1.weight, the same with "experts.X", or mlp.experts.linear_fc1.weightX */
 static Part find_expert(const Reader *reader, const char *scope, const char *name) {
     Part part = {0};
     const char *rest = after_number(after(name, "mlp.experts.local_experts."), &part.expert);
+    if (!rest) rest = after_number(after(name, "mlp.experts.experts."), &part.expert);
     size_t stem = strlen(name);
     while (stem > 0 && strchr("0123456789", name[stem - 1])) stem--;
     if (rest) {

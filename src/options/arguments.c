@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "options/older.h"
 #include "options/presets.h"
 #include "options/store.h"
 
@@ -11,10 +12,12 @@ typedef struct Arguments {
     const char **spellings; /* by option: its name or the alias that was used, or NULL */
 } Arguments;
 
-/* Negative numbers and layer patterns such as "--*-" also start with dashes, but no lower-case letter follows them. */
+/* Negative numbers and layer patterns such as "--*-" also start with dashes, but no lower-case letter follows them.
+ * Megatron once had a --DDP-impl. */
 static bool is_flag(const char *word) {
     const size_t dashes = strspn(word, "-");
-    return (dashes == 1 || dashes == 2) && word[dashes] >= 'a' && word[dashes] <= 'z' &&
+    return (dashes == 1 || dashes == 2) &&
+           ((word[dashes] >= 'a' && word[dashes] <= 'z') || text_starts_with(word, "--DDP-")) &&
            strcspn(word, " \n") >= strcspn(word, "=");
 }
 
@@ -33,7 +36,8 @@ static bool check_one_spelling(const Options *options, const Option *option, cha
     if (*earlier && !option_is_family(option) && strcmp(*earlier, spelling) != 0) {
         return user_error(err, "--%s and --%s are two names for one option.\nKeep one.", *earlier, spelling);
     }
-    *earlier = spelling;
+    const bool joins = *earlier && option_is_family(option);
+    *earlier = joins ? arena_printf(options->arena, "%s, --%s", *earlier, spelling) : spelling;
     return true;
 }
 
@@ -81,12 +85,16 @@ static bool read_preset(Options *options, Command command, const char *name, Err
                       words_joined(options->arena, names, ", "));
 }
 
-static void report_ignored(const Options *options) {
+/* `spellings` has the words that were given for a family of flags. */
+static void report_ignored(const Options *options, const char *const *spellings) {
     StringList names = {0};
-    for (int64_t i = 0; i < options->table.count; i++) {
-        const Option *option = &options->table.items[i];
-        if (option->traits & TRAIT_IGNORED && options_given(options, option->name))
-            LIST_PUSH(options->arena, names, option->name);
+    for (OptionType type = OPTION_SWITCH; type <= OPTION_LIST; type++) {
+        for (int64_t i = 0; i < options->table.count; i++) {
+            const Option *option = &options->table.items[i];
+            if (option->type == type && option->traits & TRAIT_IGNORED &&
+                options->settings[i].source >= SOURCE_RUN_FILE)
+                LIST_PUSH(options->arena, names, spellings[i] ? spellings[i] : option->name);
+        }
     }
     if (names.count > 0)
         log_info("Ignored, since they only pick an implementation: --%s", words_joined(options->arena, names, ", --"));
@@ -95,7 +103,8 @@ static void report_ignored(const Options *options) {
 static bool check_one_process(const Options *options, Error *err) {
     for (int64_t i = 0; i < options->table.count; i++) {
         const char *name = options->table.items[i].name;
-        if (!text_ends_with(name, "-parallel-size") || options_int(options, name) == 1) continue;
+        if (options->table.items[i].group || !text_ends_with(name, "-parallel-size") || options_int(options, name) == 1)
+            continue;
         return user_error(err, "--%s is %lld, but braid runs as one process on one device.\nPass 1, or leave it out.",
                           name, (long long)options_int(options, name));
     }
@@ -122,7 +131,8 @@ bool options_parse(Options *options, Command command, int count, const char *con
     }
     if (run_file && !read_run_file(options, command, run_file, err)) return false;
     if (!check_one_process(options, err)) return false;
-    report_ignored(options);
+    report_ignored(options, spellings);
     const char *preset = options_text(options, "preset");
-    return !preset || read_preset(options, command, preset, err);
+    return (!preset || read_preset(options, command, preset, err)) &&
+           options_settle_older(options->arena, options, err);
 }

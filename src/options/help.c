@@ -66,11 +66,12 @@ void options_write_help(FILE *stream, Command command) {
     const char *heading = NULL;
     for (int64_t i = 0; i < table.count; i++) {
         const Option *option = &table.items[i];
-        if (!(option->commands & command)) continue;
+        if (!(option->commands & command) || option->group) continue;
         if (option->heading != heading) fprintf(stream, "\n%s:\n", option->heading);
         heading = option->heading;
         write_help_entry(stream, arena, option);
     }
+    fputs("\nMegatron's other flags are ignored or refused: `braid flags --megatron` lists them.\n", stream);
     arena_free(arena);
 }
 
@@ -107,19 +108,45 @@ static const char reference_introduction[] =
     "- `--flag=false` turns a switch off. A whole number may be written as `1e6`. Of a repeated flag the last counts.\n"
     "- `peek` and `plan` take every flag of `train`. Any other command refuses a flag that it has no use for, but "
     "reads\n"
-    "  the run file of a training run, and says which of its options it left out.\n";
+    "  the run file of a training run, and says which of its options it left out.\n"
+    "- Megatron's other flags are ignored or refused: [megatron.md](megatron.md#flags) lists them.\n";
 
 void options_write_reference(FILE *stream) {
     Arena *arena = arena_new();
     const OptionTable table = option_table(arena);
     fputs(reference_introduction, stream);
-    for (int64_t i = 0; i < table.count; i++) {
+    for (int64_t i = 0; i < table.count && !table.items[i].group; i++) {
         const Option *option = &table.items[i];
         if (i == 0 || option->heading != table.items[i - 1].heading) {
             fprintf(stream, "\n## %s\n\n| flag | default | meaning | commands |\n| --- | --- | --- | --- |\n",
                     option->heading);
         }
         write_reference_row(stream, arena, option);
+    }
+    arena_free(arena);
+}
+
+/* Options [first, end) share a topic or a group. */
+static void write_megatron_row(FILE *stream, Arena *arena, const Option *first, const Option *end) {
+    StringList names = {0};
+    for (const Option *option = first; option < end; option++) {
+        const char *name = arena_printf(arena, "`--%s`", option->name);
+        if (option->harmless) name = arena_printf(arena, "%s (unless %s)", name, option->harmless);
+        if (option->commands & COMMAND_TRAIN) LIST_PUSH(arena, names, name);
+    }
+    if (names.count == 0) return;
+    const char *fate = first->traits & TRAIT_REFUSED ? "refused" : "ignored";
+    fprintf(stream, "| %s | %s | %s |\n", first->group ? fate : "honoured", first->group ? first->help : first->heading,
+            words_joined(arena, names, " "));
+}
+
+void options_write_megatron_table(FILE *stream) {
+    Arena *arena = arena_new();
+    const OptionTable table = option_table(arena);
+    fputs("| fate | topic or reason | flags |\n| --- | --- | --- |\n", stream);
+    for (const Option *first = table.items, *end = first; first < table.items + table.count; first = end) {
+        while (end < table.items + table.count && end->heading == first->heading && end->group == first->group) end++;
+        write_megatron_row(stream, arena, first, end);
     }
     arena_free(arena);
 }

@@ -11,3 +11,6 @@ void options_write_help(FILE *stream, Command command);
 
 /* The Markdown reference page of all flags. */
 void options_write_reference(FILE *stream);
+
+/* Every flag of a training run as a Markdown table: honoured, refused or ignored. */
+void options_write_megatron_table(FILE *stream);

@@ -1,5 +1,6 @@
 #include "options/store.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static Setting *setting_of(const Options *options, const Option *option) {
@@ -92,9 +93,23 @@ static bool store(Options *options, const Option *option, Setting wanted, Error 
     return true;
 }
 
+static bool asks_for_nothing(const Option *option, const Value *value) {
+    if (option->type == OPTION_SWITCH) return !value->integer;
+    if (!option->harmless || value->words.count != 1) return false;
+    const char *word = value->words.items[0];
+    char *end, *harmless_end;
+    const bool same_number = strtod(word, &end) == strtod(option->harmless, &harmless_end);
+    return strcmp(word, option->harmless) == 0 || (same_number && *word && !*end && !*harmless_end);
+}
+
 bool options_assign(Options *options, const Option *option, StringList words, OptionSource source, Error *err) {
     Setting wanted = {.source = source};
-    return value_parse(options->arena, option, words, &wanted.value, err) && store(options, option, wanted, err);
+    if (!value_parse(options->arena, option, words, &wanted.value, err)) return false;
+    if (option->traits & TRAIT_REFUSED && !asks_for_nothing(option, &wanted.value)) {
+        return user_error(err, "--%s is not supported: %s.%s", option->name, option->help,
+                          source == SOURCE_MODEL ? "" : "\nLeave it out, if the run is to do without it.");
+    }
+    return store(options, option, wanted, err);
 }
 
 bool option_check_command(Arena *arena, const Option *option, Command command, Error *err) {

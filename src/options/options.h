@@ -36,6 +36,7 @@ typedef enum OptionTrait {
     TRAIT_DATA = 1 << 2,    /* it changes which rows a run sees */
     TRAIT_RUN = 1 << 3,     /* it changes the updates: optimiser, schedule, batch, seed */
     TRAIT_IGNORED = 1 << 4, /* it only picks one of Megatron's implementations; the log says so */
+    TRAIT_REFUSED = 1 << 5, /* Megatron has it, and braid cannot do what it asks */
 } OptionTrait;
 
 /* Every option at its default. Lives as long as `arena`. */

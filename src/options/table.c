@@ -48,15 +48,41 @@ static Option inherit(Option option, const OptionTopic *topic) {
     return option;
 }
 
+static void add_words(Arena *arena, OptionTable *table, const char *words, Option option) {
+    const StringList names = words_of(arena, words);
+    for (int64_t i = 0; i < names.count; i++) {
+        char *equals = strchr(names.items[i], '=');
+        if (equals) *equals = '\0';
+        option.name = names.items[i];
+        option.harmless = equals ? equals + 1 : NULL;
+        LIST_PUSH(arena, *table, option);
+    }
+}
+
+static void add_groups(Arena *arena, OptionTable *table, const FlagGroup *groups, OptionTrait fate) {
+    for (const FlagGroup *group = groups; group->reason; group++) {
+        Option option = {
+            .help = group->reason, .commands = COMMANDS_ALL, .traits = group->traits | fate, .group = group};
+        const char *const words[] = {group->switches, group->values, group->lists};
+        const OptionType types[] = {OPTION_SWITCH, OPTION_TEXT, OPTION_LIST};
+        for (size_t i = 0; i < COUNT(types); i++) {
+            option.type = types[i];
+            add_words(arena, table, words[i], option);
+        }
+    }
+}
+
 OptionTable option_table(Arena *arena) {
-    const OptionTopic *const parts[] = {general_topics,   data_topics, training_topics, lora_topics,
-                                        inference_topics, rl_topics,   model_topics,    ignored_topics};
+    const OptionTopic *const parts[] = {general_topics, data_topics,  training_topics, lora_topics,   inference_topics,
+                                        rl_topics,      model_topics, megatron_topics, ignored_topics};
     OptionTable table = {0};
     for (size_t part = 0; part < COUNT(parts); part++) {
         for (const OptionTopic *topic = parts[part]; topic->heading; topic++) {
             for (size_t i = 0; i < topic->count; i++) LIST_PUSH(arena, table, inherit(topic->options[i], topic));
         }
     }
+    add_groups(arena, &table, refused_groups, TRAIT_REFUSED);
+    add_groups(arena, &table, ignored_groups, TRAIT_IGNORED);
     return table;
 }
 
@@ -85,7 +111,7 @@ static const char *nearest_name(const OptionTable *table, const char *name) {
         const char *candidate = table->items[i].name;
         const int64_t distance = edit_distance(candidate, name);
         const bool plausible = distance <= slips || (length >= 4 && strstr(candidate, name));
-        if (!plausible || distance >= least) continue;
+        if (!plausible || distance >= least || option_is_family(&table->items[i])) continue;
         nearest = candidate;
         least = distance;
     }

@@ -11,6 +11,14 @@ typedef enum OptionType {
     OPTION_LIST, /* of texts; as a flag it takes every word up to the next flag */
 } OptionType;
 
+/* Flags of Megatron's that share a fate and its reason. They are words, by what they take: nothing, a value or a list.
+ * A refused one may be written NAME=VALUE, with its harmless value. */
+typedef struct FlagGroup {
+    const char *reason;
+    unsigned traits; /* beside TRAIT_IGNORED or TRAIT_REFUSED */
+    const char *switches, *values, *lists;
+} FlagGroup;
+
 /* The first four fields are given in order, the rest by name. Several words in one string are parted by spaces. */
 typedef struct Option {
     const char *name; /* one that ends in a star stands for every flag that starts so, with any values or none */
@@ -25,6 +33,8 @@ typedef struct Option {
     unsigned commands;       /* 0: the topic's */
     unsigned traits;         /* 0: the topic's */
     const char *heading;     /* filled in from the topic */
+    const FlagGroup *group;  /* of an ignored or refused flag that a group declares */
+    const char *harmless;    /* the value, if any, with which a refused flag asks for nothing */
 } Option;
 
 #define RANGE_SIZE "[1, 2147483647]"
@@ -51,7 +61,8 @@ typedef struct OptionTopic {
 
 /* Each ends with a zeroed entry. */
 extern const OptionTopic general_topics[], model_topics[], data_topics[], training_topics[], inference_topics[],
-    lora_topics[], rl_topics[], ignored_topics[];
+    lora_topics[], rl_topics[], megatron_topics[], ignored_topics[];
+extern const FlagGroup ignored_groups[], refused_groups[];
 
 typedef LIST(Option) OptionTable;
 

@@ -26,7 +26,13 @@ static const Option generate[] = {
 
 static const Option convert[] = {
     {"output", OPTION_TEXT, NULL, "The directory to create", .placeholder = "DIR"},
-    {"to", OPTION_TEXT, "hf", "The format", .choices = "hf"},
+    {"to", OPTION_TEXT, "hf", "The format", .choices = "hf megatron"},
+    {"megatron-model", OPTION_TEXT, NULL,
+     "Which of Megatron's models is to load it; by default hybrid, unless a GPT model saved it",
+     .choices = "hybrid gpt"},
+    {"mtp-spelling", OPTION_TEXT, "transformer_layer",
+     "An MTP depth's inner module in a Megatron checkpoint; NVIDIA's hybrid model wants mtp_model_layer",
+     .choices = "transformer_layer mtp_model_layer"},
 };
 
 const OptionTopic inference_topics[] = {

@@ -67,14 +67,15 @@ static bool remove_older(Arena *arena, const char *run_directory, const char *ne
     return true;
 }
 
-static bool write_checkpoint(Arena *arena, Model *model, Json *trainer, const char *path, Error *err) {
+static bool write_checkpoint(Arena *arena, Model *model, Json *trainer, bool with_moments, const char *path,
+                             Error *err) {
     if (path_exists(path) && !is_ours(arena, path)) {
         return user_error(err, "%s exists, and braid did not write it.\nMove it, or choose another --save.", path);
     }
     OutputDirectory *output = output_directory_open(arena, path, err);
     if (!output || !model_save(model, output->temporary_path, err)) return false;
     const WeightMap map = map_trained(arena, model->params);
-    for (size_t i = 0; i < COUNT(moments); i++) {
+    for (size_t i = 0; i < COUNT(moments) && with_moments; i++) {
         const char *file = path_join(arena, output->temporary_path, moments[i].file);
         if (!map_save(model->params, &map, moments[i].array, NULL, file, err)) return false;
     }
@@ -87,9 +88,10 @@ bool checkpoint_save(Model *model, const RunIdentity *identity, const RunPositio
     Arena *arena = arena_new();
     const char *path = checkpoint_path(arena, run_directory, position->iteration);
     const char *number = arena_printf(arena, "%lld", (long long)position->iteration);
-    const bool ok = write_checkpoint(arena, model, trainer_json(arena, identity, position), path, err) &&
-                    file_write(path_join(arena, run_directory, LATEST_CHECKPOINT_FILE), number, strlen(number), err) &&
-                    (keep_last == 0 || remove_older(arena, run_directory, path, keep_last, err));
+    const bool ok =
+        write_checkpoint(arena, model, trainer_json(arena, identity, position), identity->saves_moments, path, err) &&
+        file_write(path_join(arena, run_directory, LATEST_CHECKPOINT_FILE), number, strlen(number), err) &&
+        (keep_last == 0 || remove_older(arena, run_directory, path, keep_last, err));
     arena_free(arena);
     return ok;
 }
@@ -154,7 +156,7 @@ static bool check_same(const char *path, Json *then, Json *now, const char *mend
 }
 
 bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const RunIdentity *identity,
-                      const Options *options, Error *err) {
+                      const Options *options, bool with_optimiser, Error *err) {
     static const char elsewhere[] = "To start a new run, choose another --save.";
     static const char other_data[] = "To go on with it all the same, pass --allow-data-change.";
     const RunIdentity *then = &checkpoint->identity;
@@ -171,13 +173,18 @@ bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const Ru
                           path, checkpoint->is_adapter ? "with" : "without");
     }
     const char *optimiser = json_get_string(then->run_options, "optimizer"); /* absent at its default, adam */
-    if ((optimiser != NULL) != model->params->muon) {
+    if (with_optimiser && !path_exists(path_join(model->arena, path, moments[0].file))) {
+        return user_error(
+            err, "%s has no %s.\nTo go on without the optimiser's state, pass it as --load with --no-load-optim.", path,
+            moments[0].file);
+    }
+    if (with_optimiser && (optimiser != NULL) != model->params->muon) {
         return user_error(err,
                           "%s holds the state of --optimizer %s, from which %s cannot go on.\n"
                           "To take only its weights, pass it as --load with --finetune, and choose another --save.",
                           path, optimiser ? optimiser : "adam", options_text(options, "optimizer"));
     }
-    if (!options_switch(options, "override-opt-param-scheduler") &&
+    if (with_optimiser && !options_switch(options, "override-opt-param-scheduler") &&
         !check_same(path, then->run_options, identity->run_options,
                     "To go on with it all the same, pass --override-opt-param-scheduler.", err)) {
         return false;
@@ -194,12 +201,19 @@ bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const Ru
     return true;
 }
 
+bool checkpoint_restore_weights(const Checkpoint *checkpoint, Model *model, Error *err) {
+    if (checkpoint->is_adapter) return model_load_weights(model, err) && lora_restore(model, checkpoint->path, err);
+    Arena *arena = arena_new();
+    const WeightMap map = map_megatron(arena, model->params);
+    const bool ok = map_load(model->params, &map, ARRAY_MASTER, &checkpoint->model.weights, checkpoint->path, err);
+    arena_free(arena);
+    return ok;
+}
+
 bool checkpoint_restore(const Checkpoint *checkpoint, Model *model, Error *err) {
     Arena *arena = arena_new();
     const WeightMap map = map_trained(arena, model->params);
-    bool ok = checkpoint->is_adapter
-                  ? model_load_weights(model, err) && lora_restore(model, checkpoint->path, err)
-                  : map_load(model->params, &map, ARRAY_MASTER, &checkpoint->model.weights, checkpoint->path, err);
+    bool ok = checkpoint_restore_weights(checkpoint, model, err);
     for (size_t i = 0; i < COUNT(moments) && ok; i++) {
         const char *file = path_join(arena, checkpoint->path, moments[i].file);
         TensorSet set = {0};

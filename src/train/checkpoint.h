@@ -19,6 +19,7 @@ typedef struct RunIdentity {
     uint64_t start, data; /* fingerprints of the first weights and of the tokens */
     int64_t iterations;
     bool scales_loss; /* it is in fp16 */
+    bool saves_moments;
     Json *run_options, *data_options;
 } RunIdentity;
 
@@ -40,7 +41,8 @@ Checkpoint *checkpoint_open(Arena *arena, const char *path, Error *err);
 
 /* Refuses a checkpoint of another run, naming what differs. The options may allow some changes. */
 bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const RunIdentity *identity,
-                      const Options *options, Error *err);
+                      const Options *options, bool with_optimiser, Error *err);
 
-/* Loads the weights and the moments. */
+/* Loads the weights, and the second also the moments. */
+bool checkpoint_restore_weights(const Checkpoint *checkpoint, Model *model, Error *err);
 bool checkpoint_restore(const Checkpoint *checkpoint, Model *model, Error *err);

@@ -63,6 +63,13 @@ bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *er
     add_count(line, "tokens_seen", position->tokens);
     if (!review_layers(run->model, run->options, &totals, isfinite(norm), line, err)) return false;
     add_speed(run, outcome, line);
+    run->latest = (StepFacts){position->iteration,
+                              run->data.length.iterations,
+                              outcome->rows,
+                              position->rows,
+                              .seconds = seconds_now() - outcome->started,
+                              .next_rate = schedule_rates(&run->schedule, position->scheduled_rows).rate,
+                              .loss_scale = position->optimiser.loss_scale};
     return true;
 }
 
@@ -93,9 +100,8 @@ static bool falls_on(const Run *run, int64_t interval) {
     return interval > 0 && run->position.iteration % interval == 0;
 }
 
-static bool validate_if_due(Run *run, Json *line, Error *err) {
+static bool validate(Run *run, Json *line, Error *err) {
     const RunData *data = &run->data;
-    if (data->validation_rows == 0 || !(falls_on(run, data->validation_interval) || is_finished(run))) return true;
     /* A run that was lengthened or changed on resuming may have used more rows than are now in order. */
     const int64_t ordered = (data->length.iterations / data->validation_interval + 1) * data->validation_rows;
     const int64_t first =
@@ -107,15 +113,34 @@ static bool validate_if_due(Run *run, Json *line, Error *err) {
     return true;
 }
 
+static bool validate_if_due(Run *run, Json *line, Error *err) {
+    const bool due = falls_on(run, run->data.validation_interval) || is_finished(run);
+    return run->data.validation_rows == 0 || !due || validate(run, line, err);
+}
+
+static bool only_validate(Run *run, Error *err) {
+    if (run->data.validation_rows == 0)
+        return user_error(
+            err, "--skip-train leaves nothing to do.\nPass --eval-iters, and a --split with a validation part.");
+    Json *line = json_owned(run->model->arena, json_object_new_object());
+    const StepFacts facts = {run->position.iteration, .consumed_rows = run->position.rows};
+    run->position.validation_rows = 0;
+    if (!validate(run, line, err) || !dashboard_add_validation(run->dashboard, line, &facts, err)) return false;
+    dashboard_log(run->dashboard);
+    return dashboard_save(run->dashboard, err);
+}
+
 bool run_write_metrics(Run *run, Json *line, double started, Error *err) {
     add_number(line, "elapsed_seconds", seconds_now() - started + (run->metrics ? run->metrics->earlier_seconds : 0));
-    return !run->metrics || metrics_append(run->metrics, line, err);
+    return (!run->metrics || metrics_append(run->metrics, line, err)) &&
+           dashboard_add(run->dashboard, line, &run->latest, err);
 }
 
 bool run_save(Run *run, Error *err) {
     const char *save = options_text(run->options, "save");
     const int64_t keep_last = options_int(run->options, "keep-last");
-    return !save || checkpoint_save(run->model, &run->identity, &run->position, save, keep_last, err);
+    return dashboard_save(run->dashboard, err) &&
+           (!save || checkpoint_save(run->model, &run->identity, &run->position, save, keep_last, err));
 }
 
 bool run_export(const Run *run, Error *err) {
@@ -125,6 +150,7 @@ bool run_export(const Run *run, Error *err) {
 
 bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
     const Options *options = run->options;
+    if (options_switch(options, "skip-train")) return only_validate(run, err);
     run->first_iteration = run->position.iteration + 1;
     const double started = seconds_now();
     if (is_finished(run)) log_info("The run has no step left. To go on, raise --train-iters.");
@@ -132,7 +158,7 @@ bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
         Json *line = json_object_new_object();
         const bool ok =
             take_step(run, line, err) && validate_if_due(run, line, err) && run_write_metrics(run, line, started, err);
-        stop = (ok && observer && !observer(line, context)) || falls_on(run, options_int(options, "exit-interval"));
+        stop = (ok && observer && !observer(line, context)) || stopping_is_due(&run->stopping, run->position.iteration);
         json_object_put(line);
         if (!ok) return false;
 

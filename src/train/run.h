@@ -2,17 +2,13 @@
 #pragma once
 
 #include "train/checkpoint.h"
+#include "train/dashboard.h"
 #include "train/metrics.h"
 #include "train/run_data.h"
 #include "train/schedule.h"
+#include "train/starts.h"
 #include "train/step.h"
-
-/* Where a run's state comes from. Each may be NULL. */
-typedef struct Starts {
-    const char *model;
-    const Checkpoint *loaded; /* --load, to go on from */
-    const Checkpoint *saved;  /* the newest in --save, which wins */
-} Starts;
+#include "train/stopping.h"
 
 typedef struct Run {
     const Options *options;
@@ -25,6 +21,9 @@ typedef struct Run {
     RunIdentity identity;
     RunPosition position;
     MetricsFile *metrics; /* optional */
+    Dashboard *dashboard;
+    StepFacts latest; /* of the last step that was recorded */
+    Stopping stopping;
     size_t peak_bytes;
     int64_t first_iteration; /* of this process */
 } Run;
@@ -41,7 +40,7 @@ bool run_train(Run *run, StepObserver observer, void *context, Error *err);
 
 /* The parts of those two that serve a run of any objective, in their order. Between the first two, the caller places
  * the model and sets data.length and the schedule. */
-Run *run_open_model(Arena *arena, const Options *options, Error *err);
+Run *run_open_model(Arena *arena, Options *options, Error *err);
 bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err);
 bool run_load_state(Arena *arena, Run *run, Error *err);
 bool run_open_outputs(Arena *arena, Run *run, Error *err);
@@ -59,7 +58,7 @@ typedef struct StepOutcome {
 /* Advances the position, lets the layers review the step, and adds the metrics that every run has. */
 bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *err);
 
-/* Adds the time since the run `started`, and appends the line to the run's metrics. */
+/* Adds the time since the run `started`, and appends the line to the run's metrics and its dashboard. */
 bool run_write_metrics(Run *run, Json *line, double started, Error *err);
 
 /* Each does nothing without --save. */

@@ -1,50 +1,6 @@
-#include <stdlib.h>
-
 #include "base/log.h"
-#include "model/lora/lora.h"
+#include "train/megatron_resume.h"
 #include "train/run.h"
-
-static bool same_directory(const char *a, const char *b) {
-    char *first = realpath(a, NULL), *second = realpath(b, NULL);
-    const bool same = first && second && strcmp(first, second) == 0;
-    free(first);
-    free(second);
-    return same;
-}
-
-static bool find_saved(Arena *arena, const char *save, Starts *starts, Error *err) {
-    const char *path;
-    if (!latest_checkpoint(arena, save, &path, err)) return false;
-    if (path) {
-        starts->saved = checkpoint_open(arena, path, err);
-        return starts->saved || error_context(err, "--save");
-    }
-    const char *export = path_join(arena, save, "hf");
-    return !path_exists(export) ||
-           user_error(err, "--save: %s exists, and is not of this run.\nChoose another --save.", export);
-}
-
-static bool find_loaded(Arena *arena, const Options *options, const char *load, Starts *starts, Error *err) {
-    const char *path;
-    if (!latest_checkpoint(arena, load, &path, err)) return false;
-    if (!path && (path_exists(path_join(arena, load, "config.json")) || is_adapter_directory(arena, load))) path = load;
-    if (!path) {
-        log_warning("--load %s holds no checkpoint, so the run starts afresh.", load);
-        return true;
-    }
-    starts->model = path;
-    if (options_switch(options, "finetune")) return true;
-    starts->loaded = checkpoint_open(arena, path, err);
-    return starts->loaded || error_context(err, "--load without --finetune");
-}
-
-static bool find_starts(Arena *arena, const Options *options, Starts *starts, Error *err) {
-    const char *save = options_text(options, "save"), *load = options_text(options, "load");
-    *starts = (Starts){.model = options_text(options, "model")};
-    if (save && !find_saved(arena, save, starts, err)) return false;
-    const bool only_save = !load || (save && (strcmp(save, load) == 0 || same_directory(save, load)));
-    return only_save || find_loaded(arena, options, load, starts, err);
-}
 
 /* The options with `trait`, less those that name files, whose contents have fingerprints. Defaults are left out, so
  * that a later release with more options still takes the run for the same. */
@@ -69,13 +25,15 @@ bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err)
         .data = data_fingerprint,
         .iterations = run->data.length.iterations,
         .scales_loss = run->model->params->precision == DTYPE_F16,
+        .saves_moments = !options_switch(run->options, "no-save-optim"),
         .run_options = identifying_options(arena, run->options, TRAIT_RUN),
         .data_options = identifying_options(arena, run->options, TRAIT_DATA),
     };
     const Checkpoint *resumed = starts->saved ? starts->saved : starts->loaded;
-    if (!resumed) return true;
+    if (!resumed) return !starts->from_megatron || megatron_resume_position(run, err);
     run->position = resumed->position;
-    return checkpoint_check(resumed, run->model, &run->identity, run->options, err);
+    if (starts->fresh_optimiser) run->position.scheduled_rows = 0;
+    return checkpoint_check(resumed, run->model, &run->identity, run->options, !starts->fresh_optimiser, err);
 }
 
 /* A run that will not fit is refused before it starts, with a setting that would. */
@@ -105,8 +63,13 @@ bool run_load_state(Arena *arena, Run *run, Error *err) {
     if (!params_allocate(model->params, NEED_OPTIMISER, err)) return false;
     run->optimiser = optimiser_new(arena, model->params, model->workspace, run->options, err);
     if (!run->optimiser) return false;
-    if (!resumed) return model_load_weights(model, err);
+    const bool fresh = run->starts.fresh_optimiser;
+    if (!resumed) {
+        return model_load_weights(model, err) &&
+               (!run->starts.from_megatron || fresh || megatron_resume_optimiser(run, err));
+    }
     log_info("Resuming from %s.", resumed->path);
+    if (fresh) return checkpoint_restore_weights(resumed, model, err);
     optimiser_restore(run->optimiser, &resumed->position.optimiser, resumed->identity.scales_loss);
     return checkpoint_restore(resumed, model, err);
 }
@@ -122,6 +85,8 @@ bool run_open_outputs(Arena *arena, Run *run, Error *err) {
             return false;
         if (!metrics) metrics = path_join(arena, save, "metrics.jsonl");
     }
+    run->dashboard = dashboard_open(arena, run->options, run->position.iteration, 1, true, err);
+    if (!run->dashboard) return false;
     if (metrics) run->metrics = metrics_open(arena, metrics, run->position.iteration, err);
     return !metrics || run->metrics;
 }
@@ -149,12 +114,13 @@ static bool check_saving_flags(const Options *options, Error *err) {
         if (options_given(options, need_save[i])) log_warning("--%s has no effect without --save.", need_save[i]);
     }
     return !options_switch(options, "finetune") || options_has(options, "load") || options_has(options, "model") ||
-           user_error(err, "--finetune needs --load or --model.");
+           options_has(options, "pretrained-checkpoint") || user_error(err, "--finetune needs --load or --model.");
 }
 
-Run *run_open_model(Arena *arena, const Options *options, Error *err) {
+Run *run_open_model(Arena *arena, Options *options, Error *err) {
     Run *run = ARENA_NEW(arena, Run);
     run->options = options;
+    run->stopping = stopping_start(arena, options);
     if (!check_saving_flags(options, err) || !find_starts(arena, options, &run->starts, err)) return NULL;
     run->model = model_open(arena, options, run->starts.model, HUB_WITH_WEIGHTS, err);
     return run->model ? run : NULL;

@@ -191,7 +191,7 @@ static void help_lists_a_commands_own_flags(void **arena) {
     options_write_reference(stream);
     fclose(stream);
     const OptionTable table = option_table(*arena);
-    for (int64_t i = 0; i < table.count; i++) {
+    for (int64_t i = 0; i < table.count && !table.items[i].group; i++) {
         assert_non_null(strstr(reference, arena_printf(*arena, "| `--%s", table.items[i].name)));
     }
 }
