@@ -28,7 +28,7 @@ target_compile_options(braid_settings INTERFACE
 target_link_libraries(braid_settings INTERFACE PkgConfig::LINKED OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER core_sources EXCLUDE REGEX "/src/(cli|kernels/cpu|kernels/cuda)/")
+list(FILTER core_sources EXCLUDE REGEX "/src/(cli|comm/mpi|kernels/cpu|kernels/cuda)/")
 add_library(braid_core STATIC ${core_sources})
 target_link_libraries(braid_core PUBLIC braid_settings)
 include(cmake/presets.cmake)
@@ -48,6 +48,8 @@ set_target_properties(braid_shared PROPERTIES OUTPUT_NAME braid C_VISIBILITY_PRE
 target_link_libraries(braid_shared PRIVATE braid_core)
 target_link_options(braid_shared PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
+
+include(cmake/mpi.cmake)
 
 if(BRAID_TESTS)
   include(cmake/tests.cmake)

@@ -38,6 +38,7 @@ if [[ $(uname -m) == x86_64 ]]; then
 else
     libraries+=("libopenblas-openmp-dev | openblas=*=*openmp* | pkg-config --exists openblas")
 fi
+mpi=("libopenmpi-dev openmpi-bin | openmpi | has_mpi")
 python_tools=("python3 python3-venv | python=3.12 | find_python")
 
 say() {
@@ -70,6 +71,10 @@ has_host_compiler_for_nvcc() {
     [[ ${BRAID_CUDA:-} == OFF ]] && return
     has_any "${CUDACXX:-nvcc}" "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" || return 0
     has_any "${CXX:-g++}"
+}
+
+has_mpi() {
+    has_any mpicc && has_any mpirun srun
 }
 
 has_cmake() {
@@ -161,6 +166,10 @@ require_build_packages() {
     if ! install tools "${compilers[@]}" "${build_tools[@]}" || ! install libraries "${libraries[@]}"; then
         ask_to_install "${compilers[@]}" "${build_tools[@]}" "${libraries[@]}"
     fi
+}
+
+offer_mpi() {
+    install tools "${mpi[@]}" || say "without Open MPI (${mpi[0]%% |*}), braid runs as one process only"
 }
 
 # require_python REQUIREMENTS...: sets $python to an interpreter that has the packages of these files.

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,14 +14,25 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("BRAID_BUILD", "build")
 
 
+def launcher(ranks):
+    """The words that start a program on so many ranks. They share one GPU by posing as hosts of their own."""
+    if ranks == 1:
+        return []
+    if not shutil.which("mpirun") or not (BUILD / "libbraid_mpi.so").exists():
+        pytest.skip("braid was built without MPI")
+    settings = "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca pml ob1 --quiet"
+    sharing = 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 exec "$@"'
+    return ["mpirun", *settings.split(), "-np", ranks, "sh", "-c", sharing, "sh"]
+
+
 class Braid:
     """Runs the program in the repository's root."""
 
     path = BUILD / "braid"
 
-    def __call__(self, *arguments, status=0, env=None, stdin="", cwd=ROOT, timeout=600):
+    def __call__(self, *arguments, status=0, env=None, stdin="", cwd=ROOT, timeout=600, ranks=1):
         """Fails the test unless the exit status is `status`. `env` adds to the environment."""
-        command = [str(word) for word in (self.path, *arguments)]
+        command = [str(word) for word in (*launcher(ranks), self.path, *arguments)]
         environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
         result = subprocess.run(
             command, input=stdin, capture_output=True, encoding="utf-8", env=environment, cwd=cwd, timeout=timeout

@@ -3,6 +3,7 @@
 
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "comm/world.h"
 #include "options/help.h"
 
 typedef struct CommandEntry {
@@ -11,6 +12,8 @@ typedef struct CommandEntry {
     bool (*run)(Arena *arena, Options *options, Error *err);
     const char *summary, *examples;
 } CommandEntry;
+
+enum { COMMANDS_ON_ALL_RANKS = COMMAND_TRAIN | COMMAND_SCORE | COMMAND_GENERATE | COMMAND_RL | COMMAND_CONVERT };
 
 static const CommandEntry commands[] = {
     {"train", COMMAND_TRAIN, command_train, "Pretrain or fine-tune a model. The same command again resumes",
@@ -53,9 +56,11 @@ static bool run_command(const CommandEntry *entry, int count, const char *const 
     Arena *arena = arena_new();
     Options *options = options_new(arena);
     bool ok = options_parse(options, entry->command, count, arguments, err);
+    if (ok && world()->ranks > 1) options_derive_int(options, "threads", world_threads());
     if (ok && options_has(options, "threads")) omp_set_num_threads((int)options_int(options, "threads"));
-    ok = ok && entry->run(arena, options, err);
-    arena_free(arena);
+    const bool idle = world()->rank > 0 && !(entry->command & COMMANDS_ON_ALL_RANKS);
+    ok = ok && (idle || entry->run(arena, options, err));
+    if (ok || world()->ranks == 1) arena_free(arena); /* releasing a GPU could wait for the other ranks for ever */
     return ok;
 }
 
@@ -81,11 +86,13 @@ int main(int count, char **arguments) {
         print_usage(stderr);
         return ERROR_USER;
     }
-    log_set_sink(print_log_line, NULL);
     Error err = {ERROR_SYSTEM, "unknown failure."};
-    bool ok = dispatch(arguments[1], count - 2, (const char *const *)arguments + 2, &err);
+    bool ok = world_start(print_error, &err);
+    if (world()->rank == 0) log_set_sink(print_log_line, NULL);
+    if (world()->rank > 0 && !freopen("/dev/null", "w", stdout)) ok = errno_error(&err, "open", "/dev/null");
+    ok = ok && dispatch(arguments[1], count - 2, (const char *const *)arguments + 2, &err);
     if (ok && (fflush(stdout) != 0 || ferror(stdout))) ok = system_error(&err, "cannot write to standard output.");
     if (ok) return 0;
-    print_error(&err);
+    world_fail(&err);
     return (int)err.kind;
 }

@@ -181,55 +181,31 @@ static Json *sizes_json(const int64_t *sizes, int count) {
     return array;
 }
 
-static void write_header(Arena *arena, FILE *stream, const TensorSet *set, const int64_t *order) {
+Bytes safetensors_header(Arena *arena, const TensorSet *set, int64_t *offsets) {
     Json *header = json_owned(arena, json_object_new_object());
     Json *metadata = json_object_new_object();
     json_object_object_add(metadata, "format", json_object_new_string("pt")); /* transformers asks for it */
     json_object_object_add(header, "__metadata__", metadata);
+    /* The widest types go first, which leaves every tensor aligned. */
     int64_t offset = 0;
-    for (int64_t i = 0; i < set->count; i++) {
-        const StoredTensor *tensor = &set->items[order[i]];
-        const int64_t range[2] = {offset, offset + (int64_t)stored_bytes(tensor)};
-        Json *entry = json_object_new_object();
-        json_object_object_add(entry, "dtype", json_object_new_string(tensor->type));
-        json_object_object_add(entry, "shape", sizes_json(tensor->shape, tensor->rank));
-        json_object_object_add(entry, "data_offsets", sizes_json(range, 2));
-        json_object_object_add(header, tensor->name, entry);
-        offset = range[1];
+    for (size_t width = WIDEST_ELEMENT; width > 0; width /= 2) {
+        for (int64_t i = 0; i < set->count; i++) {
+            const StoredTensor *tensor = &set->items[i];
+            if (stored_element_bytes(tensor->type) != width) continue;
+            const int64_t range[2] = {offset, offset + (int64_t)stored_bytes(tensor)};
+            Json *entry = json_object_new_object();
+            json_object_object_add(entry, "dtype", json_object_new_string(tensor->type));
+            json_object_object_add(entry, "shape", sizes_json(tensor->shape, tensor->rank));
+            json_object_object_add(entry, "data_offsets", sizes_json(range, 2));
+            json_object_object_add(header, tensor->name, entry);
+            offsets[i] = offset;
+            offset = range[1];
+        }
     }
     const char *text = json_line(header);
     const int64_t length = round_up((int64_t)strlen(text), WIDEST_ELEMENT);
-    fwrite(&length, sizeof length, 1, stream);
-    fprintf(stream, "%-*s", (int)length, text);
-}
-
-static bool write_tensors(Arena *arena, const char *path, const TensorSet *set, TensorProducer produce, void *context,
-                          Error *err) {
-    /* The widest types go first, which leaves every tensor aligned. */
-    int64_t *order = ARENA_ARRAY(arena, int64_t, set->count), placed = 0, largest = 0;
-    for (size_t width = WIDEST_ELEMENT; width > 0; width /= 2) {
-        for (int64_t i = 0; i < set->count; i++) {
-            if (stored_element_bytes(set->items[i].type) == width) order[placed++] = i;
-            if (!set->items[i].data) largest = max_i64(largest, (int64_t)stored_bytes(&set->items[i]));
-        }
-    }
-    REQUIRE(placed == set->count);
-
-    Output *output = output_open(arena, path, err);
-    if (!output) return false;
-    write_header(arena, output->stream, set, order);
-    void *buffer = arena_alloc(arena, (size_t)largest);
-    for (int64_t i = 0; i < set->count && !ferror(output->stream); i++) {
-        const StoredTensor *tensor = &set->items[order[i]];
-        if (!tensor->data && !produce(context, order[i], buffer, err)) return false;
-        fwrite(tensor->data ? tensor->data : buffer, 1, stored_bytes(tensor), output->stream);
-    }
-    return output_commit(output, err);
-}
-
-bool safetensors_write(const char *path, const TensorSet *set, TensorProducer produce, void *context, Error *err) {
-    Arena *arena = arena_new();
-    const bool ok = write_tensors(arena, path, set, produce, context, err);
-    arena_free(arena);
-    return ok;
+    char *start = arena_printf(arena, "%*s%-*s", (int)sizeof length, "", (int)length, text);
+    memcpy(start, &length, sizeof length);
+    for (int64_t i = 0; i < set->count; i++) offsets[i] += (int64_t)sizeof length + length;
+    return (Bytes){start, sizeof length + (size_t)length};
 }

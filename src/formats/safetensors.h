@@ -44,5 +44,5 @@ const char *stored_type(DType dtype);
 /* Fills `data` with the bytes of tensor `index`. */
 typedef bool (*TensorProducer)(void *context, int64_t index, void *data, Error *err);
 
-/* Writes the file atomically, holding one tensor in memory at a time: those with no `data` come from `produce`. */
-bool safetensors_write(const char *path, const TensorSet *set, TensorProducer produce, void *context, Error *err);
+/* The bytes that a file of these tensors begins with. `offsets` gets where each tensor's bytes belong in that file. */
+Bytes safetensors_header(Arena *arena, const TensorSet *set, int64_t *offsets);

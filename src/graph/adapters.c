@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/file.h"
+#include "graph/shards.h"
 
 static void freeze_base(ParamStore *store) {
     for (int64_t i = 0; i < store->list.count; i++) store->list.items[i]->frozen = true;
@@ -45,10 +46,10 @@ Adapter adapter_declare(ParamStore *store, Param *weight, const char *sections, 
     return adapter;
 }
 
-int64_t adapter_first_row(const Param *weight, const Adapter *adapter) {
+int64_t adapter_first_row(const ParamSpec *shape, const Adapter *adapter) {
     const Sections covered = adapter->b->spec.rows;
     int64_t row = 0;
-    for (int i = 0; i < covered.count && covered.items[i].size == 0; i++) row += weight->spec.rows.items[i].size;
+    for (int i = 0; i < covered.count && covered.items[i].size == 0; i++) row += shape->rows.items[i].size;
     return row;
 }
 
@@ -72,8 +73,8 @@ static bool merge_run(ParamStore *store, const Adapter *adapter, MergedRun run, 
     const int64_t first_of_b = (run.expert * adapter->b->spec.shape[0] + first_row) * rank;
     Arena *arena = arena_new();
     float *a = ARENA_ARRAY(arena, float, rank *columns), *b = ARENA_ARRAY(arena, float, rows *rank);
-    const bool ok = param_read(store, adapter->a, ARRAY_MASTER, run.expert * rank * columns, rank * columns, a, err) &&
-                    param_read(store, adapter->b, ARRAY_MASTER, first_of_b, rows * rank, b, err);
+    const bool ok = param_read_whole(store, adapter->a, ARRAY_MASTER, run.expert * rank * columns, rank * columns, a, err) &&
+                    param_read_whole(store, adapter->b, ARRAY_MASTER, first_of_b, rows * rank, b, err);
 #pragma omp parallel for num_threads(store->device->threads) if (rows * columns > 1 << 16)
     for (int64_t row = 0; row < rows; row++) {
         const int64_t start = (first_row + row) * columns;
@@ -94,7 +95,7 @@ bool adapters_merge(ParamStore *store, const Param *weight, int64_t first, int64
         const Adapter *adapter = &weight->adapters.items[i];
         const int64_t columns = weight->spec.shape[1], each = weight->spec.shape[0] * columns;
         for (int64_t expert = first / each; expert * each < first + count; expert++) {
-            const int64_t start = expert * each + adapter_first_row(weight, adapter) * columns;
+            const int64_t start = expert * each + adapter_first_row(&weight->spec, adapter) * columns;
             const int64_t from = max_i64(first, start);
             const int64_t end = min_i64(first + count, start + adapter->b->spec.shape[0] * columns);
             if (from >= end) continue;

@@ -9,8 +9,8 @@
  * The first adapter of a store freezes all else. */
 Adapter adapter_declare(ParamStore *store, Param *weight, const char *sections, int64_t rank, float scale);
 
-/* The row of the weight, or of each of its experts, at which B starts. */
-int64_t adapter_first_row(const Param *weight, const Adapter *adapter);
+/* The row at which B starts: in the weight or the rank's share of it, as `shape` says, or in each of its experts. */
+int64_t adapter_first_row(const ParamSpec *shape, const Adapter *adapter);
 
 /* The elements of all adapters. */
 int64_t adapters_count(const ParamStore *store);

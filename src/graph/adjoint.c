@@ -50,12 +50,11 @@ static Tensor *claim(Scope *s, Tensor *base, int64_t first, int64_t count) {
 
 static Tensor *param_gradient(Scope *s, const Tensor *weight) {
     if (!needs_gradient(weight)) return NULL;
-    REQUIRE(weight->base == weight);
-    Tensor *gradient = new_array(scope_root(s->graph), weight->rows, weight->cols, DTYPE_F32);
+    Tensor *gradient = new_array(scope_root(s->graph), weight->rows, weight->base->cols, DTYPE_F32);
     gradient->storage = STORAGE_PARAM;
     gradient->param = weight->param;
     gradient->array = ARRAY_GRADIENT;
-    return gradient;
+    return weight->base == weight ? gradient : columns(s, gradient, weight->first_col, weight->cols);
 }
 
 Tensor *gradient_share(Scope *s, Tensor *x) {

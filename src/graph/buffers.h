@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/arena.h"
+#include "base/dtype.h"
 #include "kernels/device.h"
 
 typedef struct Buffer Buffer;
@@ -13,6 +14,7 @@ typedef void (*BufferFill)(const Buffer *buffer, void *host);
 struct Buffer {
     const char *name;
     size_t bytes;
+    DType dtype;
     BufferFill fill;     /* NULL: it starts as zeros */
     const void *context; /* for `fill`; it must live as long as the store */
     void *memory;        /* NULL until a program that uses it is loaded */

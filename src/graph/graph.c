@@ -96,8 +96,8 @@ Tensor *pinned(Tensor *array) {
 
 Tensor *param_tensor(Scope *s, const char *name, const ParamSpec *spec) {
     Param *declared = params_declare(s->graph->params, scope_name(s, name), spec);
-    const int64_t cols = declared->spec.shape[declared->rank - 1];
-    Tensor *x = new_array(scope_root(s->graph), declared->count / cols, cols, declared->dtype);
+    const int64_t cols = declared->share.shape[declared->rank - 1];
+    Tensor *x = new_array(scope_root(s->graph), declared->share_count / cols, cols, declared->dtype);
     x->storage = STORAGE_PARAM;
     x->param = declared;
     x->array = ARRAY_WORKING;
@@ -109,6 +109,15 @@ Tensor *buffer_tensor(Scope *s, const char *name, int64_t rows, int64_t cols, DT
     Tensor *x = new_array(scope_root(s->graph), rows, cols, dtype);
     x->storage = STORAGE_BUFFER;
     x->buffer = buffers_declare(s->graph->buffers, scope_name(s, name), tensor_bytes(x));
+    x->buffer->dtype = dtype;
+    return x;
+}
+
+Tensor *tensor_inside(Scope *s, Tensor *container, int64_t first, const Tensor *model) {
+    Tensor *x = new_array(s, model->rows, model->cols, model->dtype);
+    x->storage = STORAGE_INSIDE;
+    x->container = container;
+    x->offset = (size_t)first * dtype_size(container->dtype);
     return x;
 }
 

@@ -15,6 +15,7 @@ typedef enum Storage {
     STORAGE_PINNED,  /* in the workspace, for the whole program: the host writes or reads it */
     STORAGE_PARAM,
     STORAGE_BUFFER,
+    STORAGE_INSIDE, /* another tensor, `offset` bytes from its start */
 } Storage;
 
 struct Tensor {
@@ -31,6 +32,7 @@ struct Tensor {
     Param *param;
     ParamArray array;
     Buffer *buffer;
+    Tensor *container;
     Node *producer;
     bool needs_gradient;
     bool transient;     /* the backward pass computes it again rather than keep it */
@@ -42,6 +44,7 @@ struct Tensor {
     Gradient *gradient;
     int64_t first_use, last_use; /* node numbers */
     size_t offset;               /* in the workspace */
+    bool in_slot;                /* or in the slot of its micro-batch: see program.h */
 };
 
 /* Megatron's count for a forward pass: per_token * (tokens) + per_pair * (sum of squared document lengths). */
@@ -56,6 +59,9 @@ typedef struct Graph {
     bool differentiable;         /* a backward pass will follow */
     bool rows_apart;             /* see Device */
     bool without_adapters;       /* the weights act as if they had none */
+    bool divides_tokens;         /* between layers, among the tensor ranks */
+    bool has_slots;              /* several micro-batches are between its passes at once */
+    bool exchanges;              /* it waits for other ranks */
     StringList recomputed_parts; /* see scope_part */
     LIST(Node *) nodes;          /* in the order in which they run */
     int64_t forward_nodes;
@@ -91,11 +97,15 @@ Tensor *new_like(Scope *s, const Tensor *model);
 /* Lets the host write or read an array: see program.h. Returns it. */
 Tensor *pinned(Tensor *array);
 
-/* The working copy of a parameter, as [all axes but the last, the last]. The arguments fill a ParamSpec. */
+/* This rank's share of the working copy of a parameter, as [all axes but the last, the last]. The arguments fill a
+ * ParamSpec. */
 #define param(s, name, ...) param_tensor(s, name, &(ParamSpec){__VA_ARGS__})
 Tensor *param_tensor(Scope *s, const char *name, const ParamSpec *spec);
 
 Tensor *buffer_tensor(Scope *s, const char *name, int64_t rows, int64_t cols, DType dtype);
+
+/* A tensor like `model`, which starts at element `first` of the array `container`. */
+Tensor *tensor_inside(Scope *s, Tensor *container, int64_t first, const Tensor *model);
 
 /* Views, which cost nothing in either pass. A section of size 0 is NULL. */
 Tensor *columns(Scope *s, Tensor *x, int64_t first, int64_t count);

@@ -10,6 +10,7 @@ Node *node_new(Scope *s, const Op *op, const void *operands, size_t bytes) {
 Node *node_like(Scope *s, const Op *op, const Node *forward) {
     Node *node = node_new(s, op, forward->operands, forward->operand_bytes);
     node->forward = forward;
+    node->traffic = forward->traffic;
     const double passes = op == forward->op ? 1 : 2; /* an adjoint has two products for each of the forward pass */
     node->flops = (Flops){passes * forward->flops.per_token, passes * forward->flops.per_pair};
     for (int64_t i = 0; i < forward->bindings.count; i++) binding_set(node, &forward->bindings.items[i], NULL);
@@ -29,7 +30,14 @@ void node_add(Node *node) {
         binding->tensor->base->needs_gradient |= differentiable && node->op->adjoint;
     }
     Graph *graph = node->scope->graph;
+    graph->exchanges |= node->op->exchanges;
     LIST_PUSH(graph->arena, graph->nodes, node);
+}
+
+int64_t node_loop_end(const Graph *graph, int64_t number) {
+    if (!graph->nodes.items[number]->op->repeats) return number + 1;
+    while (!graph->nodes.items[number]->op->closes_loop) number++;
+    return number + 1;
 }
 
 static size_t field_offset(const Node *node, const void *field) {
@@ -40,7 +48,7 @@ static size_t field_offset(const Node *node, const void *field) {
 
 Tensor *node_bind(Node *node, Field field, Access access, Tensor *tensor) {
     if (!tensor) return NULL;
-    REQUIRE(field.kind == FIELD_MATRIX || tensor->base->stride == tensor->cols);
+    REQUIRE(field.kind == FIELD_MATRIX || tensor->base->stride == tensor->cols || tensor->rows == 1);
     const Binding binding = {field_offset(node, field.address), field.kind, access, tensor};
     LIST_PUSH(node->scope->graph->arena, node->bindings, binding);
     binding_set(node, &binding, MEASURING_ADDRESS);
@@ -77,6 +85,7 @@ void binding_set(const Node *node, const Binding *binding, char *memory) {
         Borders *borders = field; /* its capacities are settings, which stay */
         if (memory) *borders = borders_view(memory, borders->tokens, borders->longest);
     } else {
+        if (memory) memory += (size_t)x->first_col * dtype_size(x->dtype);
         memcpy(field, &memory, sizeof memory);
     }
 }

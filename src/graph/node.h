@@ -17,7 +17,21 @@ typedef struct Op {
 
     /* Optional: makes the node write, or add to, the parameters' gradients in its Matrix fields. See overwrite.h. */
     void (*set_overwrite)(void *operands, bool overwrite);
+
+    bool exchanges; /* with other ranks, so its program is not recorded */
+
+    /* Optional: the node opens a loop, which lasts until one that closes it. This is asked before each round, and the
+     * node has no `run`. The nodes of a loop never overwrite gradients. */
+    bool (*repeats)(const void *operands);
+    bool closes_loop;
 } Op;
+
+/* What a node sends, for predicting a layout's speed. */
+typedef struct Traffic {
+    const Group *group;
+    double bytes; /* from this rank */
+    bool beside;  /* it overlaps the kernels */
+} Traffic;
 
 typedef enum FieldKind { FIELD_MATRIX, FIELD_BORDERS, FIELD_POINTER } FieldKind;
 
@@ -53,6 +67,7 @@ struct Node {
     LIST(Binding) bindings;
     const Node *forward; /* the node that this one differentiates or repeats */
     Flops flops;
+    Traffic traffic;
     Tensor *scratch;
 };
 
@@ -60,6 +75,9 @@ struct Node {
 #define NODE_NEW(s, op, Operands, ...) node_new(s, op, &(Operands){__VA_ARGS__}, sizeof(Operands))
 Node *node_new(Scope *s, const Op *op, const void *operands, size_t bytes);
 void node_add(Node *node);
+
+/* The number of the node after that one, or after the loop that it opens. */
+int64_t node_loop_end(const Graph *graph, int64_t number);
 
 /* Each returns `tensor`, and does nothing if it is NULL. */
 #define reads(node, member, tensor) node_bind(node, FIELD(member), ACCESS_READ, tensor)

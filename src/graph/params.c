@@ -1,7 +1,8 @@
 #include "graph/params.h"
 
-#include "base/log.h"
 #include "base/random.h"
+#include "graph/buckets.h"
+#include "graph/shards.h"
 
 static void release_store(void *resource) {
     ParamStore *store = resource;
@@ -10,7 +11,7 @@ static void release_store(void *resource) {
 
 ParamStore *params_new(Arena *arena, Device *device, DType precision) {
     ParamStore *store = ARENA_NEW(arena, ParamStore);
-    *store = (ParamStore){.arena = arena, .device = device, .precision = precision};
+    *store = (ParamStore){.arena = arena, .device = device, .mesh = mesh_alone(arena, device), .precision = precision};
     store->activations = device->is_host ? DTYPE_F32 : precision;
     arena_defer(arena, release_store, store);
     return store;
@@ -60,6 +61,7 @@ Param *params_declare(ParamStore *store, const char *name, const ParamSpec *spec
     param->frozen = spec->untrained;
     param->decays = param->rank > 1 || (spec->role == ROLE_QK_NORM && store->qk_norms_decay);
     param->by_muon = store->muon && param->rank == 2 && spec->muon != MUON_NEVER && spec->role != ROLE_VOCABULARY;
+    param_find_share(store, param);
     add_param(store, param);
     return param;
 }
@@ -89,61 +91,14 @@ int64_t params_active_count(const ParamStore *store) {
     return count;
 }
 
-/* 0 for an array that takes no memory of its own. */
-static size_t array_bytes(const Param *param, ParamArray array, ParamNeeds needs) {
-    const bool updated = needs == NEED_OPTIMISER && !param->frozen;
-    bool present = updated;
-    if (array == ARRAY_WORKING) present = true;
-    if (array == ARRAY_MASTER) present = updated && param->precision != DTYPE_F32;
-    if (array == ARRAY_SECOND_MOMENT) present = updated && !param->by_muon;
-    if (array == ARRAY_GRADIENT) present = needs >= NEED_GRADIENTS && !param->frozen;
-    const size_t element = dtype_size(array == ARRAY_WORKING ? param->dtype : DTYPE_F32);
-    return present ? (size_t)round_up(param->count * (int64_t)element, DEVICE_ALIGNMENT) : 0;
-}
-
-size_t params_bytes(const ParamStore *store, ParamNeeds needs) {
-    size_t bytes = 0;
-    for (ParamArray array = 0; array < PARAM_ARRAYS; array++) {
-        for (int64_t i = 0; i < store->list.count; i++) bytes += array_bytes(store->list.items[i], array, needs);
-    }
-    return bytes;
-}
-
-bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err) {
-    REQUIRE(!store->memory);
-    const size_t total = params_bytes(store, needs);
-    store->memory = total <= store->device->memory_bytes ? store->device->allocate(store->device, total) : NULL;
-    if (!store->memory) {
-        return user_error(err, "the parameters need %s, but %s has %s free.", human_bytes((double)total).text,
-                          store->device->description, human_bytes((double)store->device->memory_bytes).text);
-    }
-    char *next = store->memory;
-    for (ParamArray array = 0; array < PARAM_ARRAYS; array++) {
-        char *start = next;
-        for (int64_t i = 0; i < store->list.count; i++) {
-            Param *param = store->list.items[i];
-            const size_t bytes = array_bytes(param, array, needs);
-            if (bytes > 0) param->arrays[array] = next;
-            /* So that a resumed run's first step takes the same kernels as any other. */
-            if (array == ARRAY_GRADIENT) param->gradient_stale = bytes > 0 && param_goes_stale(param);
-            if (array == ARRAY_MASTER && param->precision == DTYPE_F32)
-                param->arrays[array] = param->arrays[ARRAY_WORKING];
-            next += bytes;
-        }
-        if (array != ARRAY_GRADIENT) continue;
-        store->gradients = (float *)start;
-        store->gradient_count = (next - start) / (int64_t)sizeof(float);
-    }
-    return true;
-}
-
 bool param_goes_stale(const Param *param) {
-    return param->rank == 2 && !param->spec.as_array && !param->is_adapter;
+    return param->rank == 2 && !param->spec.as_array && !param->is_adapter &&
+           param->bucket->sharding < SHARDS_GRADIENTS;
 }
 
 void param_settle_gradient(const ParamStore *store, Param *param) {
     if (!param->gradient_stale) return;
-    store->device->clear(store->device, param->arrays[ARRAY_GRADIENT], (size_t)param->count * sizeof(float));
+    store->device->clear(store->device, param->arrays[ARRAY_GRADIENT], (size_t)param->share_count * sizeof(float));
     param->gradient_stale = false;
 }
 
@@ -152,25 +107,39 @@ void params_settle_gradients(const ParamStore *store) {
 }
 
 WorkingCopy param_working_copy(const Param *param) {
-    void *data = param->precision == DTYPE_F32 ? NULL : param->arrays[ARRAY_WORKING];
+    const Extent master = param_held(param, param->arrays[ARRAY_MASTER] ? ARRAY_MASTER : ARRAY_WORKING);
+    void *data = param->precision == DTYPE_F32 ? NULL : param_element(param, ARRAY_WORKING, master.first);
     return (WorkingCopy){.data = data, .dtype = param->dtype, .precision = param->precision};
 }
 
+void add_floats(Device *device, float *y, const float *x, int64_t count, float scale) {
+    enum { ROW = 1024 };
+    const Extent parts[] = {{0, count / ROW * ROW}, {count / ROW * ROW, count % ROW}};
+    for (const Extent *part = parts; part < parts + COUNT(parts); part++) {
+        if (part->count == 0) continue;
+        const int64_t cols = min_i64(ROW, part->count);
+        const Matrix sum = matrix_dense(y + part->first, part->count / cols, cols, DTYPE_F32);
+        const Matrix term = matrix_dense(x ? (float *)x + part->first : NULL, sum.rows, cols, DTYPE_F32);
+        device->kernels->combine(&(Launch){.device = device}, &(Combine){sum, term, sum, scale});
+    }
+}
+
 void param_scale_rows(ParamStore *store, Param *param, int64_t first, int64_t count, float factor) {
-    const Matrix all = matrix_dense(param->arrays[ARRAY_MASTER], param->spec.shape[0], param->spec.shape[1], DTYPE_F32);
-    const Matrix rows = matrix_rows(all, first, count);
-    REQUIRE(param->rank == 2 && rows.data && first + count <= all.rows);
-    store->device->kernels->combine(&(Launch){.device = store->device},
-                                    &(Combine){.a = rows, .y = rows, .scale = factor});
+    REQUIRE(param->rank == 2 && first + count <= param->spec.shape[0]);
+    const int64_t cols = param->spec.shape[1];
+    const Extent extent =
+        extent_common(share_of_extent(param, (Extent){first * cols, count * cols}), param_held(param, ARRAY_MASTER));
+    if (extent.count > 0)
+        add_floats(store->device, param_element(param, ARRAY_MASTER, extent.first), NULL, extent.count, factor);
 }
 
 void param_refresh(ParamStore *store, Param *param) {
-    const CastWeights cast = {param->arrays[ARRAY_MASTER], param_working_copy(param), param->count};
-    store->device->kernels->cast_weights(&(Launch){.device = store->device}, &cast);
-}
-
-static char *working_at(const Param *param, int64_t element) {
-    return (char *)param->arrays[ARRAY_WORKING] + (size_t)element * dtype_size(param->dtype);
+    if (param->elsewhere) return;
+    const CastWeights cast = {param->arrays[ARRAY_MASTER], param_working_copy(param),
+                              param_held(param, ARRAY_MASTER).count};
+    if (cast.count > 0) store->device->kernels->cast_weights(&(Launch){.device = store->device}, &cast);
+    bucket_start_refresh(param->bucket);
+    ticket_await(&param->bucket->weights);
 }
 
 static void write_rounded(Device *device, Param *param, int64_t first, int64_t count, const float *values) {
@@ -185,33 +154,44 @@ static void write_rounded(Device *device, Param *param, int64_t first, int64_t c
         for (int64_t i = 0; i < length; i++) block[i] = round_to_dtype(values[start + i], param->precision);
         floats_to(rounded + (size_t)start * element, param->dtype, block, length);
     }
-    device->upload(device, working_at(param, first), rounded, (size_t)count * element);
+    device->upload(device, param_element(param, ARRAY_WORKING, first), rounded, (size_t)count * element);
     arena_free(arena);
 }
 
 void param_write(ParamStore *store, Param *param, ParamArray array, int64_t first, int64_t count, const float *values) {
     Device *device = store->device;
-    float *destination = param->arrays[array];
-    REQUIRE(array != ARRAY_WORKING && (destination || array == ARRAY_MASTER));
+    REQUIRE(array != ARRAY_WORKING);
     if (array == ARRAY_GRADIENT) param_settle_gradient(store, param);
-    if (destination) device->upload(device, destination + first, values, (size_t)count * sizeof(float));
-    if (array == ARRAY_MASTER && param->precision != DTYPE_F32) write_rounded(device, param, first, count, values);
+    const Extent held = extent_common((Extent){first, count}, param_held(param, array));
+    if (held.count > 0 && param->arrays[array] && (array != ARRAY_MASTER || param->precision != DTYPE_F32)) {
+        device->upload(device, param_element(param, array, held.first), values + (held.first - first),
+                       (size_t)held.count * sizeof(float));
+    }
+    const Extent working = extent_common((Extent){first, count}, param_held(param, ARRAY_WORKING));
+    if (array != ARRAY_MASTER || working.count == 0) return;
+    values += working.first - first;
+    if (param->precision == DTYPE_F32) {
+        device->upload(device, param_element(param, ARRAY_WORKING, working.first), values,
+                       (size_t)working.count * sizeof(float));
+    } else {
+        write_rounded(device, param, working.first, working.count, values);
+    }
 }
 
 bool param_read(ParamStore *store, const Param *param, ParamArray array, int64_t first, int64_t count, float *values,
                 Error *err) {
     Device *device = store->device;
-    const float *source = param->arrays[array];
+    const float *source = param_element(param, array, first);
     REQUIRE(array != ARRAY_WORKING && (source || array == ARRAY_MASTER));
     if (array == ARRAY_GRADIENT) params_settle_gradients(store);
     if (source) {
-        device->download(device, values, source + first, (size_t)count * sizeof(float));
+        device->download(device, values, source, (size_t)count * sizeof(float));
         return device->wait(device, err);
     }
     const size_t bytes = (size_t)count * dtype_size(param->dtype);
     Arena *arena = arena_new();
     void *stored = arena_alloc(arena, bytes);
-    device->download(device, stored, working_at(param, first), bytes);
+    device->download(device, stored, param_element(param, ARRAY_WORKING, first), bytes);
     const bool ok = device->wait(device, err);
     floats_from(values, stored, param->dtype, count);
     arena_free(arena);

@@ -3,7 +3,14 @@
 #pragma once
 
 #include "base/arena.h"
+#include "comm/mesh.h"
 #include "kernels/kernels.h"
+
+typedef struct Bucket Bucket;
+
+typedef struct Extent {
+    int64_t first, count;
+} Extent;
 
 /* A named run of a fused projection's rows, which is a run of its output's columns. A size of 0 means absent. */
 typedef struct Section {
@@ -52,6 +59,7 @@ typedef struct ParamSpec {
     Sections rows;
     const char *interleave; /* Megatron's files alternate the sections, once for each head of this one */
     ShardAxis shard;        /* under tensor parallelism; rows go section by section */
+    bool takes_partial;     /* it is not cut, but its input is a partial sum, so only one tensor rank adds its bias */
     Init init;
     float bound;
     MuonUse muon;
@@ -93,6 +101,15 @@ typedef struct Param {
     bool carried;        /* no graph reads it */
     bool frozen;         /* it gets no adjoint, gradient or optimiser state */
     bool gradient_stale; /* its gradient counts as zeros, whatever the memory holds: see params_settle_gradients */
+
+    /* This rank's share: see shards.h and buckets.h. */
+    ParamSpec share;
+    int64_t share_count, first_expert;
+    Group *cutters;
+    int unit;
+    bool elsewhere, at_both_ends; /* only other stages have it; the first and the last both do */
+    Bucket *bucket;
+    int64_t offset; /* in the bucket */
     void *arrays[PARAM_ARRAYS];
     bool adaptable;  /* an operation that applies adapters reads it */
     bool is_adapter; /* it is the A or the B of one, and no part of the model's own files */
@@ -104,6 +121,7 @@ typedef enum ParamNeeds { NEED_WEIGHTS, NEED_GRADIENTS, NEED_OPTIMISER } ParamNe
 typedef struct ParamStore {
     Arena *arena;
     Device *device;
+    Mesh *mesh; /* of one rank, unless it is replaced before the first declaration */
     DType precision;
     DType activations;  /* the precision, or fp32 on a host */
     LIST(Param *) list; /* in the order of declaration */
@@ -112,8 +130,10 @@ typedef struct ParamStore {
     bool muon, qk_norms_decay; /* the run's choices, made before the first declaration */
     bool adapted;              /* it has adapters, and all else is frozen */
     void *memory;
-    float *gradients; /* all of them, end to end, with zeros in the gaps */
-    int64_t gradient_count;
+    ParamNeeds needs; /* that it was allocated for */
+    LIST(Bucket *) buckets;
+    int64_t arranged;    /* the parameters that the buckets were made for */
+    bool last_gradients; /* see buckets_sum_gradients */
 } ParamStore;
 
 /* The store's device memory is released with `arena`. */
@@ -130,7 +150,10 @@ void param_carry(Param *param);
 int64_t params_count(const ParamStore *store);
 int64_t params_active_count(const ParamStore *store);
 
-size_t params_bytes(const ParamStore *store, ParamNeeds needs);
+/* Whether it has that array, on some rank, in memory of its own. */
+bool param_has_array(const Param *param, ParamArray array, ParamNeeds needs);
+
+size_t params_bytes(ParamStore *store, ParamNeeds needs);
 
 /* Once, after the last declaration. Every array starts as zeros. */
 bool params_allocate(ParamStore *store, ParamNeeds needs, Error *err);
@@ -142,15 +165,19 @@ bool param_goes_stale(const Param *param);
 void param_settle_gradient(const ParamStore *store, Param *param);
 void params_settle_gradients(const ParamStore *store);
 
-/* Copy elements [first, first + count) of an array from and to the host. For ARRAY_MASTER they keep the working copy in
- * step, and serve a parameter that has only that copy. */
+/* Copy elements [first, first + count) of an array of the rank's share from and to the host. For ARRAY_MASTER they keep
+ * the working copy in step, and serve a parameter that has only that copy. Writing passes over what is not held. */
 void param_write(ParamStore *store, Param *param, ParamArray array, int64_t first, int64_t count, const float *values);
 bool param_read(ParamStore *store, const Param *param, ParamArray array, int64_t first, int64_t count, float *values,
                 Error *err);
 
-/* Queues the multiplication of some rows of the master; and the refreshing of the working copy that must follow. */
+/* Queues the multiplication of some rows of the whole master; and the refreshing of the working copy that must follow.
+ */
 void param_scale_rows(ParamStore *store, Param *param, int64_t first, int64_t count, float factor);
 void param_refresh(ParamStore *store, Param *param);
 
-/* For the kernels that refresh it from the master. */
+/* For the kernels that refresh it from the master that this rank holds. */
 WorkingCopy param_working_copy(const Param *param);
+
+/* Queues y = scale * (y + x) on flat arrays of the device. `x` may be NULL. */
+void add_floats(Device *device, float *y, const float *x, int64_t count, float scale);

@@ -9,12 +9,13 @@ static void measure_scratch(Graph *graph) {
     for (int64_t i = 0; i < graph->nodes.count; i++) {
         Node *node = graph->nodes.items[i];
         Launch launch = {.device = graph->params->device, .measuring = true, .scratch = MEASURING_ADDRESS};
-        node->op->run(&launch, node->operands);
+        if (node->op->run) node->op->run(&launch, node->operands);
         if (launch.scratch_used > 0) node->scratch = new_array(root, 1, (int64_t)launch.scratch_used, DTYPE_U8);
     }
 }
 
 static void note_use(Tensor *base, int64_t node) {
+    if (base->container) base = base->container;
     base->first_use = min_i64(base->first_use, node);
     base->last_use = max_i64(base->last_use, node);
 }
@@ -30,6 +31,23 @@ static void find_lifetimes(Graph *graph) {
         const Node *node = graph->nodes.items[i];
         for (int64_t b = 0; b < node->bindings.count; b++) note_use(node->bindings.items[b].tensor->base, i);
         if (node->scratch) note_use(node->scratch, i);
+    }
+}
+
+/* What a loop shares with the nodes around it must last through all its rounds. */
+static void keep_through_loops(Graph *graph) {
+    for (int64_t first = 0, end; first < graph->nodes.count; first = end) {
+        end = node_loop_end(graph, first);
+        for (int64_t i = first + 1; i < end; i++) {
+            const Node *node = graph->nodes.items[i];
+            for (int64_t b = 0; b < node->bindings.count; b++) {
+                Tensor *base = node->bindings.items[b].tensor->base;
+                if (base->container) base = base->container;
+                if (base->first_use > first && base->last_use < end) continue;
+                note_use(base, first);
+                note_use(base, end - 1);
+            }
+        }
     }
 }
 
@@ -59,14 +77,13 @@ static size_t lowest_gap(const Tensor *x, Tensor *const *placed, int64_t count) 
     return offset;
 }
 
-size_t graph_plan(Graph *graph) {
-    measure_scratch(graph);
-    find_lifetimes(graph);
+static size_t place_tensors(Graph *graph, bool in_slot) {
     Tensor **order = ARENA_ARRAY(graph->arena, Tensor *, graph->tensors.count);
     int64_t count = 0;
     for (int64_t i = 0; i < graph->tensors.count; i++) {
         Tensor *x = graph->tensors.items[i];
-        if ((x->storage == STORAGE_PLANNED || x->storage == STORAGE_PINNED) && x->last_use >= 0) order[count++] = x;
+        const bool planned = x->storage == STORAGE_PLANNED || x->storage == STORAGE_PINNED;
+        if (planned && x->last_use >= 0 && x->in_slot == in_slot) order[count++] = x;
     }
     qsort(order, (size_t)count, sizeof(Tensor *), placement_order);
 
@@ -80,4 +97,16 @@ size_t graph_plan(Graph *graph) {
         order[place] = x;
     }
     return total;
+}
+
+MemoryPlan graph_plan(Graph *graph) {
+    measure_scratch(graph);
+    find_lifetimes(graph);
+    keep_through_loops(graph);
+    for (int64_t i = 0; i < graph->tensors.count && graph->has_slots; i++) {
+        Tensor *x = graph->tensors.items[i];
+        x->in_slot = x->storage == STORAGE_PINNED ||
+                     (x->first_use < graph->forward_nodes && x->last_use >= graph->forward_nodes);
+    }
+    return (MemoryPlan){place_tensors(graph, false), place_tensors(graph, true)};
 }

@@ -3,6 +3,11 @@
 
 #include "graph/graph.h"
 
+typedef struct MemoryPlan {
+    size_t passing_bytes; /* for all tensors, unless the graph has slots */
+    size_t slot_bytes;    /* then, for those that are pinned or that last from one pass to the other */
+} MemoryPlan;
+
 /* Sets the `offset` of each tensor that lives in the workspace, so that two share bytes only if no node lies in the
  * lifetimes of both. Returns the workspace's size. */
-size_t graph_plan(Graph *graph);
+MemoryPlan graph_plan(Graph *graph);

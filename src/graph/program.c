@@ -4,6 +4,7 @@
 #include "graph/adjoint.h"
 #include "graph/overwrite.h"
 #include "graph/plan.h"
+#include "graph/sharding.h"
 
 static void release_workspace(void *resource) {
     Workspace *workspace = resource;
@@ -63,18 +64,43 @@ static size_t buffer_bytes(const Graph *graph) {
 
 Program *program_compile(Graph *graph) {
     graph_finish(graph);
+    graph_add_sharding(graph);
+    const MemoryPlan plan = graph_plan(graph);
     Program *program = ARENA_NEW(graph->arena, Program);
-    *program = (Program){.graph = graph, .workspace_bytes = graph_plan(graph), .buffer_bytes = buffer_bytes(graph)};
+    *program = (Program){.graph = graph,
+                         .workspace_bytes = plan.passing_bytes + plan.slot_bytes,
+                         .slot_bytes = plan.slot_bytes,
+                         .slot_offset = plan.passing_bytes,
+                         .buffer_bytes = buffer_bytes(graph)};
     arena_defer(graph->arena, release_recordings, program);
     return program;
 }
 
 static char *base_address(const Program *program, const Tensor *base) {
-    char *address = program->memory + base->offset;
+    const Tensor *planned = base->container ? base->container : base;
+    char *address = program->memory + (planned->in_slot ? program->slot_offset : 0) + planned->offset;
+    if (base->container) address += base->offset;
     if (base->storage == STORAGE_PARAM) address = base->param->arrays[base->array];
     if (base->storage == STORAGE_BUFFER) address = base->buffer->memory;
     REQUIRE(address);
     return address;
+}
+
+static void bind_nodes(const Program *program) {
+    const Graph *graph = program->graph;
+    for (int64_t i = 0; i < graph->nodes.count; i++) {
+        const Node *node = graph->nodes.items[i];
+        for (int64_t b = 0; b < node->bindings.count; b++) {
+            const Binding *binding = &node->bindings.items[b];
+            binding_set(node, binding, base_address(program, binding->tensor->base));
+        }
+    }
+}
+
+void program_use_slot(Program *program, size_t offset) {
+    if (offset == program->slot_offset) return;
+    program->slot_offset = offset;
+    bind_nodes(program);
 }
 
 bool program_load(Program *program, Workspace *workspace, Error *err) {
@@ -87,13 +113,7 @@ bool program_load(Program *program, Workspace *workspace, Error *err) {
     }
     release_recordings(program);
     program->memory = workspace->memory;
-    for (int64_t i = 0; i < graph->nodes.count; i++) {
-        const Node *node = graph->nodes.items[i];
-        for (int64_t b = 0; b < node->bindings.count; b++) {
-            const Binding *binding = &node->bindings.items[b];
-            binding_set(node, binding, base_address(program, binding->tensor->base));
-        }
-    }
+    bind_nodes(program);
     return true;
 }
 
@@ -104,8 +124,13 @@ void program_unload(Program *program) {
 
 static void launch_nodes(const Program *program, int64_t first, int64_t end) {
     device_of(program)->rows_apart = program->graph->rows_apart;
-    for (int64_t i = first; i < end; i++) {
+    for (int64_t i = first; i < end; i = node_loop_end(program->graph, i)) {
         const Node *node = program->graph->nodes.items[i];
+        if (node->op->repeats) {
+            while (node->op->repeats(node->operands))
+                launch_nodes(program, i + 1, node_loop_end(program->graph, i) - 1);
+            continue;
+        }
         Launch launch = {.device = device_of(program)};
         if (node->scratch) launch.scratch = base_address(program, node->scratch);
         node->op->run(&launch, node->operands);
@@ -117,7 +142,7 @@ static void launch_nodes(const Program *program, int64_t first, int64_t end) {
 static void time_nodes(const Program *program, int64_t first, int64_t end) {
     Device *device = device_of(program);
     if (device->is_host) {
-        for (int64_t i = first; i < end; i++) {
+        for (int64_t i = first; i < end; i = node_loop_end(program->graph, i)) {
             const double started = seconds_now();
             launch_nodes(program, i, i + 1);
             program->node_seconds[i] += seconds_now() - started;
@@ -125,8 +150,8 @@ static void time_nodes(const Program *program, int64_t first, int64_t end) {
         return;
     }
     device->mark_time(device, first);
-    for (int64_t i = first; i < end; i++) {
-        launch_nodes(program, i, i + 1);
+    for (int64_t i = first, next = first; i < end; i++) {
+        if (i == next) launch_nodes(program, i, next = node_loop_end(program->graph, i));
         device->mark_time(device, i + 1);
     }
     Error stays; /* for the caller's own wait */
@@ -141,7 +166,8 @@ void program_run(Program *program, Direction direction) {
     const int64_t first = direction == FORWARD ? 0 : graph->forward_nodes;
     const int64_t end = direction == FORWARD ? graph->forward_nodes : graph->nodes.count;
     const uint64_t overwriting = choose_overwriting_nodes(graph, first, end);
-    if (program->node_seconds || !device->record) {
+    const bool varies = graph->exchanges || graph->has_slots || graph->params->last_gradients;
+    if (program->node_seconds || !device->record || varies) {
         (program->node_seconds ? time_nodes : launch_nodes)(program, first, end);
         return;
     }

@@ -22,7 +22,8 @@ typedef struct Replay {
 typedef struct Program {
     Graph *graph;
     size_t workspace_bytes, buffer_bytes;
-    char *memory; /* what its nodes are bound to */
+    size_t slot_bytes, slot_offset; /* if its graph has slots. The workspace has room for one, at its end. */
+    char *memory;                   /* what its nodes are bound to */
     Replay replays[DIRECTIONS][2];
     double *node_seconds; /* while set, runs go node by node, wait for the device, and add each node's time here */
 } Program;
@@ -42,6 +43,9 @@ bool program_load(Program *program, Workspace *workspace, Error *err);
 
 /* Makes the next program_load start afresh, as it must after the release of a buffer. */
 void program_unload(Program *program);
+
+/* Makes a loaded program keep its micro-batch in the slot at that offset, which lies past what it uses otherwise. */
+void program_use_slot(Program *program, size_t offset);
 
 /* Queues a pass. The device's `wait` reports any failure. */
 void program_run(Program *program, Direction direction);

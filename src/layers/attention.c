@@ -91,6 +91,15 @@ static Tensor *sink_logits(Scope *s, const AttentionConfig *c) {
     return param(s, "core_attention.softmax_offset", .shape = {c->heads}, .shard = SHARD_ROWS, .fp32 = true);
 }
 
+/* With more ranks than KV heads, each has projected only part of one, and takes the whole of its queries' own. */
+static Tensor *own_kv_heads(Scope *s, const AttentionConfig *c, Tensor *x) {
+    const Group *ranks = tensor_group(s);
+    if (ranks->size <= c->kv_heads) return x;
+    const int64_t all = width(x) * ranks->size, size = all / c->kv_heads;
+    return columns(s, sum_everywhere(s, among_columns(s, x, all)), ranks->rank * c->kv_heads / ranks->size * size,
+                   size);
+}
+
 static Tensor *attention_forward(Scope *s, const void *config, Tensor *x, const Batch *batch) {
     const AttentionConfig *c = config;
     enum { Q, GATE, K, V, SECTIONS };
@@ -103,16 +112,16 @@ static Tensor *attention_forward(Scope *s, const void *config, Tensor *x, const 
     Tensor *p = project(s, "linear_qkv", x, c->qkv_bias, .rows = {fused, SECTIONS}, .interleave = "key",
                         .shard = SHARD_ROWS, .muon = MUON_AS_QKV);
     AttentionInputs inputs = {
-        .v = scaled(s, section(s, p, V), c->value_scale),
+        .v = scaled(s, own_kv_heads(s, c, section(s, p, V)), c->value_scale),
         .sinks = sink_logits(s, c),
         .window = c->window,
-        .heads = c->heads,
-        .kv_heads = c->kv_heads,
+        .heads = tensor_share(s, c->heads),
+        .kv_heads = ceil_div(c->kv_heads, tensor_group(s)->size),
         .scale = 1 / sqrtf((float)c->head_dim),
         .dropout = c->dropout,
     };
     inputs.q = place_heads(s, c, section(s, p, Q), "q_layernorm.", batch);
-    inputs.k = place_heads(s, c, section(s, p, K), "k_layernorm.", batch);
+    inputs.k = place_heads(s, c, own_kv_heads(s, c, section(s, p, K)), "k_layernorm.", batch);
     Tensor *o = attention(scope_part(s, "core_attn"), &inputs, batch);
     if (c->output_gate) o = activate(s, ACT_SIGMOID, section(s, p, GATE), o, 0);
     return project(s, "linear_proj", o, c->output_bias, .shape = {width(x)}, .shard = SHARD_COLUMNS,
@@ -129,9 +138,18 @@ static bool attention_review(const void *config, const Review *review, Error *er
     return true;
 }
 
+static void attention_check_layout(const void *config, Limits *limits) {
+    const AttentionConfig *c = config;
+    limit_ranks(limits, AXIS_TENSOR, c->heads, "--num-attention-heads");
+    limit_ranks(limits, AXIS_TENSOR, c->kv_heads, "--num-query-groups", .or_multiple = true);
+    limit_ranks(limits, AXIS_TENSOR, c->kv_heads * c->head_dim, "the channels of all key heads");
+    limit_ranks(limits, AXIS_TENSOR, c->kv_heads * c->value_dim, "the channels of all value heads");
+}
+
 const LayerKind attention_layer = {'*',
                                    "attention",
                                    "self_attention.linear_qkv.layer_norm_",
                                    attention_configure,
                                    attention_forward,
-                                   attention_review};
+                                   attention_review,
+                                   .check_layout = attention_check_layout};

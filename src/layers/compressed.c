@@ -155,9 +155,30 @@ static Tensor *compressed_forward(Scope *s, const void *config, Tensor *x, const
                    .shard = SHARD_COLUMNS, .init = INIT_OUTPUT);
 }
 
-const LayerKind window_layer = {
-    'W', "DeepSeek-V4 window", "input_layernorm.", window_configure, compressed_forward, .hides_logits = true};
-const LayerKind sparse_layer = {
-    'C', "compressed sparse attention", "input_layernorm.", sparse_configure, compressed_forward, .hides_logits = true};
-const LayerKind heavy_layer = {
-    'H', "heavily compressed attention", "input_layernorm.", heavy_configure, compressed_forward, .hides_logits = true};
+static void check_layout(const void *config, Limits *limits) {
+    const CompressedConfig *c = config;
+    limit_ranks(limits, AXIS_TENSOR, c->heads, "--num-attention-heads");
+    limit_ranks(limits, AXIS_TENSOR, c->output_groups, "--o-groups");
+}
+
+const LayerKind window_layer = {'W',
+                                "DeepSeek-V4 window",
+                                "input_layernorm.",
+                                window_configure,
+                                compressed_forward,
+                                .check_layout = check_layout,
+                                .hides_logits = true};
+const LayerKind sparse_layer = {'C',
+                                "compressed sparse attention",
+                                "input_layernorm.",
+                                sparse_configure,
+                                compressed_forward,
+                                .check_layout = check_layout,
+                                .hides_logits = true};
+const LayerKind heavy_layer = {'H',
+                               "heavily compressed attention",
+                               "input_layernorm.",
+                               heavy_configure,
+                               compressed_forward,
+                               .check_layout = check_layout,
+                               .hides_logits = true};

@@ -41,8 +41,8 @@ static Tensor *delta_mix(Scope *s, const DeltaConfig *c, const Projected *p, int
     Tensor *qkv = convolve(s, p->qkv, c->conv_width, false, batch);
     /* The decay is an exponential of these two, so rounding them to bf16 would change what a head remembers. */
     GateInputs gates = {.raw_decay = p->decay, .raw_beta = p->beta, .lower_bound = c->lower_bound};
-    gates.dt_bias =
-        param(s, "dt_bias", .shape = {width(p->decay)}, .shard = SHARD_ROWS, .init = c->dt_bias_init, .fp32 = true);
+    gates.dt_bias = param(s, "dt_bias", .shape = {width(p->decay) * tensor_group(s)->size}, .shard = SHARD_ROWS,
+                          .init = c->dt_bias_init, .fp32 = true);
     gates.a_log = param(s, "A_log", .shape = {c->value_heads}, .shard = SHARD_ROWS, .init = INIT_A_LOG, .fp32 = true);
     const NormWeights out_norm = norm_weights(s, "out_norm.", c->value_dim, c->out_norm);
 
@@ -64,6 +64,11 @@ static Tensor *delta_mix(Scope *s, const DeltaConfig *c, const Projected *p, int
 static bool delta_review(const void *config, const Review *review, Error *err) {
     review_scan(review, "self_attention");
     return true;
+}
+
+static void delta_check_layout(const void *config, Limits *limits) {
+    const DeltaConfig *c = config;
+    limit_ranks(limits, AXIS_TENSOR, c->key_heads, "--linear-num-key-heads");
 }
 
 static const void *gdn_configure(Settings *settings, const SharedConfig *shared, LayerPlace place) {
@@ -140,6 +145,13 @@ static Tensor *kda_forward(Scope *s, const void *config, Tensor *x, const Batch 
     return delta_mix(s, c, &parts, width(x), batch);
 }
 
-const LayerKind gated_delta_net_layer = {'G',           "Gated DeltaNet", "self_attention.in_proj.layer_norm_",
-                                         gdn_configure, gdn_forward,      delta_review};
-const LayerKind kda_layer = {'K', "Kimi Delta Attention", "input_layernorm.", kda_configure, kda_forward, delta_review};
+const LayerKind gated_delta_net_layer = {
+    'G',         "Gated DeltaNet", "self_attention.in_proj.layer_norm_", gdn_configure,
+    gdn_forward, delta_review,     .check_layout = delta_check_layout};
+const LayerKind kda_layer = {'K',
+                             "Kimi Delta Attention",
+                             "input_layernorm.",
+                             kda_configure,
+                             kda_forward,
+                             delta_review,
+                             .check_layout = delta_check_layout};

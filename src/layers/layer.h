@@ -1,9 +1,12 @@
 /* A kind of layer: one letter of the pattern. Every layer is x += f(norm(x)); the stack does the norm and the sum, and
- * a kind is its f. It has no backward pass, no device and no allocation. */
+ * a kind is its f. It has no backward pass, no device and no allocation. It declares whole parameters and is given this
+ * rank's shares of them; under tensor parallelism its result is partial (graph/ops/collective.h). */
 #pragma once
 
 #include "graph/ops/batch.h"
+#include "graph/ops/collective.h"
 #include "graph/ops/norm.h"
+#include "layers/limits.h"
 #include "layers/settings.h"
 
 typedef struct NormConfig {
@@ -67,6 +70,9 @@ typedef struct LayerKind {
 
     /* Optional: Megatron's count for the layer, where that is not the sum of its operations'. */
     Flops (*flops)(const void *config);
+
+    /* Optional: says what the ranks must divide. Without it, tensor and context ranks are refused. */
+    void (*check_layout)(const void *config, Limits *limits);
 
     bool hides_logits; /* it attends, but its largest logits are neither reported nor clipped */
 } LayerKind;

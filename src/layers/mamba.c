@@ -80,5 +80,11 @@ static Flops mamba_flops(const void *config) {
     return (Flops){.per_token = (double)(projections + 14 * h * c->state_dim)};
 }
 
-const LayerKind mamba_layer = {'M',          "Mamba-2",  "mixer.in_proj.layer_norm_", mamba_configure, mamba_forward,
-                               mamba_review, mamba_flops};
+static void mamba_check_layout(const void *config, Limits *limits) {
+    const MambaConfig *c = config;
+    limit_ranks(limits, AXIS_TENSOR, c->groups, "--mamba-num-groups");
+    limit_ranks(limits, AXIS_TENSOR, c->norm_groups, "--mamba-norm-groups");
+}
+
+const LayerKind mamba_layer = {'M',          "Mamba-2",   "mixer.in_proj.layer_norm_", mamba_configure, mamba_forward,
+                               mamba_review, mamba_flops, mamba_check_layout};

@@ -94,7 +94,7 @@ static void keys_and_values(Scope *s, const MlaConfig *c, Tensor *x, AttentionIn
     Tensor *kv = project(up, "linear_kv_up_proj", latent, false, .rows = {fused, SECTIONS}, .interleave = "key",
                          .shard = SHARD_ROWS);
     Tensor *shared_key = turn(up, c, columns(s, down, c->kv_rank, c->rotary_dim), c->rotary_dim, batch);
-    inputs->k = join_heads(up, section(s, kv, K), shared_key, c->heads);
+    inputs->k = join_heads(up, section(s, kv, K), shared_key, inputs->heads);
     inputs->v = section(s, kv, V);
 }
 
@@ -102,7 +102,8 @@ static Tensor *mla_forward(Scope *s, const void *config, Tensor *x, const Batch 
     const MlaConfig *c = config;
     s = scope_child(s, "self_attention");
 
-    AttentionInputs inputs = {.heads = c->heads, .kv_heads = c->heads, .scale = c->scale, .dropout = c->dropout};
+    const int64_t heads = tensor_share(s, c->heads);
+    AttentionInputs inputs = {.heads = heads, .kv_heads = heads, .scale = c->scale, .dropout = c->dropout};
     inputs.q = queries(s, c, x, batch);
     keys_and_values(s, c, x, &inputs, batch);
     Tensor *o = attention(scope_part(s, "core_attn"), &inputs, batch);
@@ -136,5 +137,10 @@ static Flops mla_flops(const void *config) {
     return (Flops){2.0 * (double)(q + kv + h * (values + c->gate_width)), (double)(keys + values)};
 }
 
+static void mla_check_layout(const void *config, Limits *limits) {
+    const MlaConfig *c = config;
+    limit_ranks(limits, AXIS_TENSOR, c->heads, "--num-attention-heads");
+}
+
 const LayerKind mla_layer = {'+',         "latent attention", "input_layernorm.", mla_configure,
-                             mla_forward, mla_review,         mla_flops};
+                             mla_forward, mla_review,         mla_flops,          mla_check_layout};

@@ -41,4 +41,10 @@ static Tensor *mlp_forward(Scope *s, const void *config, Tensor *x, const Batch 
     return mlp_apply(scope_part(scope_child(s, "mlp"), "mlp"), config, x);
 }
 
-const LayerKind mlp_layer = {'-', "dense MLP", "mlp.linear_fc1.layer_norm_", mlp_configure, mlp_forward};
+static void mlp_check_layout(const void *config, Limits *limits) {
+    const MlpConfig *c = config;
+    limit_ranks(limits, AXIS_TENSOR, c->inner, "--ffn-hidden-size");
+}
+
+const LayerKind mlp_layer = {'-',           "dense MLP", "mlp.linear_fc1.layer_norm_",
+                             mlp_configure, mlp_forward, .check_layout = mlp_check_layout};

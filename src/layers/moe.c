@@ -2,6 +2,7 @@
 #include "graph/ops/activate.h"
 #include "graph/ops/combine.h"
 #include "graph/ops/linear.h"
+#include "graph/ops/spread_experts.h"
 #include "layers/mlp.h"
 #include "layers/router.h"
 
@@ -39,6 +40,7 @@ static Tensor *stacked_weight(Scope *s, const MoeConfig *c, const char *name, Pa
     Tensor *weight = param_tensor(s, "weight", &spec);
     spec.shape[1] = 0;
     spec.init = INIT_ZEROS;
+    if (spec.shard == SHARD_COLUMNS) spec.shard = SHARD_NONE;
     if (c->expert.biased) *bias = param_tensor(s, "bias", &spec);
     return weight;
 }
@@ -46,9 +48,16 @@ static Tensor *stacked_weight(Scope *s, const MoeConfig *c, const char *name, Pa
 static Tensor *routed_part(Scope *s, const MoeConfig *c, Tensor *x, Routing routing, Tensor *base, const Batch *batch) {
     const MlpConfig *mlp = &c->expert;
     ExpertWeights w = {.function = mlp->function, .gated = mlp->gated, .clamp = mlp->clamp};
-    w.w1 = stacked_weight(s, c, "linear_fc1", (ParamSpec){.shape = {0, width(x)}, .rows = mlp_sections(s, mlp)}, &w.b1);
-    w.w2 = stacked_weight(s, c, "linear_fc2", (ParamSpec){.shape = {width(x), mlp->inner}, .init = INIT_OUTPUT}, &w.b2);
-    return routed_experts(s, x, routing, &w, base, batch);
+    w.w1 =
+        stacked_weight(s, c, "linear_fc1",
+                       (ParamSpec){.shape = {0, width(x)}, .rows = mlp_sections(s, mlp), .shard = SHARD_ROWS}, &w.b1);
+    w.w2 = stacked_weight(s, c, "linear_fc2",
+                          (ParamSpec){.shape = {width(x), mlp->inner}, .shard = SHARD_COLUMNS, .init = INIT_OUTPUT},
+                          &w.b2);
+    if (w.b2 && w.w2->param->cutters->rank > 0) { /* only one of the ranks that share an expert adds it */
+        w.b2 = buffer_tensor(scope_root(s->graph), "zero biases", w.b2->rows, w.b2->cols, DTYPE_F32);
+    }
+    return spread_experts(s, x, routing, &w, base, batch);
 }
 
 static Tensor *shared_part(Scope *s, const MoeConfig *c, Tensor *x) {
@@ -69,7 +78,8 @@ static Tensor *moe_forward(Scope *s, const void *config, Tensor *x, const Batch 
 
     Tensor *latent = project(s, "fc1_latent_proj", x, c->expert.biased, .shape = {c->latent});
     latent = routed_part(s, c, latent, routing, NULL, batch);
-    Tensor *y = project(s, "fc2_latent_proj", latent, c->expert.biased, .shape = {c->hidden}, .init = INIT_OUTPUT);
+    Tensor *y = project(s, "fc2_latent_proj", latent, c->expert.biased, .shape = {c->hidden}, .takes_partial = true,
+                        .init = INIT_OUTPUT);
     return combine(s, y, shared, y->dtype);
 }
 
@@ -86,5 +96,13 @@ static Flops moe_flops(const void *config) {
     return (Flops){.per_token = 2 * matrices * (routed + hidden * (double)c->shared.inner) + 4 * hidden * latent};
 }
 
-const LayerKind moe_layer = {
-    'E', "mixture of experts", "pre_mlp_layernorm.", moe_configure, moe_forward, moe_review, moe_flops};
+static void moe_check_layout(const void *config, Limits *limits) {
+    const MoeConfig *c = config;
+    limit_ranks(limits, AXIS_EXPERT, c->router.experts, "--num-experts");
+    limit_ranks(limits, AXIS_EXPERT_TENSOR, c->expert.inner, "--moe-ffn-hidden-size");
+    limit_ranks(limits, AXIS_TENSOR, c->shared.inner, "--moe-shared-expert-intermediate-size");
+}
+
+const LayerKind moe_layer = {'E',           "mixture of experts", "pre_mlp_layernorm.",
+                             moe_configure, moe_forward,          moe_review,
+                             moe_flops,     moe_check_layout};

@@ -53,6 +53,7 @@ static void report_statistics(const RouterConfig *c, const Review *review, const
 /* bias += rate * sign(mean load - load) */
 static bool update_bias(const RouterConfig *c, const Review *review, const int32_t *load, Error *err) {
     Param *param = review_param(review, "mlp.router.expert_bias");
+    if (param->elsewhere) return true;
     float *bias = ARENA_ARRAY(review->arena, float, c->experts);
     if (!param_read(review->params, param, ARRAY_MASTER, 0, c->experts, bias, err)) return false;
     int64_t total = 0;

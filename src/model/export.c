@@ -4,9 +4,10 @@
 #include "model/lora/lora.h"
 #include "model/source_types.h"
 #include "options/table.h"
+#include "model/shared_output.h"
 
 static bool save_tokenizer(const Model *model, const char *directory, Error *err) {
-    return !model->tokenizer || tokenizer_save(model->tokenizer, directory, err);
+    return !model->tokenizer || on_first_rank(model->mesh, tokenizer_save(model->tokenizer, directory, err), err);
 }
 
 Json *model_own_config(Arena *arena, const Model *model) {
@@ -20,7 +21,7 @@ Json *model_own_config(Arena *arena, const Model *model) {
 static bool save_as_braid(Arena *arena, Model *model, const char *directory, Error *err) {
     Json *config = model_own_config(arena, model);
     const WeightMap map = map_megatron(arena, model->params);
-    return json_write_file(path_join(arena, directory, "config.json"), config, err) &&
+    return on_first_rank(model->mesh, json_write_file(path_join(arena, directory, "config.json"), config, err), err) &&
            save_tokenizer(model, directory, err) &&
            map_save(model->params, &map, ARRAY_MASTER, NULL, path_join(arena, directory, "model.safetensors"), err);
 }
@@ -32,7 +33,7 @@ bool model_save(Model *model, const char *directory, Error *err) {
     bool ok = save_as_braid(arena, model, directory, err);
     if (ok && origin) {
         const WeightMap map = origin_map(arena, origin, model->config, model->params);
-        ok = origin_save(origin, &map, path_join(arena, directory, "origin"), err);
+        ok = on_first_rank(model->mesh, origin_save(origin, &map, path_join(arena, directory, "origin"), err), err);
     }
     arena_free(arena);
     return ok;
@@ -78,7 +79,7 @@ static void recentre_gains(Arena *arena, const Model *model, const ModelConfig *
 static bool save_as_origin(Arena *arena, Model *model, const Origin *origin, const WeightMap *map,
                            const char *directory, Error *err) {
     const TensorSet carried = origin_carried(arena, origin, map);
-    return origin_write_files(origin, directory, err) && save_tokenizer(model, directory, err) &&
+    return on_first_rank(model->mesh, origin_write_files(origin, directory, err), err) && save_tokenizer(model, directory, err) &&
            map_save(model->params, map, ARRAY_MASTER, &carried, path_join(arena, directory, "model.safetensors"), err);
 }
 
@@ -129,22 +130,25 @@ static bool write_export(Arena *arena, Model *model, const char *directory, Erro
     return save_as_origin(arena, model, origin, &map, directory, err);
 }
 
-bool model_export(Model *model, const char *directory, Error *err) {
+static bool fill_export(void *model, const char *directory, Error *err) {
     Arena *arena = arena_new();
-    OutputDirectory *output = output_directory_open(arena, directory, err);
-    const bool ok =
-        output && write_export(arena, model, output->temporary_path, err) && output_directory_commit(output, err);
+    const bool ok = write_export(arena, model, directory, err);
     arena_free(arena);
     return ok;
 }
 
+bool model_export(Model *model, const char *directory, Error *err) {
+    return shared_directory_write(model->mesh, directory, fill_export, model, err);
+}
+
+static bool fill_adapter(void *model, const char *directory, Error *err) {
+    return lora_save(model, directory, err);
+}
+
 static bool export_adapter(Model *model, const char *directory, Error *err) {
-    Arena *arena = arena_new();
-    OutputDirectory *output = output_directory_open(arena, directory, err);
-    const bool ok = output && lora_save(model, output->temporary_path, err) && output_directory_commit(output, err);
-    arena_free(arena);
-    if (ok) log_info("The adapter is in %s.", directory);
-    return ok;
+    if (!shared_directory_write(model->mesh, directory, fill_adapter, model, err)) return false;
+    log_info("The adapter is in %s.", directory);
+    return true;
 }
 
 bool model_export_run(Model *model, const char *run_directory, Error *err) {

@@ -1,6 +1,7 @@
 #include "model/model.h"
 
 #include "base/log.h"
+#include "comm/world.h"
 #include "kernels/open.h"
 #include "model/lora/lora.h"
 #include "model/spellings.h"
@@ -80,17 +81,30 @@ static DType choose_precision(const Options *options, const Device *device) {
 }
 
 bool model_place(Model *model, const Options *options, bool measure_only, Error *err) {
-    const DeviceRequest request = {.threads = (int)options_int(options, "threads"), .measure_only = measure_only};
+    RankLayout layout;
+    if (!placement_resolve(model->arena, options, model->config, measure_only ? 0 : world()->ranks, &layout,
+                           &model->segments, err)) {
+        return false;
+    }
+    const int threads =
+        world()->ranks > 1 && !options_has(options, "threads") ? world_threads() : (int)options_int(options, "threads");
+    const DeviceRequest request = {threads, world()->rank_in_node, measure_only};
     model->device = device_open(options_text(options, "device"), &request, err);
     if (!model->device) return false;
     arena_defer(model->arena, close_device, model->device);
+    model->mesh = mesh_new(model->arena, &layout, measure_only ? 0 : world()->rank, model->device);
+    if (!measure_only && !mesh_connect(model->mesh, 60 * options_number(options, "distributed-timeout-minutes"), err))
+        return false;
     model->params = params_new(model->arena, model->device, choose_precision(options, model->device));
+    model->params->mesh = model->mesh;
     model->params->muon = !options_is(options, "optimizer", "adam");
     model->params->qk_norms_decay = options_switch(options, "apply-wd-to-qk-layernorm");
     model->buffers = buffers_new(model->arena, model->device);
     model->workspace = workspace_new(model->arena, model->device);
     stack_declare(model->params, model->config);
-    return lora_attach(model, options, err);
+    if (!lora_attach(model, options, err)) return false;
+    segments_place_params(&model->segments, model->config, model->params);
+    return true;
 }
 
 WeightMap model_source_map(Arena *arena, const Model *model) {

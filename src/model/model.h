@@ -3,6 +3,7 @@
 
 #include "data/records.h"
 #include "graph/program.h"
+#include "model/placement.h"
 #include "model/source.h"
 #include "model/stack.h"
 
@@ -19,6 +20,8 @@ typedef struct Model {
     Lora *lora;            /* NULL unless it has adapters */
 
     Device *device;
+    Mesh *mesh;
+    Segments segments;
     ParamStore *params;
     BufferStore *buffers;
     Workspace *workspace;
@@ -31,7 +34,8 @@ typedef struct Model {
 /* Reads the model that `name` (NULL: the options) defines, but not its weights. All of it lives as long as `arena`. */
 Model *model_open(Arena *arena, const Options *options, const char *name, HubFiles files, Error *err);
 
-/* Opens the device that the options ask for and declares the parameters, which take no memory yet. */
+/* Opens the device that the options ask for, lays the model out over the world's ranks, and declares the parameters,
+ * which take no memory yet. With `measure_only` it is rank 0 of as many as the flags need. */
 bool model_place(Model *model, const Options *options, bool measure_only, Error *err);
 
 /* Reads the source's weights into allocated parameters, or draws fresh ones if it has none. */

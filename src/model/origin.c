@@ -1,6 +1,7 @@
 #include "model/origin.h"
 
 #include "formats/quantised.h"
+#include "model/shared_output.h"
 
 static const char dtypes_file[] = "braid-dtypes.json", carried_file[] = "carried.safetensors";
 
@@ -136,7 +137,7 @@ bool origin_save(const Origin *origin, const WeightMap *map, const char *directo
     const TensorSet carried = origin_carried(arena, origin, map);
     const bool ok = directory_create(directory, err) && origin_write_files(origin, directory, err) &&
                     json_write_file(path_join(arena, directory, dtypes_file), dtypes, err) &&
-                    safetensors_write(path_join(arena, directory, carried_file), &carried, NULL, NULL, err);
+                    shared_tensors_write(mesh_alone(arena, NULL), path_join(arena, directory, carried_file), &carried, NULL, NULL, err);
     arena_free(arena);
     return ok;
 }

@@ -15,6 +15,7 @@ static void add_drawing(Scope *s, const BatchShape *shape, Stack stack, Drawing 
     drawing->last_tokens = pinned(new_array(s, 1, rows, DTYPE_I32));
     drawing->draws = pinned(new_array(s, prefill ? shape->slots : rows, sizeof(Draw), DTYPE_U8));
     Tensor *logits = linear_logits(s, embed(s, stack.hidden, drawing->last_tokens), stack.head, NULL);
+    logits = sum_everywhere(s, among_columns(s, logits, stack.head->param->spec.shape[0]));
     const Drawn drawn = draw_tokens(s, logits, drawing->draws);
     drawing->tokens = pinned(drawn.tokens);
     drawing->logprobs = pinned(drawn.logprobs);
@@ -48,8 +49,23 @@ static void add_prediction(Scope *s, Pass *pass, PassKind kind, Stack stack, Ten
     }
 }
 
+static Segment segment_of(const Model *model, const Group *stages, Pass *pass) {
+    const Segments *all = &model->segments;
+    if (stages->size == 1) return (Segment){0, model->config->layer_count, true, true};
+    const int i = pass->spec.chunk * stages->size + stages->rank;
+    return (Segment){all->starts[i], all->starts[i + 1], i == 0, i == all->count - 1, &pass->border};
+}
+
 static void build_pass(Scope *s, const Model *model, Pass *pass) {
-    Stack stack = stack_build(s, model->config, &model->recompute, pass->batch);
+    const Group *stages = mesh_group(s->graph->params->mesh, AXIS_PIPELINE);
+    const Segment segment = segment_of(model, stages, pass);
+    const bool one_at_a_time = stages->size == 1 || (segment.finishes && model->segments.count == stages->size);
+    s->graph->has_slots = s->graph->differentiable && !one_at_a_time;
+    Stack stack = stack_build(s, model->config, &model->recompute, pass->batch, segment);
+    if (!segment.finishes) {
+        pass->predictions[pass->prediction_count++].ids = pass->batch->ids;
+        return;
+    }
     add_prediction(s, pass, pass->spec.kind, stack, pass->batch->ids);
     for (int depth = 1; depth <= model->config->mtp.depths && pass->spec.mtp != MTP_UNUSED; depth++) {
         Tensor *ids = input_by_token(s, pass, DTYPE_I32);
@@ -60,7 +76,7 @@ static void build_pass(Scope *s, const Model *model, Pass *pass) {
 
 static bool same_spec(const PassSpec *a, const PassSpec *b) {
     const BatchShape *x = &a->shape, *y = &b->shape;
-    return a->kind == b->kind && a->mtp == b->mtp && a->temperature == b->temperature && x->tokens == y->tokens &&
+    return a->kind == b->kind && a->chunk == b->chunk && a->mtp == b->mtp && a->temperature == b->temperature && x->tokens == y->tokens &&
            x->longest == y->longest && x->caching == y->caching && x->max_positions == y->max_positions &&
            x->slots == y->slots && x->training == y->training && x->layer_statistics == y->layer_statistics &&
            x->max_logits == y->max_logits && x->without_dropout == y->without_dropout &&
@@ -74,6 +90,23 @@ static const Batch *routed_batch(Scope *s, const BatchShape *shape, RouteShape r
     return batch;
 }
 
+static bool is_differentiable(PassKind kind) {
+    return kind == PASS_CROSS_ENTROPY || kind == PASS_GRADIENT;
+}
+
+/* Builds the pass as one process would, only to count. */
+static Flops whole_flops(const Model *model, const PassSpec *spec) {
+    Arena *arena = arena_new();
+    ParamStore *params = params_new(arena, model->device, model->params->precision);
+    Scope *s = scope_root(graph_new(arena, params, buffers_new(arena, model->device), is_differentiable(spec->kind)));
+    Pass pass = {.spec = *spec, .batch = routed_batch(s, &spec->shape, model->config->routes, false)};
+    build_pass(s, model, &pass);
+    s->graph->forward_nodes = s->graph->nodes.count;
+    const Flops flops = graph_flops(s->graph);
+    arena_free(arena);
+    return flops;
+}
+
 Pass *model_pass(Model *model, const PassSpec *spec) {
     const bool replays = model->replays_routes && spec->shape.caching == CACHE_NONE;
     for (int64_t i = 0; i < model->passes.count; i++) {
@@ -81,14 +114,14 @@ Pass *model_pass(Model *model, const PassSpec *spec) {
         if (same_spec(&known->spec, spec) && (known->batch->replayed != NULL) == replays) return known;
     }
     Arena *arena = model->arena;
-    const bool differentiable = spec->kind == PASS_CROSS_ENTROPY || spec->kind == PASS_GRADIENT;
-    Scope *s = scope_root(graph_new(arena, model->params, model->buffers, differentiable));
+    Scope *s = scope_root(graph_new(arena, model->params, model->buffers, is_differentiable(spec->kind)));
     s->graph->rows_apart = spec->kind == PASS_SAMPLE;
     s->graph->without_adapters = spec->without_adapters;
     Pass *pass = ARENA_NEW(arena, Pass);
     *pass = (Pass){.spec = *spec, .batch = routed_batch(s, &spec->shape, model->config->routes, replays)};
     build_pass(s, model, pass);
     pass->program = program_compile(s->graph);
+    pass->flops = model->mesh->layout.ranks == 1 ? graph_flops(s->graph) : whole_flops(model, spec);
     LIST_PUSH(arena, model->passes, pass);
     return pass;
 }

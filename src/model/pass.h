@@ -23,6 +23,7 @@ typedef struct PassSpec {
     MtpUse mtp;
     float temperature;     /* PASS_SCORE and PASS_GRADIENT: divides the logits of the next token; 0 means 1 */
     bool without_adapters; /* the model under them, as RL's reference policy */
+    int chunk; /* which of this stage's pipeline segments: see train/pipeline.h */
 } PassSpec;
 
 /* One prediction of the model: the next token, or at a depth of MTP, one further. Each is [1, tokens], or NULL if the
@@ -46,7 +47,9 @@ struct Pass {
     Program *program;
     const Batch *batch;
     Prediction predictions[MAX_PREDICTIONS]; /* by depth */
-    int prediction_count;
+    int prediction_count; /* 1, with only the ids, in a segment before the last */
+    Border border;
+    Flops flops; /* of the whole model, however it is laid out */
     Drawing drawing;
 
     /* Host memory in which a batch is put together. */

@@ -9,6 +9,12 @@ static DType stream_type(const Residual *residual, const Tensor *x) {
     return residual->config->fp32 ? DTYPE_F32 : x->dtype;
 }
 
+/* A projection outside any layer: the tensor ranks divide its rows, and then share their results. */
+static Tensor *project_residual(Scope *s, const char *name, Tensor *x, int64_t size) {
+    Tensor *own = project(s, name, gather_tokens(s, x), false, .shape = {size}, .shard = SHARD_ROWS);
+    return sum_partial(s, among_columns(s, own, size));
+}
+
 /* One stream. A layer's output is pending until the next norm, which adds it as it reads. */
 
 static void sum_start(Scope *s, Residual *residual, Tensor *x) {
@@ -18,7 +24,7 @@ static void sum_start(Scope *s, Residual *residual, Tensor *x) {
 /* eh_proj [ahead | norm(onward)] */
 static void sum_start_depth(Scope *s, Residual *residual, Tensor *ahead, Tensor *onward, const NormWeights *norm) {
     Tensor *both = join(s, ahead, add_norm(s, &onward, NULL, norm));
-    sum_start(s, residual, project(s, "eh_proj", both, false, .shape = {width(ahead)}, .shard = SHARD_ROWS));
+    sum_start(s, residual, project_residual(s, "eh_proj", both, width(ahead)));
 }
 
 static Tensor *sum_read(Scope *s, Residual *residual, const NormWeights *norm) {
@@ -34,7 +40,11 @@ static Tensor *sum_finish(Scope *s, Residual *residual, const NormWeights *norm)
     return residual->onward;
 }
 
-static const ResidualForm plain_sum = {sum_start, sum_start_depth, sum_read, sum_add, sum_finish};
+static Tensor *sum_settle(Scope *s, Residual *residual) {
+    return combine(s, residual->streams, residual->pending, residual->streams->dtype);
+}
+
+static const ResidualForm plain_sum = {sum_start, sum_start_depth, sum_read, sum_add, sum_finish, sum_settle};
 
 /* Hyper-connections. The weights that a layer's read finds are pending until it adds. */
 
@@ -45,10 +55,10 @@ static void hyper_start(Scope *s, Residual *residual, Tensor *x) {
 /* Stream j is e_proj ahead + h_proj norm(stream j of onward). */
 static void hyper_start_depth(Scope *s, Residual *residual, Tensor *ahead, Tensor *onward, const NormWeights *norm) {
     const int64_t hidden = width(ahead);
-    Tensor *common = project(s, "e_proj", ahead, false, .shape = {hidden}, .shard = SHARD_ROWS);
+    Tensor *common = project_residual(s, "e_proj", ahead, hidden);
     for (int64_t first = 0; first < width(onward); first += hidden) {
         Tensor *x = columns(s, onward, first, hidden);
-        x = project(s, "h_proj", add_norm(s, &x, NULL, norm), false, .shape = {hidden}, .shard = SHARD_ROWS);
+        x = project_residual(s, "h_proj", add_norm(s, &x, NULL, norm), hidden);
         x = combine(s, x, common, stream_type(residual, x));
         residual->streams = first == 0 ? x : join(s, residual->streams, x);
     }
@@ -89,7 +99,11 @@ static Tensor *hyper_finish(Scope *s, Residual *residual, const NormWeights *nor
     return add_norm(s, &x, NULL, norm);
 }
 
-static const ResidualForm hyper_connections = {hyper_start, hyper_start_depth, hyper_read, hyper_add, hyper_finish};
+static Tensor *hyper_settle(Scope *s, Residual *residual) {
+    return residual->streams;
+}
+
+static const ResidualForm hyper_connections = {hyper_start, hyper_start_depth, hyper_read, hyper_add, hyper_finish, hyper_settle};
 
 ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared) {
     ResidualConfig config = {&plain_sum, setting_switch(settings, "fp32-residual-connection")};

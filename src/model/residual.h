@@ -31,4 +31,7 @@ struct ResidualForm {
     Tensor *(*read)(Scope *s, Residual *residual, const NormWeights *norm); /* returns the layer's input */
     void (*add)(Scope *s, Residual *residual, Tensor *delta);
     Tensor *(*finish)(Scope *s, Residual *residual, const NormWeights *norm); /* returns the stack's output */
+
+    /* In place of finish, where a pipeline's segment ends: all that the next needs, which takes it for its streams. */
+    Tensor *(*settle)(Scope *s, Residual *residual);
 };

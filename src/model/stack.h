@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model/config.h"
+#include "graph/ops/border.h"
 
 /* Which activations the backward pass computes again rather than keeps. */
 typedef struct Recompute {
@@ -19,7 +20,15 @@ typedef struct Stack {
     Tensor *words;  /* the embedding, of the same shape */
 } Stack;
 
-Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch);
+/* Some of the decoder's layers: all, or those of one pipeline segment. */
+typedef struct Segment {
+    int first, end;
+    bool embeds, finishes; /* if not, the residual enters or leaves by the border */
+    Border *border;
+} Segment;
+
+/* The result is empty unless the segment finishes. */
+Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch, Segment segment);
 
 /* One depth of multi-token prediction, from 1. `previous` is the decoder's stack or the depth before, and `ids` are the
  * tokens `depth` places ahead. */

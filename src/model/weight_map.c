@@ -2,6 +2,9 @@
 
 #include "formats/quantised.h"
 #include "graph/adapters.h"
+#include "graph/buckets.h"
+#include "graph/shards.h"
+#include "model/shared_output.h"
 
 enum { TRANSFER_ELEMENTS = 1 << 22 };
 
@@ -83,8 +86,8 @@ TensorSet map_tensors(Arena *arena, const WeightMap *map) {
     return set;
 }
 
-static bool has_array(const MappedTensor *tensor, ParamArray array) {
-    return array == ARRAY_MASTER || tensor->pieces.items[0].param->arrays[array];
+static bool has_array(const ParamStore *store, const MappedTensor *tensor, ParamArray array) {
+    return array == ARRAY_MASTER || param_has_array(tensor->pieces.items[0].param, array, store->needs);
 }
 
 static bool check_indices(const StoredTensor *found, int32_t limit, Error *err) {
@@ -121,17 +124,45 @@ static bool check_stored(Arena *arena, const StoredTensor *found, const MappedTe
     return true;
 }
 
+/* A walk over what a rank loads or saves of a tensor, in blocks that are consecutive in its share of a parameter. */
+typedef struct Walk {
+    const MappedTensor *tensor;
+    ParamArray array;
+    bool saving;
+    int64_t pieces_begun, piece_start; /* the latter in the tensor */
+    const Piece *piece;
+    Extent block, left; /* of the share */
+} Walk;
+
+static bool next_block(Walk *walk) {
+    while (walk->left.count == 0) {
+        if (walk->pieces_begun == walk->tensor->pieces.count) return false;
+        if (walk->piece) walk->piece_start += walk->piece->count;
+        const Piece *piece = walk->piece = &walk->tensor->pieces.items[walk->pieces_begun++];
+        const Extent held = param_held(piece->param, walk->array == ARRAY_MASTER ? ARRAY_WORKING : walk->array);
+        walk->left = extent_common(share_of_extent(piece->param, (Extent){piece->first, piece->count}),
+                                   walk->saving ? param_unique(piece->param) : held);
+    }
+    walk->block = (Extent){walk->left.first, min_i64(TRANSFER_ELEMENTS, walk->left.count)};
+    walk->left = (Extent){walk->left.first + walk->block.count, walk->left.count - walk->block.count};
+    return true;
+}
+
+/* The elements of the tensor that the block has from its element `index` on without a gap. */
+static Extent run_in_tensor(const Walk *walk, int64_t index) {
+    const Extent run = whole_run_at(walk->piece->param, walk->block.first + index);
+    return (Extent){walk->piece_start + run.first - walk->piece->first, min_i64(run.count, walk->block.count - index)};
+}
+
 static void load_tensor(ParamStore *store, const MappedTensor *tensor, ParamArray array, const StoredTensor *found,
                         float *values) {
-    int64_t next = 0;
-    for (int64_t p = 0; p < tensor->pieces.count; p++) {
-        const Piece *piece = &tensor->pieces.items[p];
-        for (int64_t done = 0; done < piece->count; done += TRANSFER_ELEMENTS) {
-            const int64_t count = min_i64(TRANSFER_ELEMENTS, piece->count - done);
-            stored_floats(found, next, count, values);
-            param_write(store, piece->param, array, piece->first + done, count, values);
-            next += count;
+    for (Walk walk = {tensor, array}; next_block(&walk);) {
+        for (int64_t done = 0; done < walk.block.count;) {
+            const Extent run = run_in_tensor(&walk, done);
+            stored_floats(found, run.first, run.count, values + done);
+            done += run.count;
         }
+        param_write(store, walk.piece->param, array, walk.block.first, walk.block.count, values);
     }
 }
 
@@ -142,7 +173,7 @@ bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const T
     bool ok = true;
     for (int64_t i = 0; i < map->count && ok; i++) {
         const MappedTensor *tensor = &map->items[i];
-        if (tensor->is_copy || !has_array(tensor, array)) continue;
+        if (tensor->is_copy || !has_array(store, tensor, array)) continue;
         const StoredTensor *found = tensor_set_find(set, tensor->stored.name);
         ok = found ? check_stored(arena, found, tensor, err)
                    : user_error(err, "%s has no tensor %s, which the model's configuration calls for.", where,
@@ -171,7 +202,7 @@ static bool read_tensor(const Saving *saving, const MappedTensor *tensor, DType 
             const int64_t first = piece->first + done, count = min_i64(TRANSFER_ELEMENTS, piece->count - done);
             if (tensor->frozen_values) {
                 stored_floats(tensor->frozen_values, next, count, values);
-            } else if (!param_read(store, piece->param, saving->array, first, count, values, err)) {
+            } else if (!param_read_whole(store, piece->param, saving->array, first, count, values, err)) {
                 return false;
             }
             if (saving->array == ARRAY_MASTER && !adapters_merge(store, piece->param, first, count, values, err))
@@ -200,19 +231,53 @@ static bool produce_tensor(void *context, int64_t index, void *data, Error *err)
     return read_tensor(saving, tensor, dtype, data, err);
 }
 
+static bool save_own_runs(const Saving *saving, SharedTensors *file, int64_t index, char *stored, Error *err) {
+    const MappedTensor *tensor = &saving->map->items[index];
+    DType dtype;
+    REQUIRE(stored_dtype(tensor->stored.type, &dtype));
+    const size_t size = dtype_size(dtype);
+    float *values = saving->values;
+    for (Walk walk = {tensor, saving->array, .saving = true}; next_block(&walk);) {
+        const Extent block = walk.block;
+        if (!param_read(saving->store, walk.piece->param, saving->array, block.first, block.count, values, err))
+            return false;
+        for (int64_t i = 0; i < block.count && tensor->shift != 0; i++) values[i] += tensor->shift;
+        floats_to(stored, dtype, values, block.count);
+        for (int64_t done = 0; done < block.count;) {
+            const Extent run = run_in_tensor(&walk, done);
+            shared_tensors_put(file, index, (size_t)run.first * size, stored + (size_t)done * size,
+                               (size_t)run.count * size);
+            done += run.count;
+        }
+    }
+    return true;
+}
+
+/* Each rank writes its own elements straight to their places in the file. */
+static bool save_in_place(Arena *arena, const Saving *saving, const TensorSet *set, const char *path, Error *err) {
+    SharedTensors *file = shared_tensors_open(arena, saving->store->mesh, path, set, err);
+    if (!file) return false;
+    char *stored = arena_alloc(arena, TRANSFER_ELEMENTS * sizeof(int64_t));
+    bool ok = true;
+    for (int64_t i = 0; i < saving->map->count && ok; i++) ok = save_own_runs(saving, file, i, stored, err);
+    return shared_tensors_commit(file, ok, err);
+}
+
 bool map_save(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *carried, const char *path,
               Error *err) {
     Arena *arena = arena_new();
     TensorSet set = {0};
     WeightMap present = {0};
     for (int64_t i = 0; i < map->count; i++) {
-        if (!has_array(&map->items[i], array)) continue;
+        if (!has_array(store, &map->items[i], array)) continue;
         LIST_PUSH(arena, present, map->items[i]);
         LIST_PUSH(arena, set, map->items[i].stored);
     }
     for (int64_t i = 0; carried && i < carried->count; i++) LIST_PUSH(arena, set, carried->items[i]);
     Saving saving = {store, &present, array, ARENA_ARRAY(arena, float, TRANSFER_ELEMENTS)};
-    const bool ok = safetensors_write(path, &set, produce_tensor, &saving, err);
+    const bool ok = store->adapted && array == ARRAY_MASTER
+                        ? shared_tensors_write(store->mesh, path, &set, produce_tensor, &saving, err)
+                        : save_in_place(arena, &saving, &set, path, err);
     arena_free(arena);
     return ok;
 }

@@ -1,5 +1,6 @@
 /* How the tensors of a file are made of parameters. One map serves loading, saving and writing gradients, so the
- * directions cannot disagree. */
+ * directions cannot disagree. A map is of whole parameters, whatever the layout: each rank loads only what it holds, and
+ * all ranks must call what reads or saves. */
 #pragma once
 
 #include "formats/safetensors.h"

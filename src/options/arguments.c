@@ -100,17 +100,6 @@ static void report_ignored(const Options *options, const char *const *spellings)
         log_info("Ignored, since they only pick an implementation: --%s", words_joined(options->arena, names, ", --"));
 }
 
-static bool check_one_process(const Options *options, Error *err) {
-    for (int64_t i = 0; i < options->table.count; i++) {
-        const char *name = options->table.items[i].name;
-        if (options->table.items[i].group || !text_ends_with(name, "-parallel-size") || options_int(options, name) == 1)
-            continue;
-        return user_error(err, "--%s is %lld, but braid runs as one process on one device.\nPass 1, or leave it out.",
-                          name, (long long)options_int(options, name));
-    }
-    return true;
-}
-
 bool options_parse(Options *options, Command command, int count, const char *const *arguments, Error *err) {
     const char *run_file = NULL;
     const char **spellings = ARENA_ARRAY(options->arena, const char *, options->table.count);
@@ -130,7 +119,6 @@ bool options_parse(Options *options, Command command, int count, const char *con
         rest.next++;
     }
     if (run_file && !read_run_file(options, command, run_file, err)) return false;
-    if (!check_one_process(options, err)) return false;
     report_ignored(options, spellings);
     const char *preset = options_text(options, "preset");
     return (!preset || read_preset(options, command, preset, err)) &&

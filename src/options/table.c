@@ -74,7 +74,7 @@ static void add_groups(Arena *arena, OptionTable *table, const FlagGroup *groups
 
 OptionTable option_table(Arena *arena) {
     const OptionTopic *const parts[] = {general_topics, data_topics,  training_topics, lora_topics,   inference_topics,
-                                        rl_topics,      model_topics, megatron_topics, ignored_topics};
+                                        rl_topics,      parallel_topics, model_topics, megatron_topics, ignored_topics};
     OptionTable table = {0};
     for (size_t part = 0; part < COUNT(parts); part++) {
         for (const OptionTopic *topic = parts[part]; topic->heading; topic++) {

@@ -61,7 +61,7 @@ typedef struct OptionTopic {
 
 /* Each ends with a zeroed entry. */
 extern const OptionTopic general_topics[], model_topics[], data_topics[], training_topics[], inference_topics[],
-    lora_topics[], rl_topics[], megatron_topics[], ignored_topics[];
+    lora_topics[], rl_topics[], megatron_topics[], parallel_topics[], ignored_topics[];
 extern const FlagGroup ignored_groups[], refused_groups[];
 
 typedef LIST(Option) OptionTable;

@@ -18,22 +18,7 @@ static const Option general[] = {
      .commands = COMMAND_SCORE | COMMAND_GENERATE | COMMAND_PEEK | COMMAND_PLAN},
 };
 
-static const char only_one[] = "Only 1, since braid runs as one process";
-static const char idle[] = "Has no effect in one process";
-
-static const Option parallel[] = {
-    {"tensor-model-parallel-size", OPTION_INT, "1", only_one, .range = RANGE_SIZE},
-    {"pipeline-model-parallel-size", OPTION_INT, "1", only_one, .range = RANGE_SIZE},
-    {"context-parallel-size", OPTION_INT, "1", only_one, .range = RANGE_SIZE},
-    {"expert-model-parallel-size", OPTION_INT, "1", only_one, .range = RANGE_SIZE},
-    {"expert-tensor-parallel-size", OPTION_INT, "1", only_one, .range = RANGE_SIZE},
-    {"linear-cp-mode", OPTION_TEXT, "chunkwise", idle, .choices = "chunkwise headwise"},
-    {"sequence-parallel", OPTION_SWITCH, NULL, idle},
-    {"use-distributed-optimizer", OPTION_SWITCH, NULL, idle},
-};
-
 const OptionTopic general_topics[] = {
     {"General", general, COUNT(general), COMMANDS_WITH_MODEL},
-    {"Parallelism", parallel, COUNT(parallel), COMMANDS_WITH_MODEL},
     {0},
 };

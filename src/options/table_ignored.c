@@ -59,7 +59,7 @@ const FlagGroup ignored_groups[] = {
                  "enable-full-sharding-in-hsdp torch-fsdp2-no-reshard-after-forward "
                  "no-async-tensor-model-parallel-allreduce no-scatter-gather-tensors-in-pipeline "
                  "no-contiguous-buffers-in-local-ddp",
-     .values = "distributed-backend distributed-timeout-minutes ddp-bucket-size ddp-num-buckets "
+     .values = "distributed-backend ddp-bucket-size ddp-num-buckets "
                "pipeline-model-parallel-comm-backend cp-partition-mode wgrad-deferral-limit symmetric-ar-type "
                "local-rank nccl-communicator-config-path sharp-enabled-group distributed-timeout-seconds-after-init "
                "outer-dp-sharding-strategy suggested-communication-unit-size tensor-parallel-num-weight-shards "

@@ -54,7 +54,7 @@ static const Option muon[] = {
      .choices = "spectral unit_rms_norm shape_scaling"},
     {"muon-extra-scale-factor", OPTION_NUMBER, "1", "A further factor of the update", .range = RANGE_POSITIVE},
     {"muon-no-split-qkv", OPTION_SWITCH, NULL, "Take attention's fused projection as one matrix"},
-    {"muon-tp-mode", OPTION_TEXT, "duplicated", "How a sharded matrix is taken; in one process all are alike",
+    {"muon-tp-mode", OPTION_TEXT, "duplicated", "Under tensor parallelism, blockwise takes each rank's share for a matrix, which changes the result; the others take the whole",
      .choices = "duplicated distributed blockwise"},
     {"muon-scalar-optimizer", OPTION_TEXT, "adam", "What takes the other parameters", .choices = "adam"},
 };

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "model/export.h"
 #include "model/lora/lora.h"
+#include "model/shared_output.h"
 
 enum { TRAINER_FORMAT_VERSION = 1 };
 
@@ -67,31 +68,43 @@ static bool remove_older(Arena *arena, const char *run_directory, const char *ne
     return true;
 }
 
-static bool write_checkpoint(Arena *arena, Model *model, Json *trainer, bool with_moments, const char *path,
-                             Error *err) {
-    if (path_exists(path) && !is_ours(arena, path)) {
-        return user_error(err, "%s exists, and braid did not write it.\nMove it, or choose another --save.", path);
+typedef struct Contents {
+    Arena *arena;
+    Model *model;
+    Json *trainer;
+    bool with_moments;
+} Contents;
+
+static bool fill_checkpoint(void *context, const char *directory, Error *err) {
+    const Contents *c = context;
+    if (!model_save(c->model, directory, err)) return false;
+    const WeightMap map = map_trained(c->arena, c->model->params);
+    for (size_t i = 0; i < COUNT(moments) && c->with_moments; i++) {
+        const char *file = path_join(c->arena, directory, moments[i].file);
+        if (!map_save(c->model->params, &map, moments[i].array, NULL, file, err)) return false;
     }
-    OutputDirectory *output = output_directory_open(arena, path, err);
-    if (!output || !model_save(model, output->temporary_path, err)) return false;
-    const WeightMap map = map_trained(arena, model->params);
-    for (size_t i = 0; i < COUNT(moments) && with_moments; i++) {
-        const char *file = path_join(arena, output->temporary_path, moments[i].file);
-        if (!map_save(model->params, &map, moments[i].array, NULL, file, err)) return false;
-    }
-    return json_write_file(path_join(arena, output->temporary_path, trainer_file), trainer, err) &&
-           output_directory_commit(output, err);
+    return on_first_rank(c->model->mesh, json_write_file(path_join(c->arena, directory, trainer_file), c->trainer, err), err);
+}
+
+static bool check_replaceable(Arena *arena, const char *path, Error *err) {
+    return !path_exists(path) || is_ours(arena, path) ||
+           user_error(err, "%s exists, and braid did not write it.\nMove it, or choose another --save.", path);
+}
+
+static bool make_newest(Arena *arena, const char *run_directory, int64_t iteration, int64_t keep_last, Error *err) {
+    const char *number = arena_printf(arena, "%lld", (long long)iteration);
+    return file_write(path_join(arena, run_directory, LATEST_CHECKPOINT_FILE), number, strlen(number), err) &&
+           (keep_last == 0 || remove_older(arena, run_directory, checkpoint_path(arena, run_directory, iteration), keep_last, err));
 }
 
 bool checkpoint_save(Model *model, const RunIdentity *identity, const RunPosition *position, const char *run_directory,
                      int64_t keep_last, Error *err) {
     Arena *arena = arena_new();
     const char *path = checkpoint_path(arena, run_directory, position->iteration);
-    const char *number = arena_printf(arena, "%lld", (long long)position->iteration);
-    const bool ok =
-        write_checkpoint(arena, model, trainer_json(arena, identity, position), identity->saves_moments, path, err) &&
-        file_write(path_join(arena, run_directory, LATEST_CHECKPOINT_FILE), number, strlen(number), err) &&
-        (keep_last == 0 || remove_older(arena, run_directory, path, keep_last, err));
+    Contents contents = {arena, model, trainer_json(arena, identity, position), identity->saves_moments};
+    const bool ok = on_first_rank(model->mesh, check_replaceable(arena, path, err), err) &&
+                    shared_directory_write(model->mesh, path, fill_checkpoint, &contents, err) &&
+                    on_first_rank(model->mesh, make_newest(arena, run_directory, position->iteration, keep_last, err), err);
     arena_free(arena);
     return ok;
 }

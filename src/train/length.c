@@ -148,3 +148,15 @@ bool run_length_resolve(const Options *options, int64_t epoch_rows, RunLength *l
     }
     return true;
 }
+
+bool run_batches_deal(Options *options, int data_ranks, Error *err) {
+    if (data_ranks == 1) return true;
+    const int64_t micro = options_int(options, "micro-batch-size"), round = micro * data_ranks;
+    if (round <= INT32_MAX) options_derive_int(options, "global-batch-size", round);
+    const int64_t rows = options_int(options, "global-batch-size");
+    return rows % round == 0 || !options_given(options, "global-batch-size") ||
+           user_error(err,
+                      "--global-batch-size is %lld, but %d data ranks take --micro-batch-size %lld rows each at a time.\n"
+                      "Make it a multiple of %lld, such as %lld.",
+                      (long long)rows, data_ranks, (long long)micro, (long long)round, (long long)round_up(rows, round));
+}

@@ -24,3 +24,6 @@ bool run_length_resolve(const Options *options, int64_t epoch_rows, RunLength *l
 /* The size of the step that starts after `consumed` rows, and the largest size of any. */
 int64_t step_rows(const RunLength *length, int64_t consumed);
 int64_t largest_step_rows(const RunLength *length);
+
+/* Before run_batches_resolve: gives each of so many data ranks whole micro-batches of a step, or refuses. */
+bool run_batches_deal(Options *options, int data_ranks, Error *err);

@@ -1,5 +1,7 @@
 #include "train/muon.h"
 
+#include "graph/buckets.h"
+
 /* Experts are orthogonalised together, since one alone leaves a GPU idle; but no more than bound the scratch. */
 enum { STACK_ELEMENTS = 1 << 25, STACK_MATRICES = 1024 };
 
@@ -17,6 +19,7 @@ MuonConfig muon_configure(const Options *options, const Device *device) {
         .momentum = options_number(options, "muon-momentum"),
         .nesterov = options_switch(options, "muon-nesterov"),
         .split_qkv = !options_switch(options, "muon-no-split-qkv"),
+        .blockwise = options_is(options, "muon-tp-mode", "blockwise"),
         .polynomials = is_simple ? simple : quintic,
         .polynomial_count = is_simple ? COUNT(simple) : COUNT(quintic),
         .steps = options_int(options, "muon-num-ns-steps"),
@@ -84,22 +87,76 @@ static Matrix orthogonalise(Job *job, int64_t count, Matrix x) {
     return x;
 }
 
-/* `count` matrices of `rows` rows each, from the parameter's row `first_row` on. */
+/* The shares of some matrices, as one matrix of which the whole has every rank's side by side. A share of rows is one
+ * long row of it. The whole's rows are then out of order, which orthogonalising does not mind. */
+static Matrix as_blocks(const Job *job, void *data, int64_t count, int64_t rows, DType dtype) {
+    const int64_t cols = job->param->share.shape[1];
+    const bool by_rows = job->param->spec.shard == SHARD_ROWS;
+    return matrix_dense(data, by_rows ? count : count * rows, by_rows ? rows * cols : cols, dtype);
+}
+
+static Matrix block_of_whole(void *whole, Matrix block, int rank, int ranks) {
+    return matrix_columns(matrix_dense(whole, block.rows, ranks * block.cols, block.dtype), rank * block.cols,
+                          block.cols);
+}
+
+static void copy_matrix(Job *job, Matrix to, Matrix from) {
+    const size_t kept = job->launch.scratch_used;
+    job->launch.device->kernels->combine(&job->launch, &(Combine){.a = from, .y = to, .scale = 1});
+    release_scratch(job, kept);
+}
+
+static float *gather_whole(Job *job, Matrix block) {
+    Group *ranks = job->param->cutters;
+    const int64_t count = block.rows * block.cols;
+    float *whole = scratch_take(&job->launch, (size_t)(ranks->size * count) * sizeof(float));
+    const size_t kept = job->launch.scratch_used;
+    float *blocks = scratch_take(&job->launch, (size_t)(ranks->size * count) * sizeof(float));
+    if (!job->launch.measuring) all_gather(ranks, blocks, block.data, count, DTYPE_F32);
+    for (int r = 0; r < ranks->size; r++) {
+        block.data = blocks + r * count;
+        copy_matrix(job, block_of_whole(whole, block, r, ranks->size), block);
+    }
+    release_scratch(job, kept);
+    return whole;
+}
+
+static Matrix start_matrices(Job *job, Muon *op, int64_t rows, int64_t cols) {
+    const Matrix x = take_matrices(job, op->matrices, rows, cols);
+    op->x = x.data;
+    op->matrix_elements = rows * cols;
+    op->scale = (float)update_scale(job->config, (double)rows, (double)cols);
+    const size_t kept = job->launch.scratch_used;
+    job->launch.device->kernels->muon_start(&job->launch, op);
+    release_scratch(job, kept);
+    return x;
+}
+
+/* Every tensor rank orthogonalises the whole, from copies of its gradient and momentum, and keeps its own share. */
+static void orthogonalise_whole(Job *job, Muon *op, int64_t rows, int64_t cols) {
+    const Group *ranks = job->param->cutters;
+    const bool by_rows = job->param->spec.shard == SHARD_ROWS;
+    Muon whole = *op;
+    whole.update.gradient = gather_whole(job, as_blocks(job, op->update.gradient, op->matrices, rows, DTYPE_F32));
+    whole.m = gather_whole(job, as_blocks(job, op->m, op->matrices, rows, DTYPE_F32));
+    const Matrix own = as_blocks(job, start_matrices(job, op, rows, cols).data, op->matrices, rows, op->x_dtype);
+    const Matrix x =
+        start_matrices(job, &whole, by_rows ? rows * ranks->size : rows, by_rows ? cols : cols * ranks->size);
+    copy_matrix(job, own, block_of_whole(orthogonalise(job, op->matrices, x).data, own, ranks->rank, ranks->size));
+    op->scale = whole.scale;
+}
+
+/* `count` matrices of `rows` rows each, from row `first_row` of those that the rank holds. */
 static void update_matrices(Job *job, int64_t first_row, int64_t rows, int64_t count) {
     const MuonConfig *config = job->config;
-    const Kernels *kernels = job->launch.device->kernels;
-    const int64_t cols = job->param->spec.shape[1], first = first_row * cols;
-    const Matrix x = take_matrices(job, count, rows, cols);
+    const int64_t cols = job->param->share.shape[1], first = first_row * cols;
     Muon op = {
         .update = job->update,
         .momentum = (float)config->momentum,
         .momentum_complement = (float)(1 - config->momentum),
         .nesterov = config->nesterov,
-        .scale = (float)update_scale(config, (double)rows, (double)cols),
-        .x = x.data,
-        .x_dtype = x.dtype,
+        .x_dtype = config->dtype,
         .matrices = count,
-        .matrix_elements = rows * cols,
     };
     if (!job->launch.measuring) {
         WorkingCopy *working = &op.update.working;
@@ -108,17 +165,19 @@ static void update_matrices(Job *job, int64_t first_row, int64_t rows, int64_t c
         op.update.gradient += first;
         if (working->data) working->data = (char *)working->data + (size_t)first * dtype_size(working->dtype);
     }
-    const size_t kept = job->launch.scratch_used;
-    kernels->muon_start(&job->launch, &op);
-    release_scratch(job, kept);
-    op.x = orthogonalise(job, count, x).data;
-    kernels->muon_finish(&job->launch, &op);
+    if (job->param->cutters->size > 1 && !config->blockwise) {
+        orthogonalise_whole(job, &op, rows, cols);
+    } else {
+        op.x = orthogonalise(job, count, start_matrices(job, &op, rows, cols)).data;
+    }
+    job->launch.device->kernels->muon_finish(&job->launch, &op);
     release_scratch(job, 0);
 }
 
 static void update_param(Job *job) {
-    const ParamSpec *spec = &job->param->spec;
-    const int64_t rows = spec->shape[0], matrices = max_i64(1, spec->stacked);
+    const ParamSpec *spec = &job->param->share;
+    const int64_t rows = spec->shape[0],
+                  matrices = param_held(job->param, ARRAY_MASTER).count / (rows * spec->shape[1]);
     if (spec->muon == MUON_BY_SECTION || (spec->muon == MUON_AS_QKV && job->config->split_qkv)) {
         int64_t first = 0;
         for (int64_t i = 0; i < matrices * spec->rows.count; i++) {

@@ -12,6 +12,7 @@ typedef struct Polynomial {
 typedef struct MuonConfig {
     double momentum;
     bool nesterov, split_qkv;
+    bool blockwise;                /* a tensor rank takes its share for a matrix */
     const Polynomial *polynomials; /* taken in turn, and then again */
     int64_t polynomial_count, steps;
     DType dtype; /* of the iteration */
@@ -24,5 +25,5 @@ MuonConfig muon_configure(const Options *options, const Device *device);
 /* The scratch that the update of any of the store's parameters takes. It needs no device memory to tell. */
 size_t muon_scratch_bytes(const MuonConfig *config, const ParamStore *params);
 
-/* Queues the update of a whole parameter. `scratch` is free again when that is done. */
+/* Queues the update of the matrices that this rank holds of a parameter. `scratch` is free again when that is done. */
 void muon_queue(const MuonConfig *config, Device *device, const Param *param, const Update *update, char *scratch);

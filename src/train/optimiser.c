@@ -3,27 +3,31 @@
 #include <math.h>
 
 #include "base/log.h"
+#include "graph/buckets.h"
 
-enum { GRADIENT_PADDING = DEVICE_ALIGNMENT / sizeof(float) }; /* each takes a multiple of this many floats */
-
-/* One sum for each run of parameters that are clipped together. Their gradients lie end to end. */
-static void launch_sums_of_squares(const ParamStore *params, UpdateScalars *scalars, Launch *launch) {
-    const float *next = launch->measuring ? (const float *)MEASURING_ADDRESS : params->gradients;
-    int64_t count = 0;
-    for (int64_t i = 0; i < params->list.count; i++) {
-        const Param *param = params->list.items[i];
-        if (!param->frozen) count += round_up(param->count, GRADIENT_PADDING);
-        const bool run_goes_on =
-            i + 1 < params->list.count && params->list.items[i + 1]->clipped_apart == param->clipped_apart;
-        if (run_goes_on || count == 0) continue;
-        const SumSquares sum = {next, count, &scalars->gradient_squares[param->clipped_apart]};
-        launch->device->kernels->sum_squares(launch, &sum);
-        next += count;
-        count = 0;
+/* This rank's part of the sum for each group that is clipped together. Parts that lie end to end are taken at once. */
+static void launch_sums_of_squares(ParamStore *params, UpdateScalars *scalars, Launch *launch) {
+    size_t most_scratch = 0;
+    buckets_arrange(params);
+    for (int64_t i = 0; i < params->buckets.count;) {
+        const Bucket *bucket = params->buckets.items[i++];
+        const Param *param = bucket->params.items[0];
+        if (param->frozen || bucket->instances->rank > 0) continue;
+        SumSquares sum = {launch->measuring ? (const float *)MEASURING_ADDRESS : bucket_own_gradients(bucket),
+                          bucket_own(bucket).count, &scalars->gradient_squares[param->clipped_apart]};
+        for (; params->mesh->layout.ranks == 1 && i < params->buckets.count; i++) {
+            const Bucket *next = params->buckets.items[i];
+            if (next->params.items[0]->clipped_apart != param->clipped_apart) break;
+            if (!next->params.items[0]->frozen) sum.count += next->count;
+        }
+        launch->scratch_used = 0;
+        if (sum.count > 0) launch->device->kernels->sum_squares(launch, &sum);
+        if (launch->scratch_used > most_scratch) most_scratch = launch->scratch_used;
     }
+    launch->scratch_used = most_scratch;
 }
 
-size_t optimiser_workspace_bytes(const ParamStore *params, const Options *options) {
+size_t optimiser_workspace_bytes(ParamStore *params, const Options *options) {
     Launch measuring = {.device = params->device, .measuring = true, .scratch = MEASURING_ADDRESS};
     launch_sums_of_squares(params, (UpdateScalars *)MEASURING_ADDRESS, &measuring);
     const MuonConfig muon = muon_configure(options, params->device);
@@ -105,6 +109,8 @@ static void queue_norm(const Optimiser *optimiser, const UpdateScalars *scalars)
     params_settle_gradients(optimiser->params);
     device->upload(device, optimiser->scalars, scalars, sizeof *scalars);
     launch_sums_of_squares(optimiser->params, optimiser->scalars, &launch);
+    all_reduce_doubles(mesh_group(optimiser->params->mesh, AXES_ALL), optimiser->scalars->gradient_squares,
+                       CLIP_GROUPS);
 }
 
 static bool await_norm(Optimiser *optimiser, double *norm, Error *err) {
@@ -120,13 +126,17 @@ static bool await_norm(Optimiser *optimiser, double *norm, Error *err) {
 
 static void queue_update(const Optimiser *optimiser, Param *param) {
     Device *device = optimiser->params->device;
+    const Extent held = param_held(param, ARRAY_MASTER);
+    const bool leaves_some = held.count < param_held(param, ARRAY_GRADIENT).count;
+    param->gradient_stale = leaves_some || (held.count > 0 && !param->by_muon && param_goes_stale(param));
+    if (held.count == 0) return;
     const Update update = {
         .scalars = optimiser->scalars,
         .clip_group = param->clipped_apart,
         .rate_group = param->spec.role == ROLE_VOCABULARY,
         .decays = param->decays,
         .master = param->arrays[ARRAY_MASTER],
-        .gradient = param->arrays[ARRAY_GRADIENT],
+        .gradient = param_element(param, ARRAY_GRADIENT, held.first),
         .working = param_working_copy(param),
     };
     if (param->by_muon) {
@@ -142,11 +152,22 @@ static void queue_update(const Optimiser *optimiser, Param *param) {
         .beta2_complement = (float)(1 - optimiser->beta2),
         .m = param->arrays[ARRAY_FIRST_MOMENT],
         .v = param->arrays[ARRAY_SECOND_MOMENT],
-        .count = param->count,
-        .leaves_gradient = param_goes_stale(param),
+        .count = held.count,
+        .leaves_gradient = param->gradient_stale,
     };
-    param->gradient_stale = adamw.leaves_gradient;
     device->kernels->adamw(&(Launch){.device = device}, &adamw);
+}
+
+/* One bucket's new weights travel while the next are updated. */
+static void queue_updates(const Optimiser *optimiser) {
+    const ParamStore *params = optimiser->params;
+    for (int64_t b = 0; b < params->buckets.count; b++) {
+        Bucket *bucket = params->buckets.items[b];
+        if (bucket->params.items[0]->frozen) continue;
+        for (int64_t i = 0; i < bucket->params.count; i++) queue_update(optimiser, bucket->params.items[i]);
+        bucket_start_refresh(bucket);
+    }
+    for (int64_t b = 0; b < params->buckets.count; b++) ticket_await(&params->buckets.items[b]->weights);
 }
 
 static void adapt_loss_scale(Optimiser *optimiser, bool overflowed) {
@@ -171,11 +192,9 @@ bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *
         .first_correction = (float)(1 - pow(optimiser->beta1, step)),
         .second_correction = (float)(1 - pow(optimiser->beta2, step)),
     };
+    buckets_sum_gradients(optimiser->params);
     queue_norm(optimiser, &scalars);
-    const ParamStore *params = optimiser->params;
-    for (int64_t i = 0; i < params->list.count; i++) {
-        if (!params->list.items[i]->frozen) queue_update(optimiser, params->list.items[i]);
-    }
+    queue_updates(optimiser);
     if (!await_norm(optimiser, norm, err)) return false;
     if (isfinite(*norm)) optimiser->state.updates++;
     if (optimiser->scale_adapts) adapt_loss_scale(optimiser, !isfinite(*norm));
@@ -183,11 +202,15 @@ bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *
 }
 
 bool optimiser_scale_gradients(Optimiser *optimiser, double factor, double *norm, Error *err) {
-    const ParamStore *params = optimiser->params;
-    const Matrix all =
-        matrix_dense(params->gradients, params->gradient_count / GRADIENT_PADDING, GRADIENT_PADDING, DTYPE_F32);
-    Launch launch = {.device = params->device};
-    launch.device->kernels->combine(&launch, &(Combine){.a = all, .y = all, .scale = (float)factor});
+    ParamStore *params = optimiser->params;
+    buckets_sum_gradients(params);
+    params_settle_gradients(params);
+    for (int64_t i = 0; i < params->buckets.count; i++) {
+        const Bucket *bucket = params->buckets.items[i];
+        float *gradients = bucket->arrays[ARRAY_GRADIENT];
+        if (gradients)
+            add_floats(params->device, gradients, NULL, bucket_held(bucket, ARRAY_GRADIENT).count, (float)factor);
+    }
     queue_norm(optimiser, &(UpdateScalars){.gradient_scale = 1});
     return await_norm(optimiser, norm, err);
 }

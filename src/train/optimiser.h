@@ -25,7 +25,7 @@ typedef struct Optimiser {
 } Optimiser;
 
 /* The workspace that a step takes. The parameters need not be allocated. */
-size_t optimiser_workspace_bytes(const ParamStore *params, const Options *options);
+size_t optimiser_workspace_bytes(ParamStore *params, const Options *options);
 
 /* Its device memory is released with `arena`. The parameters must have gradients, and for optimiser_step moments. */
 Optimiser *optimiser_new(Arena *arena, ParamStore *params, Workspace *workspace, const Options *options, Error *err);
@@ -39,10 +39,11 @@ typedef struct StepRates {
     double weight_decay;
 } StepRates;
 
-/* Updates the weights, clears the gradients and waits for the device. `*norm` is the gradient's, before clipping and
- * without what is clipped apart. If any gradient is not finite, neither is `*norm`, and the weights stay as they were.
+/* Sums the gradients over the ranks, updates the weights, clears the gradients and waits for the device. `*norm` is the
+ * gradient's, before clipping and without what is clipped apart. If any gradient is not finite, neither is `*norm`, and
+ * the weights stay as they were.
  */
 bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *err);
 
-/* Multiplies all gradients by `factor` and returns their norm. */
+/* Sums the gradients over the ranks, multiplies them by `factor` and returns their norm. */
 bool optimiser_scale_gradients(Optimiser *optimiser, double factor, double *norm, Error *err);

@@ -15,7 +15,7 @@ typedef struct Cost {
 typedef LIST(Cost) Costs;
 
 void profile_start(const Stepper *stepper) {
-    Program *program = stepper->training->program;
+    Program *program = stepper->training->passes[0]->program;
     program->node_seconds = ARENA_ARRAY(stepper->model->arena, double, program->graph->nodes.count);
 }
 
@@ -41,10 +41,10 @@ static Cost *cost_named(Arena *arena, Costs *costs, const char *name) {
 }
 
 static Costs gather_costs(Arena *arena, const Stepper *stepper, const Totals *totals, double step_seconds) {
-    const Program *program = stepper->training->program;
+    const Program *program = stepper->training->passes[0]->program;
     const Device *device = stepper->model->device;
     const int64_t passes = ceil_div(stepper->count, stepper->micro_rows);
-    const double tokens = (double)(passes * stepper->training->spec.shape.tokens);
+    const double tokens = (double)(passes * stepper->training->passes[0]->spec.shape.tokens);
     Costs costs = {0};
     double elsewhere = step_seconds;
     for (int64_t i = 0; i < program->graph->nodes.count; i++) {
@@ -73,7 +73,7 @@ static int slowest_first(const void *left, const void *right) {
 void profile_finish(const Stepper *stepper, const Totals *totals, double step_seconds) {
     Arena *arena = arena_new();
     const Costs costs = gather_costs(arena, stepper, totals, step_seconds);
-    stepper->training->program->node_seconds = NULL;
+    stepper->training->passes[0]->program->node_seconds = NULL;
     qsort(costs.items, (size_t)costs.count, sizeof(Cost), slowest_first);
     log_info("A step of %.1f ms, run operation by operation:", 1e3 * step_seconds);
     log_info("  %-28s %6s %9s %6s %9s %7s %9s", "operation", "calls", "ms", "share", "TFLOP/s", "GB/s", "of bound");

@@ -21,7 +21,7 @@ static void add_speed(const Run *run, const StepOutcome *outcome, Json *line) {
     const double peak = run->model->params->precision == DTYPE_F32 ? 0 : run->model->device->peak_flops;
     add_number(line, "tokens_per_second", (double)totals->real_tokens / seconds);
     add_number(line, "tflops", flops / 1e12);
-    if (peak > 0) add_number(line, "mfu", flops / peak);
+    if (peak > 0) add_number(line, "mfu", flops / peak / run->model->mesh->layout.ranks);
     add_count(line, "peak_memory_bytes", (int64_t)run->peak_bytes);
 }
 
@@ -75,7 +75,7 @@ bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *er
 
 static bool take_step(Run *run, Json *line, Error *err) {
     const RunPosition *position = &run->position;
-    StepOutcome step = {run->stepper->training, .started = seconds_now()};
+    StepOutcome step = {pipeline_last_pass(run->stepper->training), .started = seconds_now()};
     step.scheduled_rows = step_rows(&run->data.length, position->rows);
     step.rows = min_i64(step.scheduled_rows, run->data.train_rows - position->rows);
     step.rates = schedule_rates(&run->schedule, position->scheduled_rows);
@@ -148,6 +148,12 @@ bool run_export(const Run *run, Error *err) {
     return !save || model_export_run(run->model, save, err);
 }
 
+bool run_should_stop(const Run *run, bool asked) {
+    double votes = asked || stopping_is_due(&run->stopping, run->position.iteration);
+    host_max(mesh_group(run->model->mesh, AXES_ALL), &votes, 1);
+    return votes > 0;
+}
+
 bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
     const Options *options = run->options;
     if (options_switch(options, "skip-train")) return only_validate(run, err);
@@ -158,9 +164,10 @@ bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
         Json *line = json_object_new_object();
         const bool ok =
             take_step(run, line, err) && validate_if_due(run, line, err) && run_write_metrics(run, line, started, err);
-        stop = (ok && observer && !observer(line, context)) || stopping_is_due(&run->stopping, run->position.iteration);
+        const bool declined = ok && observer && !observer(line, context);
         json_object_put(line);
         if (!ok) return false;
+        stop = run_should_stop(run, declined);
 
         const bool due = stop || is_finished(run) || falls_on(run, options_int(options, "save-interval"));
         if (due && !run_save(run, err)) return false;

@@ -35,6 +35,9 @@ Run *run_open(Arena *arena, Options *options, Error *err);
 /* Is given each step's line of metrics. Returning false ends the run there, after a checkpoint. */
 typedef bool (*StepObserver)(Json *metrics, void *context);
 
+/* After a step: whether any rank has been `asked` to stop, or has met a limit or a signal. */
+bool run_should_stop(const Run *run, bool asked);
+
 /* Trains to the end, and then exports the model; or to --exit-interval. */
 bool run_train(Run *run, StepObserver observer, void *context, Error *err);
 

@@ -32,7 +32,8 @@ static bool open_rows(Arena *arena, Options *options, Vocabulary vocabulary, Run
 }
 
 bool run_data_for_model(Arena *arena, Options *options, Model *model, RunData *data, Error *err) {
-    if (!model_resolve_seq_length(model, options, err)) return false;
+    const int data_ranks = model->mesh ? model->mesh->layout.data : 1;
+    if (!model_resolve_seq_length(model, options, err) || !run_batches_deal(options, data_ranks, err)) return false;
     if (!open_rows(arena, options, model_vocabulary(model), data, err)) return false;
     model->replays_routes = dataset_has_routes(data->dataset);
     return true;

@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "train/megatron_resume.h"
 #include "train/run.h"
+#include "model/shared_output.h"
 
 /* The options with `trait`, less those that name files, whose contents have fingerprints. Defaults are left out, so
  * that a later release with more options still takes the run for the same. */
@@ -42,7 +43,12 @@ static bool check_fit(Run *run, Error *err) {
     const int64_t micro = run->data.length.micro_rows, length = run->data.seq_length;
     const size_t free_bytes = model->device->memory_bytes;
     run->peak_bytes = training_peak_bytes(model, training_pass(model, micro, length), run->options);
-    if (run->peak_bytes <= free_bytes) return true;
+    double most = (double)run->peak_bytes;
+    host_max(mesh_group(model->mesh, AXES_ALL), &most, 1);
+    if (run->peak_bytes <= free_bytes) {
+        run->peak_bytes = (size_t)most;
+        return true;
+    }
 
     const char *mend = "Use a shorter --seq-length, or --recompute-granularity full.";
     if (params_bytes(model->params, NEED_OPTIMISER) + optimiser_workspace_bytes(model->params, run->options) >
@@ -74,7 +80,7 @@ bool run_load_state(Arena *arena, Run *run, Error *err) {
     return checkpoint_restore(resumed, model, err);
 }
 
-bool run_open_outputs(Arena *arena, Run *run, Error *err) {
+static bool open_files(Arena *arena, Run *run, Error *err) {
     const char *save = options_text(run->options, "save"), *metrics = options_text(run->options, "metrics-file");
     if (save) {
         Json *resolved = json_owned(arena, options_to_json(run->options, 0));
@@ -85,10 +91,16 @@ bool run_open_outputs(Arena *arena, Run *run, Error *err) {
             return false;
         if (!metrics) metrics = path_join(arena, save, "metrics.jsonl");
     }
-    run->dashboard = dashboard_open(arena, run->options, run->position.iteration, 1, true, err);
-    if (!run->dashboard) return false;
     if (metrics) run->metrics = metrics_open(arena, metrics, run->position.iteration, err);
     return !metrics || run->metrics;
+}
+
+/* No rank may still be looking for a checkpoint when rank 0 starts to write. */
+bool run_open_outputs(Arena *arena, Run *run, Error *err) {
+    Mesh *mesh = run->model->mesh;
+    if (!host_agree(mesh_group(mesh, AXES_ALL), true, err) || !on_first_rank(mesh, open_files(arena, run, err), err)) return false;
+    run->dashboard = dashboard_open(arena, run->options, run->position.iteration, mesh->layout.ranks, mesh->rank == 0, err);
+    return run->dashboard != NULL;
 }
 
 static void announce(const Run *run) {
@@ -99,6 +111,8 @@ static void announce(const Run *run) {
              human_count((double)params_count(model->params)).text);
     log_info("Device: %s, %s, %s planned", model->device->description, dtype_name(model->params->precision),
              human_bytes((double)run->peak_bytes).text);
+    const RankLayout *layout = &model->mesh->layout;
+    if (layout->ranks > 1) log_info("Ranks:  %d: %s", layout->ranks, layout_text(model->arena, layout));
     if (!options_switch(run->options, "mock-data")) {
         log_info("Data:   %s tokens, %s", human_count((double)dataset_epoch_tokens(data->dataset, PART_TRAIN)).text,
                  dataset_is_sft(data->dataset) ? "packed as whole documents" : "as one stream");
@@ -146,7 +160,7 @@ Run *run_open(Arena *arena, Options *options, Error *err) {
     run->stepper =
         stepper_new(model, run->data.dataset, length->micro_rows, run->data.seq_length, largest_step_rows(length));
     const bool ok = run_load_state(arena, run, err) &&
-                    program_load(run->stepper->training->program, model->workspace, err) &&
+                    program_load(run->stepper->training->passes[0]->program, model->workspace, err) &&
                     run_open_outputs(arena, run, err);
     return ok ? run : NULL;
 }

@@ -2,17 +2,19 @@
 #pragma once
 
 #include "data/dataset.h"
-#include "model/pass.h"
+#include "train/pipeline.h"
 
 typedef struct Stepper {
     Model *model;
     Dataset *dataset;
-    Pass *training, *validation;
-    int64_t micro_rows, seq_length, capacity;
-    Row **rows;            /* [capacity] */
-    float *logprobs;       /* [depths + 1, capacity, seq_length] */
-    const Pass *last_pass; /* that the rows in hand went through */
-    int64_t count;         /* of the rows in hand */
+    Pipeline *training, *validation;
+    int64_t micro_rows, seq_length;
+    int64_t step_rows, capacity; /* the most rows in a step, and of those this data rank's */
+    Row **rows;                  /* [capacity] */
+    float *logprobs;             /* [depths + 1, capacity, seq_length] */
+    Feed *feeds;
+    Pipeline *last_used; /* that the rows in hand went through */
+    int64_t count;       /* of the rows in hand */
 } Stepper;
 
 /* Sums over some rows. */
@@ -22,18 +24,20 @@ typedef struct Totals {
     double squared_lengths; /* of the documents */
 } Totals;
 
-/* The pass that trains on `micro_rows` rows at a time. */
+/* The pass that trains on `micro_rows` rows at a time; in a pipeline, that of this stage's first chunk. */
 Pass *training_pass(Model *model, int64_t micro_rows, int64_t seq_length);
 
-/* The device memory of training with that pass: the parameters, and the workspace that it shares with the optimiser. */
-size_t training_peak_bytes(const Model *model, const Pass *training, const Options *options);
+/* This rank's device memory of training with that pass: the parameters, and the workspace that it shares with the optimiser. */
+size_t training_peak_bytes(Model *model, const Pass *training, const Options *options);
 
-/* `capacity` is the most rows in a step. Lives as long as the model. */
-Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t seq_length, int64_t capacity);
+/* `step_rows` is the most rows in a step. Lives as long as the model. */
+Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t seq_length, int64_t step_rows);
 
 /* Queues the work that adds, to the gradients, that of `loss_scale` times the mean loss over all learnt tokens of
  * training rows [first, first + count). After the device's `wait`, stepper_add_totals has the loss. */
 bool stepper_queue_gradient(Stepper *stepper, int64_t first, int64_t count, double loss_scale, Error *err);
+
+/* Every rank must call it, and all get the sums over all rows. */
 void stepper_add_totals(const Stepper *stepper, Totals *totals);
 
 bool stepper_validate(Stepper *stepper, int64_t first, int64_t count, Totals *totals, Error *err);

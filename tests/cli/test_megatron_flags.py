@@ -36,10 +36,11 @@ def test_the_recipe_of_ling_is_the_preset_and_its_idle_flags_are_named(braid):
 
 
 @pytest.mark.parametrize("kind", ["tensor-model", "pipeline-model", "context", "expert-model", "expert-tensor"])
-def test_a_parallel_size_must_be_one(braid, kind):
+def test_a_parallel_size_must_be_one_in_one_process(braid, kind):
     flag = f"--{kind}-parallel-size"
     assert plan(braid, *models.flags("G-|*-", flag, 1)) == plan(braid, *models.flags("G-*-"))
-    assert f"{flag} is 2, but braid runs as one process" in braid.refused("plan", *models.flags("G-|*-", flag, 2))
+    message = braid.refused("train", *models.flags("GE|*-", flag, 2), "--mock-data", "--train-iters", 1)
+    assert f"{flag} is 2, but on 1 process it can only be 1" in message
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ AttachedList weight_adapters(Scope *s, Tensor *weight) {
     for (int64_t i = 0; i < param->adapters.count && !s->graph->without_adapters; i++) {
         const Adapter *adapter = &param->adapters.items[i];
         const Attached attached = {factor_tensor(s, adapter->a, weight), factor_tensor(s, adapter->b, weight),
-                                   adapter_first_row(param, adapter), adapter->scale};
+                                   adapter_first_row(&param->share, adapter), adapter->scale};
         LIST_PUSH(s->graph->arena, list, attached);
     }
     return list;

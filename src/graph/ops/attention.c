@@ -1,6 +1,7 @@
 #include "graph/ops/attention.h"
 
 #include "graph/adjoint.h"
+#include "graph/ops/collective.h"
 
 static void rope_run(Launch *launch, const void *operands) {
     launch->device->kernels->rope(launch, operands);
@@ -116,9 +117,12 @@ Tensor *attention(Scope *s, const AttentionInputs *inputs, const Batch *batch) {
     Tensor *o = writes(node, a->o, new_tensor(s, tokens, inputs->heads * a->value_dim, inputs->q->dtype));
     if (caching != CACHE_DECODE) writes(node, a->log_sum, new_array(s, inputs->heads, tokens, DTYPE_F32));
     reads_dropout(node, &a->dropout, inputs->dropout, batch);
+    const Group *tensor = tensor_group(s);
+    const int64_t first_head = a->dropout.first_head = tensor->rank * inputs->heads;
     if (batch->shape.max_logits) {
         reads(node, a->is_real, batch->is_real);
-        updates(node, a->max_logit, maximum_statistic(s, MAX_LOGIT_STATISTIC, inputs->heads, batch));
+        Tensor *of_all_heads = maximum_statistic(s, MAX_LOGIT_STATISTIC, tensor->size * inputs->heads, batch);
+        updates(node, a->max_logit, of_all_heads ? columns(s, of_all_heads, first_head, inputs->heads) : NULL);
     }
     node->flops.per_pair = (double)(inputs->heads * (a->key_dim + a->value_dim)); /* two products, halved by the mask */
     node_add(node);

@@ -1,6 +1,7 @@
 #include "graph/ops/compressed.h"
 
 #include "graph/adjoint.h"
+#include "graph/ops/collective.h"
 
 static Series series_layout(int64_t ratio, const Batch *batch) {
     return (Series){.ratio = (int)ratio, .spacing = batch->shape.caching == CACHE_DECODE ? 1 : (int)ratio};
@@ -159,6 +160,7 @@ Tensor *sparse_attention(Scope *s, const SparseInputs *inputs, const Batch *batc
     SparseAttention *op = node->operands;
     reads_borders(node, &op->borders, batch);
     reads_dropout(node, &op->dropout, inputs->dropout, batch);
+    op->dropout.first_head = tensor_group(s)->rank * width(inputs->sinks);
     reads(node, op->sinks, inputs->sinks);
     reads(node, op->q, inputs->q);
     reads(node, op->chosen, inputs->chosen);

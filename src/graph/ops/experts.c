@@ -22,6 +22,10 @@ static SortedPairs sort_pairs(Scope *s, Tensor *chosen, int experts, const Batch
     return sorted;
 }
 
+void count_expert_load(Scope *s, Tensor *chosen, int experts, const Batch *batch) {
+    sort_pairs(s, chosen, experts, batch);
+}
+
 static void experts_run(Launch *launch, const void *operands) {
     launch->device->kernels->experts(launch, operands);
 }
@@ -76,9 +80,9 @@ static const Op op_experts = {
 
 Tensor *routed_experts(Scope *s, Tensor *x, Routing routing, const ExpertWeights *weights, Tensor *base,
                        const Batch *batch) {
-    const SortedPairs pairs = sort_pairs(s, routing.chosen, weights->w1->param->spec.stacked, batch);
+    const SortedPairs pairs = sort_pairs(s, routing.chosen, weights->w1->param->share.stacked, batch);
     if (experts_have_adapters(s, weights)) return adapted_experts(s, x, &pairs, routing.weights, weights, base);
-    Node *node = NODE_NEW(s, &op_experts, Experts, weights->w1->param->spec.stacked, (int)width(routing.chosen),
+    Node *node = NODE_NEW(s, &op_experts, Experts, weights->w1->param->share.stacked, (int)width(routing.chosen),
                           weights->function, weights->gated, weights->clamp);
     Experts *e = node->operands;
     reads(node, e->starts, pairs.starts);
@@ -94,7 +98,7 @@ Tensor *routed_experts(Scope *s, Tensor *x, Routing routing, const ExpertWeights
     const int64_t fused = weights->w1->rows / e->experts;
     if (s->graph->differentiable) writes(node, e->hidden, new_tensor(s, x->rows * e->top_k, fused, x->dtype));
     Tensor *y = writes(node, e->y, new_tensor(s, x->rows, x->cols, x->dtype));
-    const int64_t each = (weights->w1->param->count + weights->w2->param->count) / e->experts;
+    const int64_t each = (weights->w1->param->share_count + weights->w2->param->share_count) / e->experts;
     node->flops.per_token = 2.0 * (double)(e->top_k * each);
     node_add(node);
     return y;

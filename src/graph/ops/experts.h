@@ -22,3 +22,6 @@ typedef struct ExpertWeights {
 /* base + the weighted sum of each token's experts of x. `base` may be NULL. */
 Tensor *routed_experts(Scope *s, Tensor *x, Routing routing, const ExpertWeights *weights, Tensor *base,
                        const Batch *batch);
+
+/* Only adds to the statistic of how many pairs each expert has, as routed_experts does on its way. */
+void count_expert_load(Scope *s, Tensor *chosen, int experts, const Batch *batch);

@@ -1,10 +1,15 @@
 #include "graph/ops/head.h"
 
+#include "comm/exchange.h"
 #include "graph/adjoint.h"
 #include "graph/ops/adapted.h"
+#include "graph/ops/collective.h"
+#include "graph/ops/linear.h"
 
 typedef struct Head {
     Matrix x, weight;
+    Group *group;     /* that divides the vocabulary */
+    int64_t first_id; /* of the weight's first row */
     float scale;
     const int32_t *labels;
     float *logprob, *entropy;
@@ -25,6 +30,15 @@ static int64_t block_rows(const Device *device, const Head *h) {
     return min_i64(h->x.rows, device->is_host ? HOST_ROWS : GPU_ROWS / (h->d_logprob ? 1 : 2));
 }
 
+static void score_shard(Launch *launch, const Head *h, const TokenLoss *loss) {
+    const int64_t floats = loss->logits.rows * (int64_t)(sizeof(LogitSummary) / sizeof(float));
+    float *summaries = scratch_take(launch, (size_t)(h->group->size * floats) * sizeof(float));
+    const ShardLoss shard = {*loss, h->first_id, h->group->rank, h->group->size, (LogitSummary *)summaries};
+    launch->device->kernels->shard_summary(launch, &shard);
+    if (!launch->measuring) all_gather(h->group, summaries, summaries + h->group->rank * floats, floats, DTYPE_F32);
+    launch->device->kernels->shard_loss(launch, &shard);
+}
+
 static void score_block(const Sequence *sequence, const Head *h, Matrix logits, int64_t first) {
     const TokenLoss loss = {
         .logits = logits,
@@ -36,7 +50,11 @@ static void score_block(const Sequence *sequence, const Head *h, Matrix logits, 
         .d_entropy = h->d_entropy ? h->d_entropy + first : NULL,
     };
     Launch launch = sequence->start;
-    launch.device->kernels->token_loss(&launch, &loss);
+    if (h->group->size > 1) {
+        score_shard(&launch, h, &loss);
+    } else {
+        launch.device->kernels->token_loss(&launch, &loss);
+    }
     note_scratch(sequence, &launch);
 }
 
@@ -60,7 +78,7 @@ static void head_run(Launch *launch, const void *operands) {
         const Matrix x = matrix_rows(h->x, first, rows), dx = matrix_rows(h->dx, first, rows);
         const Matrix logits = {memory, rows, h->weight.rows, stride, logit_dtype(h)};
         const bool overwrite = h->overwrite && first == 0;
-        if (h->d_logprob && !h->d_entropy && h->scale == 1 && !h->adapter.a.data &&
+        if (h->d_logprob && !h->d_entropy && h->scale == 1 && h->group->size == 1 && !h->adapter.a.data &&
             run_fused_block(&sequence, &(LinearLoss){x, h->weight, h->labels + first, h->logprob + first,
                                                      h->d_logprob + first, logits, dx, h->d_weight, overwrite})) {
             continue;
@@ -83,7 +101,7 @@ static void head_set_overwrite(void *operands, bool overwrite) {
 
 static Node *head_node(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor *labels) {
     REQUIRE(width(x) == width(weight) && x->rows == width(labels));
-    Node *node = NODE_NEW(s, op, Head, .scale = 1);
+    Node *node = NODE_NEW(s, op, Head, .group = tensor_group(s), .first_id = first_row_held(weight), .scale = 1);
     Head *h = node->operands;
     reads(node, h->x, x);
     reads(node, h->weight, weight);

@@ -3,6 +3,7 @@
 #include "graph/adjoint.h"
 #include "graph/ops/adapted.h"
 #include "graph/ops/combine.h"
+#include "graph/shards.h"
 
 static void matmul_run(Launch *launch, const void *operands) {
     launch->device->kernels->matmul(launch, operands);
@@ -72,12 +73,17 @@ static Tensor *product(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor
 
 Tensor *linear(Scope *s, Tensor *x, Tensor *weight, Tensor *bias) {
     Tensor *y = new_tensor(s, x->rows, weight->rows, x->dtype);
-    if (weight->param) y->sections = weight->param->spec.rows;
+    if (weight->param) y->sections = weight->param->share.rows;
     return product(s, &op_linear, x, weight, bias, y);
 }
 
 Tensor *linear_logits(Scope *s, Tensor *x, Tensor *weight, Tensor *bias) {
     return product(s, &op_logits, x, weight, bias, new_array(s, x->rows, weight->rows, DTYPE_F32));
+}
+
+int64_t first_row_held(const Tensor *table) {
+    const Param *param = table->base->param;
+    return param ? extent_part(param->spec.shape[0], param->cutters->rank, param->cutters->size).first : 0;
 }
 
 static void embed_run(Launch *launch, const void *operands) {
@@ -104,7 +110,7 @@ static void embed_adjoint(Scope *s, const Node *forward) {
 static const Op op_embed = {.name = "embed", .run = embed_run, .adjoint = embed_adjoint};
 
 Tensor *embed(Scope *s, Tensor *table, Tensor *ids) {
-    Node *node = NODE_NEW(s, &op_embed, Embed, 0);
+    Node *node = NODE_NEW(s, &op_embed, Embed, .first_id = first_row_held(table));
     Embed *e = node->operands;
     reads(node, e->ids, ids);
     reads(node, e->table, table);

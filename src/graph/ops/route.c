@@ -2,6 +2,7 @@
 
 #include "graph/adjoint.h"
 #include "graph/ops/sequence.h"
+#include "graph/ops/collective.h"
 
 /* Tallies and pulls have a line for each row of the whole batch, but a rank's tokens may begin and end inside rows.
  * The kernels therefore take them in stretches: whole rows, or a piece of one. */
@@ -67,7 +68,8 @@ static Tensor *auxiliary_losses(Scope *s, const Route *rule, const RouterInputs 
     const int64_t experts = width(inputs->logits);
     Node *node = NODE_NEW(s, &op_balance, Balance, .top_k = rule->top_k);
     Balance *b = node->operands;
-    memcpy(b->coefficients, inputs->coefficients, sizeof b->coefficients);
+    /* Every tensor rank routes all tokens, and their gradients are summed. */
+    for (int i = 0; i < ROUTER_LOSSES; i++) b->coefficients[i] = inputs->coefficients[i] / (float)tensor_group(s)->size;
     const Tensor *sums = reads(node, b->tally, tally(s, rule, inputs->logits, batch));
     reads(node, b->scale, batch->auxiliary_scale);
     updates(node, b->history, statistic(s, "count_history", experts + 1, DTYPE_F32, batch));

@@ -4,6 +4,7 @@
 #include "formats/quantised.h"
 #include "graph/adapters.h"
 #include "model/lora/adapters.h"
+#include "model/shared_output.h"
 #include "options/table.h"
 
 typedef enum Factor { FACTOR_A, FACTOR_B, FACTORS } Factor;
@@ -52,7 +53,7 @@ static int64_t file_index(const AdaptedModule *adapted, int part, Factor factor,
         return (expert * all_ranks + first_rank + row) * shape[1] + place;
     }
     const bool stacked = module->weight->spec.stacked > 0;
-    const int64_t first_row = stacked ? adapter_first_row(module->weight, &adapted->parts[part].adapter) : 0;
+    const int64_t first_row = stacked ? adapter_first_row(&module->weight->spec, &adapted->parts[part].adapter) : 0;
     return ((first_row + row) * all_ranks + first_rank + column) * expert_count(module) + expert;
 }
 
@@ -101,7 +102,7 @@ bool lora_save_array(Model *model, ParamArray array, const char *path, Error *er
             LIST_PUSH(arena, tensors, tensor);
         }
     }
-    const bool ok = safetensors_write(path, &tensors, produce_factor, &saving, err);
+    const bool ok = shared_tensors_write(model->mesh, path, &tensors, produce_factor, &saving, err);
     arena_free(arena);
     return ok;
 }

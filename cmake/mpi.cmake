@@ -1,0 +1,17 @@
+# The plug-in that lets several processes work together. Nothing else links to MPI, so braid starts without it.
+option(BRAID_MPI "Build the MPI plug-in where MPI is found" ON)
+if(BRAID_MPI)
+  find_package(MPI QUIET COMPONENTS C)
+endif()
+if(NOT BRAID_MPI OR NOT MPI_C_FOUND)
+  message(STATUS "braid: no MPI plug-in, so one process only")
+  return()
+endif()
+
+add_library(braid_mpi MODULE src/comm/mpi/plugin.c)
+target_include_directories(braid_mpi PRIVATE src)
+target_compile_definitions(braid_mpi PRIVATE _GNU_SOURCE)
+target_compile_options(braid_mpi PRIVATE -Wall -Wextra -Wshadow)
+target_link_libraries(braid_mpi PRIVATE MPI::MPI_C)
+add_dependencies(braid braid_mpi)
+add_dependencies(braid_shared braid_mpi)
