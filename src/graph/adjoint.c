@@ -52,7 +52,7 @@ static Tensor *param_gradient(Scope *s, const Tensor *weight) {
     if (!needs_gradient(weight)) return NULL;
     Tensor *gradient = new_array(scope_root(s->graph), weight->rows, weight->base->cols, DTYPE_F32);
     gradient->storage = STORAGE_PARAM;
-    gradient->param = weight->param;
+    gradient->param = weight->base->param;
     gradient->array = ARRAY_GRADIENT;
     return weight->base == weight ? gradient : columns(s, gradient, weight->first_col, weight->cols);
 }

@@ -33,10 +33,11 @@ static double mean_term(const float *terms, RouterTerm term) {
 }
 
 static void report_losses(const RouterConfig *c, const Review *review, const float *terms) {
+    const float *joint = review_statistic(review, "mlp." JOINT_ROUTER_SCOPE "." ROUTER_TERMS_STATISTIC);
     for (RouterTerm term = 0; term < ROUTER_LOSSES; term++) {
         if (c->coefficients[term] == 0) continue;
         const char *name = loss_names[term];
-        const double value = mean_term(terms, term);
+        const double value = mean_term(joint && term == TERM_GLOBAL_BALANCE ? joint : terms, term);
         json_object_object_add(review->metrics, name,
                                plus(json_get(review->metrics, name), value / review->place.runs_of_kind));
         if (c->logs_per_layer) add_to_slot(review, name, value);

@@ -1,6 +1,8 @@
 /* The host's side of a pass: rows become its inputs, and its results come back. Both are whole on every rank. */
 #include "model/pass.h"
 
+#include "comm/exchange.h"
+
 static void append_row(Row *batch, int32_t start, const Row *row) {
     const size_t bytes = (size_t)row->length * sizeof(int32_t);
     memcpy(batch->input_ids + start, row->input_ids, bytes);
@@ -158,18 +160,22 @@ bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err) {
 
 bool pass_read_routes(const Model *model, const Pass *pass, int32_t *routes, int64_t tokens, Error *err) {
     const RouteShape shape = model->config->routes;
-    const size_t choice_bytes = (size_t)shape.top_k * sizeof *routes;
+    const Batch *batch = pass->batch;
+    const int64_t own = batch->shape.tokens, each_layer = own * shape.top_k, each_rank = each_layer * shape.layers;
     Arena *arena = arena_new();
-    int32_t *by_layer = ARENA_ARRAY(arena, int32_t, tokens * route_width(shape));
+    int32_t *by_rank = ARENA_ARRAY(arena, int32_t, batch->whole->shape.tokens * route_width(shape));
+    int32_t *by_layer = by_rank + batch->first / own * each_rank;
     for (int64_t m = 0; m < shape.layers; m++) {
-        program_download(pass->program, by_layer + m * tokens * shape.top_k, pass->batch->chosen[m],
-                         (size_t)tokens * choice_bytes);
+        program_download(pass->program, by_layer + m * each_layer, batch->chosen[m],
+                         (size_t)each_layer * sizeof *routes);
     }
     const bool ok = model->device->wait(model->device, err);
+    if (batch->context) host_gather(batch->context, by_rank, by_layer, (size_t)each_rank * sizeof *routes);
     for (int64_t t = 0; t < tokens; t++) {
+        const int32_t *first_layer = by_rank + t / own * each_rank + t % own * shape.top_k;
         for (int64_t m = 0; m < shape.layers; m++) {
-            memcpy(routes + (t * shape.layers + m) * shape.top_k, by_layer + (m * tokens + t) * shape.top_k,
-                   choice_bytes);
+            memcpy(routes + (t * shape.layers + m) * shape.top_k, first_layer + m * each_layer,
+                   (size_t)shape.top_k * sizeof *routes);
         }
     }
     arena_free(arena);

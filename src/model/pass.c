@@ -1,12 +1,17 @@
 #include "model/pass.h"
 
 #include "graph/adjoint.h"
+#include "graph/ops/collective.h"
 #include "graph/ops/head.h"
 #include "graph/ops/linear.h"
 #include "graph/ops/sampling.h"
 
 static Tensor *input_by_token(Scope *s, const Pass *pass, DType dtype) {
-    return pinned(new_array(s, 1, pass->spec.shape.tokens, dtype));
+    return pinned(new_array(s, 1, pass->batch->whole->shape.tokens, dtype));
+}
+
+static Tensor *result_by_token(Scope *s, const Pass *pass, Tensor *own) {
+    return pinned(gather_over(s, pass->batch->context, own));
 }
 
 static void add_drawing(Scope *s, const BatchShape *shape, Stack stack, Drawing *drawing) {
@@ -33,19 +38,21 @@ static void add_prediction(Scope *s, Pass *pass, PassKind kind, Stack stack, Ten
     }
     p->labels = input_by_token(s, pass, DTYPE_I32);
     if (kind != PASS_SCORE) p->d_logprob = input_by_token(s, pass, DTYPE_F32);
+    Tensor *labels = batch_columns(s, pass->batch, p->labels);
+    Tensor *d_logprob = p->d_logprob ? batch_columns(s, pass->batch, p->d_logprob) : NULL;
     if (kind == PASS_CROSS_ENTROPY) {
-        p->logprob = pinned(cross_entropy(s, stack.hidden, stack.head, p->labels, p->d_logprob));
+        p->logprob = result_by_token(s, pass, cross_entropy(s, stack.hidden, stack.head, labels, d_logprob));
         return;
     }
     const bool tempered = p == pass->predictions && pass->spec.temperature > 0;
     const TokenScores scores =
-        token_scores(s, stack.hidden, stack.head, p->labels, tempered ? 1 / pass->spec.temperature : 1);
-    p->logprob = pinned(scores.logprob);
-    p->entropy = pinned(scores.entropy);
+        token_scores(s, stack.hidden, stack.head, labels, tempered ? 1 / pass->spec.temperature : 1);
+    p->logprob = result_by_token(s, pass, scores.logprob);
+    p->entropy = result_by_token(s, pass, scores.entropy);
     if (kind == PASS_GRADIENT) {
         p->d_entropy = input_by_token(s, pass, DTYPE_F32);
-        add_gradient(s, p->logprob, p->d_logprob);
-        add_gradient(s, p->entropy, p->d_entropy);
+        add_gradient(s, scores.logprob, d_logprob);
+        add_gradient(s, scores.entropy, batch_columns(s, pass->batch, p->d_entropy));
     }
 }
 
@@ -63,30 +70,31 @@ static void build_pass(Scope *s, const Model *model, Pass *pass) {
     s->graph->has_slots = s->graph->differentiable && !one_at_a_time;
     Stack stack = stack_build(s, model->config, &model->recompute, pass->batch, segment);
     if (!segment.finishes) {
-        pass->predictions[pass->prediction_count++].ids = pass->batch->ids;
+        pass->predictions[pass->prediction_count++].ids = pass->batch->whole->ids;
         return;
     }
-    add_prediction(s, pass, pass->spec.kind, stack, pass->batch->ids);
+    add_prediction(s, pass, pass->spec.kind, stack, pass->batch->whole->ids);
     for (int depth = 1; depth <= model->config->mtp.depths && pass->spec.mtp != MTP_UNUSED; depth++) {
         Tensor *ids = input_by_token(s, pass, DTYPE_I32);
-        stack = stack_build_depth(s, model->config, &model->recompute, pass->batch, depth, stack, ids);
+        stack = stack_build_depth(s, model->config, &model->recompute, pass->batch, depth, stack,
+                                  batch_columns(s, pass->batch, ids));
         add_prediction(s, pass, pass->spec.mtp == MTP_TRAINED ? PASS_CROSS_ENTROPY : PASS_SCORE, stack, ids);
     }
 }
 
 static bool same_spec(const PassSpec *a, const PassSpec *b) {
     const BatchShape *x = &a->shape, *y = &b->shape;
-    return a->kind == b->kind && a->chunk == b->chunk && a->mtp == b->mtp && a->temperature == b->temperature && x->tokens == y->tokens &&
-           x->longest == y->longest && x->caching == y->caching && x->max_positions == y->max_positions &&
-           x->slots == y->slots && x->training == y->training && x->layer_statistics == y->layer_statistics &&
-           x->max_logits == y->max_logits && x->without_dropout == y->without_dropout &&
-           a->without_adapters == b->without_adapters;
+    return a->kind == b->kind && a->chunk == b->chunk && a->mtp == b->mtp && a->temperature == b->temperature &&
+           x->tokens == y->tokens && x->longest == y->longest && x->caching == y->caching &&
+           x->max_positions == y->max_positions && x->slots == y->slots && x->training == y->training &&
+           x->layer_statistics == y->layer_statistics && x->max_logits == y->max_logits &&
+           x->without_dropout == y->without_dropout && a->without_adapters == b->without_adapters;
 }
 
 static const Batch *routed_batch(Scope *s, const BatchShape *shape, RouteShape routes, bool replays) {
-    Batch *batch = batch_new(s, shape);
+    Batch *batch = batch_for_rank(s, shape);
     batch->chosen = ARENA_ARRAY(s->graph->arena, Tensor *, routes.layers);
-    if (replays) batch->replayed = pinned(new_array(s, shape->tokens, route_width(routes), DTYPE_I32));
+    if (replays) batch->replayed = pinned(new_array(s, batch->shape.tokens, route_width(routes), DTYPE_I32));
     return batch;
 }
 

@@ -23,11 +23,11 @@ typedef struct PassSpec {
     MtpUse mtp;
     float temperature;     /* PASS_SCORE and PASS_GRADIENT: divides the logits of the next token; 0 means 1 */
     bool without_adapters; /* the model under them, as RL's reference policy */
-    int chunk; /* which of this stage's pipeline segments: see train/pipeline.h */
+    int chunk;             /* which of this stage's pipeline segments: see train/pipeline.h */
 } PassSpec;
 
-/* One prediction of the model: the next token, or at a depth of MTP, one further. Each is [1, tokens], or NULL if the
- * pass has no use for it. */
+/* One prediction of the model: the next token, or at a depth of MTP, one further. Each has a value for every token of
+ * the whole batch, on every context rank, or is NULL if the pass has no use for it. */
 typedef struct Prediction {
     Tensor *ids, *labels, *d_logprob, *d_entropy; /* inputs */
     Tensor *logprob, *entropy;
@@ -47,7 +47,7 @@ struct Pass {
     Program *program;
     const Batch *batch;
     Prediction predictions[MAX_PREDICTIONS]; /* by depth */
-    int prediction_count; /* 1, with only the ids, in a segment before the last */
+    int prediction_count;                    /* 1, with only the ids, in a segment before the last */
     Border border;
     Flops flops; /* of the whole model, however it is laid out */
     Drawing drawing;

@@ -128,7 +128,7 @@ static bool run_forward(Packer *p, Error *err) {
 
 static void run_backward(const Packer *p) {
     const Prediction *next_token = &p->pass->predictions[0];
-    const int64_t capacity = p->pass->spec.shape.tokens;
+    const int64_t capacity = width(next_token->d_logprob);
     float *d_logprobs = ARENA_ARRAY(p->arena, float, capacity), *d_entropies = ARENA_ARRAY(p->arena, float, capacity);
     for (int64_t i = 0; i < p->count; i++) {
         const int64_t first = first_prediction(p, i);

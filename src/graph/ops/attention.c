@@ -2,6 +2,7 @@
 
 #include "graph/adjoint.h"
 #include "graph/ops/collective.h"
+#include "graph/ops/deal.h"
 
 static void rope_run(Launch *launch, const void *operands) {
     launch->device->kernels->rope(launch, operands);
@@ -107,7 +108,8 @@ static Node *attention_node(Scope *s, const Op *op, const AttentionInputs *input
     return node;
 }
 
-Tensor *attention(Scope *s, const AttentionInputs *inputs, const Batch *batch) {
+/* The inputs' heads are those from `first` on, of the tensor rank's `heads`. */
+static Tensor *attend(Scope *s, const AttentionInputs *inputs, int64_t first, int64_t heads, const Batch *batch) {
     const Caching caching = batch->shape.caching;
     if (caching != CACHE_NONE) node_add(attention_node(s, &op_cache_store, inputs, batch));
 
@@ -118,13 +120,26 @@ Tensor *attention(Scope *s, const AttentionInputs *inputs, const Batch *batch) {
     if (caching != CACHE_DECODE) writes(node, a->log_sum, new_array(s, inputs->heads, tokens, DTYPE_F32));
     reads_dropout(node, &a->dropout, inputs->dropout, batch);
     const Group *tensor = tensor_group(s);
-    const int64_t first_head = a->dropout.first_head = tensor->rank * inputs->heads;
+    const int64_t first_head = a->dropout.first_head = tensor->rank * heads + first;
     if (batch->shape.max_logits) {
         reads(node, a->is_real, batch->is_real);
-        Tensor *of_all_heads = maximum_statistic(s, MAX_LOGIT_STATISTIC, tensor->size * inputs->heads, batch);
+        Tensor *of_all_heads = maximum_statistic(s, MAX_LOGIT_STATISTIC, tensor->size * heads, batch);
         updates(node, a->max_logit, of_all_heads ? columns(s, of_all_heads, first_head, inputs->heads) : NULL);
     }
     node->flops.per_pair = (double)(inputs->heads * (a->key_dim + a->value_dim)); /* two products, halved by the mask */
     node_add(node);
     return o;
+}
+
+Tensor *attention(Scope *s, const AttentionInputs *inputs, const Batch *batch) {
+    if (!batch->context) return attend(s, inputs, 0, inputs->heads, batch);
+    const HeadDeal deal = deal_heads(batch, inputs->heads, inputs->kv_heads);
+    AttentionInputs own = *inputs;
+    own.heads = deal.own.count;
+    own.kv_heads = deal.own_groups;
+    own.sinks = own_heads(s, &deal, inputs->sinks);
+    own.q = spread_heads(s, &deal, inputs->q);
+    own.k = spread_groups(s, &deal, inputs->k);
+    own.v = spread_groups(s, &deal, inputs->v);
+    return collect_heads(s, &deal, attend(s, &own, deal.own.first, inputs->heads, batch->whole));
 }

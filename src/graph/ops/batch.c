@@ -28,13 +28,7 @@ Batch *batch_new(Scope *s, const BatchShape *shape) {
     return batch;
 }
 
-const Batch *batch_part(Scope *s, const Batch *batch, int64_t first, int64_t count, BorderForm form) {
-    Batch *whole = batch->whole;
-    for (int64_t i = 0; i < whole->parts.count; i++) {
-        const Batch *known = whole->parts.items[i];
-        const bool same_form = known->form.relayed == form.relayed && known->form.tallied == form.tallied;
-        if (known->first == first && known->shape.tokens == count && same_form) return known;
-    }
+static Batch *new_part(Scope *s, Batch *whole, int64_t first, int64_t count, BorderForm form) {
     BatchShape shape = whole->shape;
     shape.tokens = count;
     shape.longest = min_i64(shape.longest, count);
@@ -48,6 +42,31 @@ const Batch *batch_part(Scope *s, const Batch *batch, int64_t first, int64_t cou
     part->auxiliary_scale = whole->auxiliary_scale;
     LIST_PUSH(s->graph->arena, whole->parts, part);
     return part;
+}
+
+Batch *batch_for_rank(Scope *s, const BatchShape *shape) {
+    if (shape->caching != CACHE_NONE) return batch_new(s, shape);
+    Mesh *mesh = s->graph->params->mesh;
+    Group *context = mesh_group(mesh, AXIS_CONTEXT);
+    const int64_t each =
+        round_up(ceil_div(shape->tokens, context->size), mesh->layout.sequence ? mesh->layout.tensor : 1);
+    BatchShape padded = *shape;
+    padded.tokens = each * context->size;
+    Batch *whole = batch_new(s, &padded);
+    whole->row_tokens = row_tokens(shape);
+    if (context->size == 1) return whole;
+    Batch *own = new_part(s, whole, context->rank * each, each, (BorderForm){0});
+    own->context = context;
+    return own;
+}
+
+const Batch *batch_part(Scope *s, const Batch *batch, int64_t first, int64_t count, BorderForm form) {
+    for (int64_t i = 0; i < batch->whole->parts.count; i++) {
+        const Batch *known = batch->whole->parts.items[i];
+        const bool same_form = known->form.relayed == form.relayed && known->form.tallied == form.tallied;
+        if (known->first == first && known->shape.tokens == count && same_form) return known;
+    }
+    return new_part(s, batch->whole, first, count, form);
 }
 
 Tensor *batch_columns(Scope *s, const Batch *batch, Tensor *of_whole) {

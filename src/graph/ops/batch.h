@@ -42,14 +42,19 @@ struct Batch {
     Tensor *replayed;        /* optional: [tokens, the decoder's E layers * k], the experts to take; see Route */
     Tensor **chosen;         /* optional: each of those layers leaves its pinned [tokens, k] of experts here */
 
-    Batch *whole;  /* that this is a run of tokens of; a whole batch is its own */
-    int64_t first; /* in the whole */
+    Batch *whole;   /* that this is a run of tokens of; a whole batch is its own */
+    int64_t first;  /* in the whole */
+    Group *context; /* the ranks that have the whole's equal runs, if this is a context rank's */
     BorderForm form;
     int64_t row_tokens;  /* of a whole: a router's losses by row take so many at a time */
     LIST(Batch *) parts; /* of a whole: all that must be fed with it */
 };
 
 Batch *batch_new(Scope *s, const BatchShape *shape);
+
+/* This context rank's run of a batch, whose tail is padded so that the layout's ranks can divide it. A batch with
+ * caches is neither cut nor padded. */
+Batch *batch_for_rank(Scope *s, const BatchShape *shape);
 
 /* Tokens [first, first + count) of the whole batch, as a batch without routes. Dropout draws the whole's masks. */
 const Batch *batch_part(Scope *s, const Batch *batch, int64_t first, int64_t count, BorderForm form);

@@ -45,15 +45,14 @@ static const Op op_scatter = {
     .name = "reduce_scatter", .run = scatter_run, .adjoint = collective_adjoint, .exchanges = true};
 static const Op op_sum = {.name = "all_reduce", .run = sum_run, .adjoint = collective_adjoint, .exchanges = true};
 
-static Tensor *collective(Scope *s, const Op *op, Tensor *x) {
-    Group *group = tensor_group(s);
+static Tensor *collective(Scope *s, const Op *op, Group *group, Tensor *x) {
     if (x->cols < x->base->cols) {
         Tensor *copy = new_tensor(s, x->rows, x->cols, x->dtype);
         combine_into(s, copy, x, NULL);
         x = copy;
     }
     const int64_t all_rows = op == &op_gather ? x->rows * group->size : x->rows;
-    Tensor *y = new_array(s, op == &op_scatter ? tensor_share(s, all_rows) : all_rows, x->cols, x->dtype);
+    Tensor *y = new_array(s, op == &op_scatter ? all_rows / group->size : all_rows, x->cols, x->dtype);
     y->stride = x->base->stride;
     Node *node = NODE_NEW(s, op, Collective, group);
     Collective *c = node->operands;
@@ -70,20 +69,29 @@ static void collective_adjoint(Scope *s, const Node *forward) {
     const Op *mirror = forward->op == &op_gather ? &op_scatter : &op_gather;
     Tensor *y = node_tensor(forward, &c->y);
     Tensor *dy = combine(s, gradient_of(s, y, false), NULL, y->dtype);
-    add_gradient(s, node_tensor(forward, &c->x), collective(s, forward->op == &op_sum ? &op_sum : mirror, dy));
+    add_gradient(s, node_tensor(forward, &c->x),
+                 collective(s, forward->op == &op_sum ? &op_sum : mirror, c->group, dy));
+}
+
+Tensor *gather_over(Scope *s, Group *group, Tensor *x) {
+    return group && group->size > 1 ? collective(s, &op_gather, group, x) : x;
+}
+
+Tensor *sum_over(Scope *s, Group *group, Tensor *x) {
+    return group && group->size > 1 ? collective(s, &op_sum, group, x) : x;
 }
 
 /* Gathering again for the backward pass is what lets a rank keep only its own tokens. */
 Tensor *gather_tokens(Scope *s, Tensor *x) {
-    return s->graph->divides_tokens ? collective(scope_transient(s, true), &op_gather, x) : x;
+    return s->graph->divides_tokens ? gather_over(scope_transient(s, true), tensor_group(s), x) : x;
 }
 
 Tensor *sum_partial(Scope *s, Tensor *x) {
-    return s->graph->divides_tokens ? collective(s, &op_scatter, x) : sum_everywhere(s, x);
+    return s->graph->divides_tokens ? collective(s, &op_scatter, tensor_group(s), x) : sum_everywhere(s, x);
 }
 
 Tensor *sum_everywhere(Scope *s, Tensor *x) {
-    return tensor_group(s)->size > 1 ? collective(s, &op_sum, x) : x;
+    return sum_over(s, tensor_group(s), x);
 }
 
 Tensor *as_partial(Scope *s, Tensor *x) {

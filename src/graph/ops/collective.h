@@ -6,6 +6,10 @@
 
 #include "graph/graph.h"
 
+/* In any group, where NULL counts as one of this rank alone: all ranks' rows, one below the other; and their sum. */
+Tensor *gather_over(Scope *s, Group *group, Tensor *x);
+Tensor *sum_over(Scope *s, Group *group, Tensor *x);
+
 Group *tensor_group(const Scope *s);
 
 /* This rank's share of so many heads or channels. */

@@ -2,6 +2,7 @@
 
 #include "graph/adjoint.h"
 #include "graph/ops/collective.h"
+#include "graph/ops/deal.h"
 
 static Series series_layout(int64_t ratio, const Batch *batch) {
     return (Series){.ratio = (int)ratio, .spacing = batch->shape.caching == CACHE_DECODE ? 1 : (int)ratio};
@@ -71,6 +72,8 @@ static const Op op_compress = {.name = "compress", .run = compress_run, .adjoint
 
 Entries compress(Scope *s, Tensor *x, Tensor *bias, int64_t windows, const Batch *batch) {
     REQUIRE(width(x) == 2 * width(bias) && width(bias) % windows == 0);
+    x = gather_over(scope_transient(s, true), batch->context, x);
+    batch = batch->whole;
     Entries entries = {.ratio = bias->rows};
     Node *node = NODE_NEW(s, &op_compress, Compress, .windows = (int)windows, .size = width(bias) / windows,
                           .entries = series_layout(entries.ratio, batch));
@@ -94,6 +97,9 @@ static void select_run(Launch *launch, const void *operands) {
 static const Op op_select = {.name = "select_entries", .run = select_run};
 
 Tensor *select_entries(Scope *s, Tensor *q, Tensor *weights, Entries keys, int64_t count, const Batch *batch) {
+    q = gather_over(s, batch->context, q);
+    weights = gather_over(s, batch->context, weights);
+    batch = batch->whole;
     Node *node = NODE_NEW(s, &op_select, SelectEntries, .count = (int)min_i64(count, most_items(keys.ratio, batch)));
     SelectEntries *op = node->operands;
     reads_borders(node, &op->borders, batch);
@@ -153,14 +159,14 @@ static Flops attention_flops(const SparseInputs *inputs, const Batch *batch) {
     return flops;
 }
 
-Tensor *sparse_attention(Scope *s, const SparseInputs *inputs, const Batch *batch) {
+static Tensor *attend(Scope *s, const SparseInputs *inputs, int64_t first_head, const Batch *batch) {
     Node *node = NODE_NEW(s, &op_attention, SparseAttention, .heads = (int)width(inputs->sinks),
                           .head_dim = (int)width(inputs->tokens), .window = (int)inputs->window, .scale = inputs->scale,
                           .chosen_count = inputs->chosen ? (int)width(inputs->chosen) : 0);
     SparseAttention *op = node->operands;
     reads_borders(node, &op->borders, batch);
     reads_dropout(node, &op->dropout, inputs->dropout, batch);
-    op->dropout.first_head = tensor_group(s)->rank * width(inputs->sinks);
+    op->dropout.first_head = first_head;
     reads(node, op->sinks, inputs->sinks);
     reads(node, op->q, inputs->q);
     reads(node, op->chosen, inputs->chosen);
@@ -173,4 +179,15 @@ Tensor *sparse_attention(Scope *s, const SparseInputs *inputs, const Batch *batc
     store_series(node, &op->tokens, batch);
     store_series(node, &op->entries, batch);
     return o;
+}
+
+Tensor *sparse_attention(Scope *s, const SparseInputs *inputs, const Batch *batch) {
+    const int64_t heads = width(inputs->sinks), first_head = tensor_group(s)->rank * heads;
+    if (!batch->context) return attend(s, inputs, first_head, batch);
+    const HeadDeal deal = deal_heads(batch, heads, 1);
+    SparseInputs own = *inputs;
+    own.sinks = own_heads(s, &deal, inputs->sinks);
+    own.q = spread_heads(s, &deal, inputs->q);
+    own.tokens = gather_over(s, batch->context, inputs->tokens);
+    return collect_heads(s, &deal, attend(s, &own, first_head + deal.own.first, batch->whole));
 }

@@ -1,5 +1,6 @@
 /* The operations of DeepSeek-V4's attention. Their formulas are in kernels/operands/compressed.h. With caches, each
- * keeps what later tokens need of its inputs; a scope has room for the caches of one of each. */
+ * keeps what later tokens need of its inputs; a scope has room for the caches of one of each. Entries, and the
+ * choices among them, are the whole batch's on every context rank. */
 #pragma once
 
 #include "graph/ops/batch.h"

@@ -1,8 +1,9 @@
 #include "graph/ops/route.h"
 
 #include "graph/adjoint.h"
-#include "graph/ops/sequence.h"
 #include "graph/ops/collective.h"
+#include "graph/ops/combine.h"
+#include "graph/ops/sequence.h"
 
 /* Tallies and pulls have a line for each row of the whole batch, but a rank's tokens may begin and end inside rows.
  * The kernels therefore take them in stretches: whole rows, or a piece of one. */
@@ -59,23 +60,45 @@ static Tensor *tally(Scope *s, const Route *rule, Tensor *logits, const Batch *b
     return sums;
 }
 
-/* Returns Balance.pull, or NULL if there is no loss. It depends on the step's history, so it is never recomputed. */
+/* Returns Balance.pull. It depends on the step's history, so it is never recomputed. */
+static Tensor *balance(Scope *s, const Balance *settings, Tensor *sums, Tensor *scale, const Batch *batch) {
+    const int64_t experts = (width(sums) - TALLY_EXTRAS) / 2;
+    Node *node = node_new(s, &op_balance, settings, sizeof *settings);
+    Balance *b = node->operands;
+    reads(node, b->tally, sums);
+    reads(node, b->scale, scale);
+    updates(node, b->history, statistic(s, "count_history", experts + 1, DTYPE_F32, batch));
+    updates(node, b->terms, statistic(s, ROUTER_TERMS_STATISTIC, ROUTER_TERMS, DTYPE_F32, batch));
+    Tensor *pull = writes(node, b->pull, new_array(scope_root(s->graph), sums->rows, experts + 1, DTYPE_F32));
+    node_add(node);
+    return pull;
+}
+
+/* The global loss takes all data ranks' micro-batches as one, and the others only this rank's. */
+static Tensor *balance_among(Scope *s, Group *data, Balance own, Tensor *sums, const Batch *batch) {
+    Balance joint = {.top_k = own.top_k};
+    joint.coefficients[TERM_GLOBAL_BALANCE] = own.coefficients[TERM_GLOBAL_BALANCE];
+    own.coefficients[TERM_GLOBAL_BALANCE] = 0;
+    Tensor *own_pull = balance(s, &own, sums, batch->auxiliary_scale, batch);
+    Tensor *joint_sums = sum_over(s, data, sums), *joint_scale = sum_over(s, data, batch->auxiliary_scale);
+    Tensor *joint_pull = balance(scope_child(s, JOINT_ROUTER_SCOPE), &joint, joint_sums, joint_scale, batch);
+    return combine(scope_root(s->graph), own_pull, joint_pull, DTYPE_F32);
+}
+
+/* Returns the pull on the logits, or NULL if there is no loss. */
 static Tensor *auxiliary_losses(Scope *s, const Route *rule, const RouterInputs *inputs, const Batch *batch) {
     bool has_loss = false;
     for (int i = 0; i < ROUTER_LOSSES; i++) has_loss |= inputs->coefficients[i] != 0;
     if (!batch->shape.training || !(has_loss || batch->shape.layer_statistics)) return NULL;
 
-    const int64_t experts = width(inputs->logits);
-    Node *node = NODE_NEW(s, &op_balance, Balance, .top_k = rule->top_k);
-    Balance *b = node->operands;
-    /* Every tensor rank routes all tokens, and their gradients are summed. */
-    for (int i = 0; i < ROUTER_LOSSES; i++) b->coefficients[i] = inputs->coefficients[i] / (float)tensor_group(s)->size;
-    const Tensor *sums = reads(node, b->tally, tally(s, rule, inputs->logits, batch));
-    reads(node, b->scale, batch->auxiliary_scale);
-    updates(node, b->history, statistic(s, "count_history", experts + 1, DTYPE_F32, batch));
-    updates(node, b->terms, statistic(s, ROUTER_TERMS_STATISTIC, ROUTER_TERMS, DTYPE_F32, batch));
-    Tensor *pull = writes(node, b->pull, new_array(scope_root(s->graph), sums->rows, experts + 1, DTYPE_F32));
-    node_add(node);
+    Balance settings = {.top_k = rule->top_k};
+    memcpy(settings.coefficients, inputs->coefficients, sizeof settings.coefficients);
+    Tensor *sums = sum_over(s, batch->context, tally(s, rule, inputs->logits, batch));
+    Group *data = mesh_group(s->graph->params->mesh, AXIS_DATA);
+    if (data->size > 1 && settings.coefficients[TERM_GLOBAL_BALANCE] != 0) {
+        return balance_among(s, data, settings, sums, batch);
+    }
+    Tensor *pull = balance(s, &settings, sums, batch->auxiliary_scale, batch);
     return has_loss ? pull : NULL;
 }
 

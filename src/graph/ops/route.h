@@ -4,6 +4,7 @@
 #include "graph/ops/batch.h"
 
 #define ROUTER_TERMS_STATISTIC "router_terms" /* Balance.terms, under the scope's name */
+#define JOINT_ROUTER_SCOPE "joint"            /* with data ranks, this child's terms have the global balance */
 
 typedef struct Routing {
     Tensor *chosen, *weights; /* [tokens, k] */

@@ -3,6 +3,11 @@
 #include <math.h>
 
 #include "graph/adjoint.h"
+#include "graph/ops/collective.h"
+#include "graph/ops/combine.h"
+#include "graph/ops/cut_conv.h"
+#include "graph/ops/deal.h"
+#include "graph/ops/relay.h"
 
 static void short_conv_run(Launch *launch, const void *operands) {
     launch->device->kernels->short_conv(launch, operands);
@@ -14,8 +19,7 @@ static void short_conv_backward_run(Launch *launch, const void *operands) {
 
 static const Op op_short_conv_backward = {.name = "short_conv_backward", .run = short_conv_backward_run};
 
-static void short_conv_adjoint(Scope *s, const Node *forward) {
-    Node *node = node_like(s, &op_short_conv_backward, forward);
+void add_short_conv_backward(Node *node) {
     ShortConv *c = node->operands;
     reads_again(node, c->borders);
     reads_again(node, c->weight);
@@ -28,12 +32,17 @@ static void short_conv_adjoint(Scope *s, const Node *forward) {
     node_add(node);
 }
 
+static void short_conv_adjoint(Scope *s, const Node *forward) {
+    add_short_conv_backward(node_like(s, &op_short_conv_backward, forward));
+}
+
 static const Op op_short_conv = {.name = "short_conv", .run = short_conv_run, .adjoint = short_conv_adjoint};
 
 Tensor *short_conv(Scope *s, Tensor *x, Tensor *weight, Tensor *bias, const Batch *batch) {
     REQUIRE(weight->rows == width(x));
     const int64_t taps = width(weight);
-    Node *node = NODE_NEW(s, &op_short_conv, ShortConv, .width = (int)taps);
+    Node *node = batch->context && taps > 1 ? cut_conv_node(s, taps, x, batch)
+                                            : NODE_NEW(s, &op_short_conv, ShortConv, .width = (int)taps);
     ShortConv *c = node->operands;
     reads_borders(node, &c->borders, batch);
     reads(node, c->weight, weight);
@@ -100,8 +109,7 @@ static void scan_backward_run(Launch *launch, const void *operands) {
 
 static const Op op_scan_backward = {.name = "scan_backward", .run = scan_backward_run};
 
-static void scan_adjoint(Scope *s, const Node *forward) {
-    Node *node = node_like(s, &op_scan_backward, forward);
+void add_scan_backward(Node *node) {
     Scan *c = node->operands;
     reads_again(node, c->borders);
     reads_again(node, c->q);
@@ -121,6 +129,10 @@ static void scan_adjoint(Scope *s, const Node *forward) {
     node_add(node);
 }
 
+static void scan_adjoint(Scope *s, const Node *forward) {
+    add_scan_backward(node_like(s, &op_scan_backward, forward));
+}
+
 static const Op op_scan = {.name = "scan", .run = scan_run, .adjoint = scan_adjoint};
 
 static void tally_run(Launch *launch, const void *operands) {
@@ -129,10 +141,14 @@ static void tally_run(Launch *launch, const void *operands) {
 
 static const Op op_tally = {.name = "scan_tally", .run = tally_run};
 
-static void tally(Scope *s, Tensor *log_decay, Tensor *states, const Batch *batch) {
+static const Batch *with_borders(Scope *s, const Batch *batch, BorderForm form) {
+    return batch->context ? batch_part(s, batch, batch->first, batch->shape.tokens, form) : batch;
+}
+
+static void tally(Scope *s, Tensor *log_decay, Tensor *states, bool relayed, const Batch *batch) {
     Node *node = NODE_NEW(s, &op_tally, ScanTally, .state_elements = width(states));
     ScanTally *t = node->operands;
-    reads_borders(node, &t->borders, batch);
+    reads_borders(node, &t->borders, with_borders(s, batch, (BorderForm){relayed, .tallied = true}));
     reads(node, t->is_real, batch->is_real);
     reads(node, t->log_decay, log_decay);
     reads(node, t->states, states);
@@ -140,14 +156,24 @@ static void tally(Scope *s, Tensor *log_decay, Tensor *states, const Batch *batc
     node_add(node);
 }
 
-Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
+typedef struct Scanned {
+    Tensor *o;
+    Tensor *states; /* for the layers' statistics: a row for each slot */
+} Scanned;
+
+/* On a context rank's run of tokens, states are relayed. */
+static Scanned scan_tokens(Scope *s, const ScanInputs *inputs, const Batch *batch) {
     const int64_t heads = width(inputs->gates.beta), value_dim = width(inputs->v) / heads;
-    Node *node =
-        NODE_NEW(s, &op_scan, Scan, .rule = inputs->rule, .key_heads = (int)(width(inputs->k) / inputs->key_dim),
-                 .value_heads = (int)heads, .key_dim = (int)inputs->key_dim, .value_dim = (int)value_dim,
-                 .normalise_qk = inputs->normalise_qk, .scale = inputs->scale);
+    const Scan settings = {.rule = inputs->rule,
+                           .key_heads = (int)(width(inputs->k) / inputs->key_dim),
+                           .value_heads = (int)heads,
+                           .key_dim = (int)inputs->key_dim,
+                           .value_dim = (int)value_dim,
+                           .normalise_qk = inputs->normalise_qk,
+                           .scale = inputs->scale};
+    Node *node = batch->context ? relay_node(s, &settings, batch) : node_new(s, &op_scan, &settings, sizeof settings);
     Scan *c = node->operands;
-    reads_borders(node, &c->borders, batch);
+    reads_borders(node, &c->borders, with_borders(s, batch, (BorderForm){.relayed = true}));
     reads(node, c->q, inputs->q);
     reads(node, c->k, inputs->k);
     reads(node, c->v, inputs->v);
@@ -157,7 +183,8 @@ Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
     Tensor *state = cache_tensor(s, "state", batch, heads * inputs->key_dim, value_dim, DTYPE_F32);
     reads(node, c->initial_state, state);
     if (batch->shape.layer_statistics) {
-        state = new_array(s, batch->shape.slots, heads * inputs->key_dim * value_dim, DTYPE_F32);
+        const int64_t slots = batch->shape.slots + (batch->context ? RELAY_SLOTS : 0);
+        state = new_array(s, slots, heads * inputs->key_dim * value_dim, DTYPE_F32);
     }
     updates(node, c->final_state, state);
     Tensor *o = writes(node, c->o, new_tensor(s, inputs->v->rows, width(inputs->v), inputs->v->dtype));
@@ -167,6 +194,33 @@ Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
     }
     node->flops.per_token = 8.0 * (double)(heads * value_dim * value_dim); /* Megatron's, whatever the key size */
     node_add(node);
-    if (batch->shape.layer_statistics) tally(s, inputs->gates.log_decay, state, batch);
-    return o;
+    return (Scanned){o, state};
+}
+
+static Tensor *states_of_all_heads(Scope *s, const HeadDeal *deal, Tensor *own) {
+    Tensor *all = new_array(s, own->rows, width(own) / deal->own.count * deal->heads, DTYPE_F32);
+    combine_into(s, all, NULL, NULL);
+    if (!deal->is_spare) combine_into(s, own_heads(s, deal, all), own, NULL);
+    return sum_over(s, deal->ranks, all);
+}
+
+static Scanned scan_by_heads(Scope *s, const ScanInputs *inputs, const Batch *batch) {
+    const HeadDeal deal = deal_heads(batch, width(inputs->gates.beta), width(inputs->k) / inputs->key_dim);
+    ScanInputs own = *inputs;
+    own.skip = own_heads(s, &deal, inputs->skip);
+    own.q = spread_groups(s, &deal, inputs->q);
+    own.k = spread_groups(s, &deal, inputs->k);
+    own.v = spread_heads(s, &deal, inputs->v);
+    own.gates.log_decay = spread_heads(s, &deal, inputs->gates.log_decay);
+    own.gates.beta = spread_heads(s, &deal, inputs->gates.beta);
+    const Scanned done = scan_tokens(s, &own, batch->whole);
+    Tensor *o = collect_heads(s, &deal, done.o);
+    return (Scanned){o, done.states ? states_of_all_heads(s, &deal, done.states) : NULL};
+}
+
+Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
+    const bool by_heads = batch->context && batch->context->mesh->layout.headwise;
+    const Scanned done = (by_heads ? scan_by_heads : scan_tokens)(s, inputs, batch);
+    if (batch->shape.layer_statistics) tally(s, inputs->gates.log_decay, done.states, !by_heads, batch);
+    return done.o;
 }

@@ -32,3 +32,7 @@ typedef struct ScanInputs {
 #define SCAN_STATISTIC "scan_sums" /* SCAN_SUMS doubles, if the batch asks for the layers' statistics */
 
 Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch);
+
+/* For adjoints: they bind and add a node made by node_like, whose operands begin with a ShortConv or a Scan. */
+void add_short_conv_backward(Node *node);
+void add_scan_backward(Node *node);
