@@ -50,6 +50,10 @@ target_link_options(braid_shared PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 
 include(cmake/mpi.cmake)
+if(SKBUILD) # pip is building a wheel
+  install(TARGETS braid_shared LIBRARY DESTINATION braid)
+  install(TARGETS braid RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+endif()
 
 if(BRAID_TESTS)
   include(cmake/tests.cmake)

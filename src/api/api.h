@@ -11,6 +11,7 @@ struct braid_model {
     Options *options;
     Model *model;
     Optimiser *optimiser; /* NULL unless it is trainable */
+    uint64_t sampling_calls;
 
     Arena *batch_memory;
     Row *row;            /* the last batch */
@@ -19,3 +20,14 @@ struct braid_model {
 
 /* Returns `ok`, having copied `err` to the caller's `error`, which may be NULL, if it is false. */
 bool api_result(bool ok, const Error *err, braid_error *error);
+
+/* As api_result, and makes `results` the model's. The old ones are freed only now: they may have been the call's input.
+ */
+bool api_keep_results(braid_model *handle, Arena *results, bool ok, const Error *err, braid_error *error);
+
+bool api_is_trainable(const braid_model *handle, Error *err);
+
+/* The model's options with one call's flags over them, which must be among the space-separated `allowed`. With `own`,
+ * those flags alone too. */
+Options *api_call_options(Arena *arena, const braid_model *handle, const braid_flags *flags, const char *allowed,
+                          const Options **own, Error *err);

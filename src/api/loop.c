@@ -1,4 +1,6 @@
 /* The pieces of a caller's own training loop. */
+#include <math.h>
+
 #include "api/api.h"
 #include "data/given_borders.h"
 
@@ -41,10 +43,6 @@ static bool run_forward(braid_model *handle, PassKind kind, const braid_batch *b
            fetch_results(handle, pass, pass->predictions[0].entropy, entropies, err);
 }
 
-static bool is_trainable(const braid_model *handle, Error *err) {
-    return handle->optimiser || user_error(err, "this model was not opened as trainable.");
-}
-
 bool braid_score(braid_model *model, const braid_batch *batch, float *logprobs, float *entropies, braid_error *error) {
     Error err;
     return api_result(run_forward(model, PASS_SCORE, batch, logprobs, entropies, &err), &err, error);
@@ -53,7 +51,8 @@ bool braid_score(braid_model *model, const braid_batch *batch, float *logprobs, 
 bool braid_forward(braid_model *model, const braid_batch *batch, float *logprobs, float *entropies,
                    braid_error *error) {
     Error err;
-    const bool ok = is_trainable(model, &err) && run_forward(model, PASS_GRADIENT, batch, logprobs, entropies, &err);
+    const bool ok =
+        api_is_trainable(model, &err) && run_forward(model, PASS_GRADIENT, batch, logprobs, entropies, &err);
     return api_result(ok, &err, error);
 }
 
@@ -83,7 +82,10 @@ bool braid_step(braid_model *model, double learning_rate, double *grad_norm, bra
     double norm = 0;
     model->forward = NULL;
     const StepRates rates = {learning_rate, learning_rate, options_number(model->options, "weight-decay")};
-    const bool ok = is_trainable(model, &err) && optimiser_step(model->optimiser, rates, &norm, &err);
+    const bool ok = api_is_trainable(model, &err) &&
+                    ((learning_rate >= 0 && isfinite(learning_rate)) ||
+                     user_error(&err, "the learning rate is %g, but must be 0 or more.", learning_rate)) &&
+                    optimiser_step(model->optimiser, rates, &norm, &err);
     if (grad_norm) *grad_norm = norm;
     return api_result(ok, &err, error);
 }

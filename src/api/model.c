@@ -1,11 +1,13 @@
-/* Opening and exporting a model, its tokenizer, and generating. */
+/* Opening and exporting a model, and what all calls on one share. */
 #include "api/api.h"
-#include "generate/generator.h"
 #include "model/export.h"
+#include "options/table.h"
+
+static const Command api_commands = COMMAND_TRAIN | COMMAND_GENERATE | COMMAND_RL;
 
 static bool load(braid_model *handle, const char *const *flags, int count, bool trainable, Error *err) {
     handle->options = options_new(handle->arena);
-    if (!options_parse(handle->options, COMMAND_TRAIN | COMMAND_GENERATE, count, flags, err)) return false;
+    if (!options_parse(handle->options, api_commands, count, flags, err)) return false;
     handle->model = model_load(handle->arena, handle->options, trainable ? NEED_OPTIMISER : NEED_WEIGHTS, err);
     if (!handle->model || !trainable) return handle->model != NULL;
     if (options_switch(handle->options, "qk-clip") || options_has(handle->options, "decoupled-lr")) {
@@ -37,57 +39,49 @@ int64_t braid_vocabulary_size(const braid_model *model) {
     return model->model->config->vocabulary;
 }
 
+braid_route_shape braid_routes(const braid_model *model) {
+    const RouteShape shape = model->model->config->routes;
+    return (braid_route_shape){shape.layers, shape.top_k};
+}
+
 bool braid_export(braid_model *model, const char *directory, braid_error *error) {
     Error err;
     return api_result(directory_check_unused(directory, &err) && model_export(model->model, directory, &err), &err,
                       error);
 }
 
-/* The old results are freed only now, since they may have been this call's input. */
-static bool keep_results(braid_model *handle, Arena *results, bool ok, const Error *err, braid_error *error) {
+bool braid_export_adapter(braid_model *model, const char *directory, braid_error *error) {
+    Error err;
+    const bool ok =
+        (model->model->lora || user_error(&err, "this model has no adapters.\nOpen it with --lora-rank.")) &&
+        directory_check_unused(directory, &err) && model_export_adapter(model->model, directory, &err);
+    return api_result(ok, &err, error);
+}
+
+bool api_keep_results(braid_model *handle, Arena *results, bool ok, const Error *err, braid_error *error) {
     arena_free(handle->results);
     handle->results = results;
     return api_result(ok, err, error);
 }
 
-static bool has_tokenizer(const braid_model *handle, Error *err) {
-    return handle->model->tokenizer ||
-           user_error(err, "this model has no tokenizer.\nName one with --tokenizer-model.");
+bool api_is_trainable(const braid_model *handle, Error *err) {
+    return handle->optimiser || user_error(err, "this model was not opened as trainable.");
 }
 
-bool braid_encode(braid_model *model, const char *text, size_t size, braid_tokens *tokens, braid_error *error) {
-    Error err;
-    Arena *results = arena_new();
-    TokenList ids = {0};
-    const bool ok = has_tokenizer(model, &err) &&
-                    tokenizer_encode(model->model->tokenizer, results, (Bytes){text, size}, true, &ids, &err);
-    *tokens = (braid_tokens){.ids = ids.items, .count = ids.count};
-    return keep_results(model, results, ok, &err, error);
-}
-
-const char *braid_decode(braid_model *model, const int32_t *ids, int64_t count, size_t *size, braid_error *error) {
-    Error err;
-    Arena *results = arena_new();
-    Bytes text = {0};
-    const bool ok = has_tokenizer(model, &err) && model_check_ids(model->model, ids, count, &err);
-    if (ok) text = tokenizer_decode(model->model->tokenizer, results, &(TextDecoder){0}, ids, count, true);
-    if (size) *size = text.size;
-    keep_results(model, results, ok, &err, error);
-    return text.data;
-}
-
-bool braid_generate(braid_model *model, const int32_t *prompt, int64_t count, uint64_t seed, braid_tokens *tokens,
-                    braid_error *error) {
-    Error err;
-    Arena *results = arena_new();
-    Completion completion = {.prompt = prompt, .prompt_length = count};
-    Generation generation;
-    bool ok = (count > 0 || user_error(&err, "the prompt is empty.")) &&
-              model_check_ids(model->model, prompt, count, &err) &&
-              generation_resolve(results, model->model, model->options, &generation, &err);
-    generation.seed = seed;
-    model->forward = NULL;
-    ok = ok && generate(results, model->model, &generation, &completion, 1, &err);
-    *tokens = (braid_tokens){completion.tokens.items, completion.logprobs.items, completion.tokens.count};
-    return keep_results(model, results, ok, &err, error);
+Options *api_call_options(Arena *arena, const braid_model *handle, const braid_flags *flags, const char *allowed,
+                          const Options **own, Error *err) {
+    Options *given = options_new(arena), *merged = options_copy(arena, handle->options);
+    if (own) *own = given;
+    if (flags && !options_parse(given, api_commands, flags->count, flags->words, err)) return NULL;
+    Json *values = json_owned(arena, options_to_json(given, 0));
+    json_object_object_foreach(values, name, value) {
+        if (!options_given(given, name)) continue;
+        if (!words_include(allowed, name)) {
+            error_set(err, ERROR_USER, "this call does not take --%s.\nIt takes --%s.", name,
+                      words_joined(arena, words_of(arena, allowed), ", --"));
+            return NULL;
+        }
+        if (!options_set_json(merged, name, value, SOURCE_FLAG, err)) return NULL;
+    }
+    return merged;
 }

@@ -2,6 +2,7 @@
 #include "train/run.h"
 
 #include "api/api.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 
 bool api_result(bool ok, const Error *err, braid_error *error) {
@@ -24,6 +25,10 @@ static void forward_line(LogLevel level, const char *line, void *context) {
 void braid_set_log(void (*log)(bool is_warning, const char *line, void *context), void *context) {
     caller_log = log;
     log_set_sink(log ? forward_line : NULL, context);
+}
+
+void braid_set_interrupt(bool (*asked)(void *context), void *context) {
+    interrupt_set_poll(asked, context);
 }
 
 typedef struct CallerObserver {

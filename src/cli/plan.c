@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "graph/adapters.h"
 #include "train/length.h"
 #include "train/step.h"
 
@@ -36,6 +37,8 @@ static void print_as_json(const Plan *plan) {
     json_object_object_add(json, "pattern", json_object_new_string(model->config->whole_pattern));
     json_object_object_add(json, "parameters", json_object_new_int64(params_count(model->params)));
     json_object_object_add(json, "active_parameters", json_object_new_int64(params_active_count(model->params)));
+    if (model->lora)
+        json_object_object_add(json, "trainable_parameters", json_object_new_int64(adapters_count(model->params)));
     json_object_object_add(json, "flops_per_step",
                            plan->flops < 0x1p63 ? json_object_new_int64(llround(plan->flops))
                                                 : json_new_double(plan->flops));
@@ -50,7 +53,8 @@ static int64_t count_under(const ParamStore *params, const char *prefix) {
     int64_t count = 0;
     for (int64_t i = 0; i < params->list.count; i++) {
         const Param *param = params->list.items[i];
-        if (!param->spec.untrained && text_starts_with(param->name, prefix)) count += param->count;
+        if (!param->spec.untrained && !param->is_adapter && text_starts_with(param->name, prefix))
+            count += param->count;
     }
     return count;
 }

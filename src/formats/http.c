@@ -6,6 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/interrupt.h"
 #include "base/library.h"
 
 enum { MAX_REDIRECTS = 10 };
@@ -98,7 +99,8 @@ static size_t take_body(char *data, size_t size, size_t count, void *context) {
     const HttpRequest *request = transfer->request;
     const Bytes piece = {data, size * count};
     if (transfer->response->status / 100 != 2) return piece.size;
-    transfer->stopped = !request->receive(transfer->response, piece, request->context, transfer->err);
+    transfer->stopped =
+        interrupted(transfer->err) || !request->receive(transfer->response, piece, request->context, transfer->err);
     return transfer->stopped ? 0 : piece.size;
 }
 

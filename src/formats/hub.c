@@ -15,8 +15,9 @@
 
 static const char single_file[] = "model.safetensors", index_file[] = "model.safetensors.index.json";
 
-/* A model has the first, and a tokenizer alone the second. */
-static const char *const key_files[] = {"config.json", "tokenizer.json"};
+/* A model has the first, a tokenizer alone the second, and an adapter the third. */
+static const char *const key_files[] = {"config.json", "tokenizer.json", "adapter_config.json"};
+static const char *const adapter_files[] = {"adapter_model.safetensors", "braid_base.json", "adapter_config.json"};
 
 static const char *const small_files[] = {
     "tokenizer.json",
@@ -118,6 +119,10 @@ static bool complete(const Snapshot *snapshot, HubFiles files, Error *err) {
     for (size_t i = 0; i < COUNT(small_files); i++) {
         if (!fetch(snapshot, small_files[i], err)) return false;
     }
+    for (size_t i = 0; i < COUNT(adapter_files) && !has(snapshot, key_files[0]); i++) {
+        if (!fetch(snapshot, adapter_files[i], err)) return false;
+    }
+    if (has(snapshot, key_files[2])) return true;
     if (!has(snapshot, key_files[0]) && !has(snapshot, key_files[1])) {
         return user_error(err, "there is neither %s nor %s.", key_files[0], key_files[1]);
     }

@@ -145,7 +145,7 @@ static bool fill_adapter(void *model, const char *directory, Error *err) {
     return lora_save(model, directory, err);
 }
 
-static bool export_adapter(Model *model, const char *directory, Error *err) {
+bool model_export_adapter(Model *model, const char *directory, Error *err) {
     if (!shared_directory_write(model->mesh, directory, fill_adapter, model, err)) return false;
     log_info("The adapter is in %s.", directory);
     return true;
@@ -153,7 +153,8 @@ static bool export_adapter(Model *model, const char *directory, Error *err) {
 
 bool model_export_run(Model *model, const char *run_directory, Error *err) {
     const char *directory = path_join(model->arena, run_directory, "hf");
-    if (model->lora && !export_adapter(model, path_join(model->arena, run_directory, "adapter"), err)) return false;
+    if (model->lora && !model_export_adapter(model, path_join(model->arena, run_directory, "adapter"), err))
+        return false;
     if (!model_export(model, directory, err)) return false;
     log_info("The model is in %s.", directory);
     return true;

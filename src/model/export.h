@@ -7,6 +7,9 @@
  * "braid". It appears whole or not at all, and replaces what was at `directory`. */
 bool model_export(Model *model, const char *directory, Error *err);
 
+/* The same for the adapters alone, in PEFT's format. */
+bool model_export_adapter(Model *model, const char *directory, Error *err);
+
 /* Writes a run's results into its directory: hf/, and if the model has adapters, adapter/. */
 bool model_export_run(Model *model, const char *run_directory, Error *err);
 

@@ -1,5 +1,6 @@
 #include "model/weight_map.h"
 
+#include "base/interrupt.h"
 #include "formats/quantised.h"
 #include "graph/adapters.h"
 #include "graph/buckets.h"
@@ -178,6 +179,7 @@ bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const T
         ok = found ? check_stored(arena, found, tensor, err)
                    : user_error(err, "%s has no tensor %s, which the model's configuration calls for.", where,
                                 tensor->stored.name);
+        ok = ok && !interrupted(err);
         if (ok) load_tensor(store, tensor, array, found, values);
     }
     arena_free(arena);
@@ -228,7 +230,7 @@ static bool produce_tensor(void *context, int64_t index, void *data, Error *err)
     const MappedTensor *tensor = &saving->map->items[index];
     DType dtype;
     REQUIRE(stored_dtype(tensor->stored.type, &dtype));
-    return read_tensor(saving, tensor, dtype, data, err);
+    return !interrupted(err) && read_tensor(saving, tensor, dtype, data, err);
 }
 
 static bool save_own_runs(const Saving *saving, SharedTensors *file, int64_t index, char *stored, Error *err) {

@@ -21,6 +21,7 @@ static const MockFile lost_shard[] = {
 static const MockFile escaping[] = {
     {"config.json", "{}"}, {"model.safetensors.index.json", INDEX("../2.safetensors")}, {"1.safetensors", "one"}, {0}};
 static const MockFile pickled[] = {{"config.json", "{}"}, {"pytorch_model.bin", "x"}, {0}};
+static const MockFile adapter[] = {{"adapter_config.json", "{}"}, {"adapter_model.safetensors", "x"}, {0}};
 static const MockFile tokenizer_alone[] = {{"tokenizer.json", "{}"}, {0}};
 
 typedef struct Fixture {
@@ -70,6 +71,7 @@ static const struct {
 } cases[] = {
     {"one file", {single}},
     {"shards", {sharded}},
+    {"an adapter", {adapter}},
     {"a revision with slashes", {single}, .name = "owner/model@refs/pr/1"},
     {"a commit", {single}, .name = "owner/model@" MOCK_COMMIT},
     {"a busy server", {single, .busy_answers = 2}},
