@@ -53,6 +53,10 @@ include(cmake/mpi.cmake)
 if(SKBUILD) # pip is building a wheel
   install(TARGETS braid_shared LIBRARY DESTINATION braid)
   install(TARGETS braid RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  if(TARGET braid_mpi) # each of the two looks for it near itself
+    install(TARGETS braid_mpi LIBRARY DESTINATION braid)
+    install(TARGETS braid_mpi LIBRARY DESTINATION ${SKBUILD_DATA_DIR}/lib)
+  endif()
 endif()
 
 if(BRAID_TESTS)

@@ -32,6 +32,15 @@ void braid_set_interrupt(bool (*asked)(void *context), void *context);
 bool braid_train(const char *const *flags, int count, bool (*observer)(const char *metrics, void *context),
                  void *context, braid_error *error);
 
+/* Under mpirun, braid_train and braid_open join the other processes, and this says which one the caller is. Tensor
+ * ranks make the same calls with the same tokens. Data ranks have tokens of their own, and braid_step sums their
+ * gradients. */
+typedef struct braid_place {
+    int32_t rank, ranks;
+} braid_place;
+
+braid_place braid_rank(void);
+
 typedef struct braid_model braid_model;
 
 /* Loads or makes the model that the flags describe. They may be those of `train`, `generate` and `rl`. With

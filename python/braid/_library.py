@@ -37,6 +37,10 @@ class Flags(c.Structure):
     _fields_ = [("words", c.POINTER(c.c_char_p)), ("count", c.c_int)]
 
 
+class Place(c.Structure):
+    _fields_ = [("rank", c.c_int32), ("ranks", c.c_int32)]
+
+
 class RouteShape(c.Structure):
     _fields_ = [("layers", c.c_int32), ("top_k", c.c_int32)]
 
@@ -80,6 +84,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "braid_set_log": (None, Log, ANY),
     "braid_set_interrupt": (None, ANY, ANY),
     "braid_train": (c.c_bool, ANY, c.c_int, Observer, ANY, ANY),
+    "braid_rank": (Place,),
     "braid_open": (ANY, ANY, c.c_int, c.c_bool, ANY),
     "braid_close": (None, ANY),
     "braid_vocabulary_size": (c.c_int64, ANY),

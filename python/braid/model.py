@@ -54,6 +54,9 @@ class Model:
         self._release = weakref.finalize(self, library().braid_close, handle)
         self._release.atexit = False
         self.vocabulary_size: int = library().braid_vocabulary_size(handle)
+        place = library().braid_rank()
+        self.rank: int = place.rank
+        self.ranks: int = place.ranks
         routes = library().braid_routes(handle)
         self._route_shape = (routes.layers, routes.top_k)
 

@@ -25,6 +25,7 @@ bool api_result(bool ok, const Error *err, braid_error *error);
  */
 bool api_keep_results(braid_model *handle, Arena *results, bool ok, const Error *err, braid_error *error);
 
+bool api_join_world(Error *err);
 bool api_is_trainable(const braid_model *handle, Error *err);
 
 /* The model's options with one call's flags over them, which must be among the space-separated `allowed`. With `own`,

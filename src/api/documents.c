@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "api/api.h"
+#include "graph/buckets.h"
 #include "rl/loss.h"
 #include "rl/passes.h"
 
@@ -180,13 +181,21 @@ static const char *report(const Call *call) {
     return json_line(line);
 }
 
+static void clear_gradients(const ParamStore *params) {
+    for (int64_t i = 0; i < params->buckets.count; i++) {
+        const Bucket *bucket = params->buckets.items[i];
+        const size_t bytes = (size_t)bucket_held(bucket, ARRAY_GRADIENT).count * sizeof(float);
+        if (bucket->arrays[ARRAY_GRADIENT])
+            params->device->clear(params->device, bucket->arrays[ARRAY_GRADIENT], bytes);
+    }
+}
+
 static bool add_gradients(Call *call, double weight, Error *err) {
     Model *model = call->handle->model;
     const SampleObjective objective = {add_loss, call, weight * call->handle->optimiser->state.loss_scale};
     if (samples_backward(model, &call->passes, &objective, call->samples, call->count, NULL, err))
         return model->device->wait(model->device, err);
-    const ParamStore *params = model->params;
-    model->device->clear(model->device, params->gradients, (size_t)params->gradient_count * sizeof(float));
+    clear_gradients(model->params);
     return false;
 }
 

@@ -5,9 +5,22 @@
 
 static const Command api_commands = COMMAND_TRAIN | COMMAND_GENERATE | COMMAND_RL;
 
+/* Under these, a rank's work would depend on how much the others were given, or its results would lie elsewhere. */
+static bool check_layout(const Options *options, Error *err) {
+    static const char *const sizes[] = {"pipeline-model-parallel-size", "context-parallel-size",
+                                        "expert-model-parallel-size"};
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        if (options_int(options, sizes[i]) <= 1) continue;
+        return user_error(err, "--%s is for whole runs. A loop of your own may have data and tensor ranks.", sizes[i]);
+    }
+    return true;
+}
+
 static bool load(braid_model *handle, const char *const *flags, int count, bool trainable, Error *err) {
     handle->options = options_new(handle->arena);
-    if (!options_parse(handle->options, api_commands, count, flags, err)) return false;
+    if (!api_join_world(err) || !options_parse(handle->options, api_commands, count, flags, err) ||
+        !check_layout(handle->options, err))
+        return false;
     handle->model = model_load(handle->arena, handle->options, trainable ? NEED_OPTIMISER : NEED_WEIGHTS, err);
     if (!handle->model || !trainable) return handle->model != NULL;
     if (options_switch(handle->options, "qk-clip") || options_has(handle->options, "decoupled-lr")) {

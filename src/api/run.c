@@ -4,12 +4,25 @@
 #include "api/api.h"
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "comm/world.h"
 
 bool api_result(bool ok, const Error *err, braid_error *error) {
     if (ok || !error) return ok;
     error->status = (int)err->kind;
     snprintf(error->message, sizeof error->message, "%s", err->message);
     return false;
+}
+
+static void log_failure(const Error *err) {
+    log_warning("%s", err->message);
+}
+
+bool api_join_world(Error *err) {
+    return world_start(log_failure, err);
+}
+
+braid_place braid_rank(void) {
+    return (braid_place){world()->rank, world()->ranks};
 }
 
 const char *braid_version(void) {
@@ -46,7 +59,9 @@ bool braid_train(const char *const *flags, int count, bool (*observer)(const cha
     Error err;
     Arena *arena = arena_new();
     Options *options = options_new(arena);
-    Run *run = options_parse(options, COMMAND_TRAIN, count, flags, &err) ? run_open(arena, options, &err) : NULL;
+    Run *run = api_join_world(&err) && options_parse(options, COMMAND_TRAIN, count, flags, &err)
+                   ? run_open(arena, options, &err)
+                   : NULL;
     const bool ok = run && run_train(run, forward_step, &(CallerObserver){observer, context}, &err);
     arena_free(arena);
     return api_result(ok, &err, error);

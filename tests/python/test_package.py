@@ -12,8 +12,8 @@ import braid as package
 import numpy as np
 import pytest
 from braid import Document, InputError
-from conftest import ROOT
-from files import DATA, read_json, read_tensors, read_values, write_documents, write_lines
+from conftest import ROOT, launcher
+from files import DATA, assert_gradients_match, read_json, read_tensors, read_values, write_documents, write_lines
 from models import documents, train
 
 MODEL = DATA / "models" / "qwen3_next"
@@ -140,6 +140,7 @@ def test_adapters_train_switch_off_and_save(tmp_path, device):
     [
         (lambda m: load(lora_rnk=2), "Did you mean lora_rank?"),
         (lambda m: package.load(ROOT / "no" / "such" / "folder"), "folder"),
+        (lambda m: load(pipeline_model_parallel_size=2), "for whole runs"),
         (lambda m: m.score("one text"), "pass a list"),
         (lambda m: m.score([[1, 2], [1, 256]]), "document 1: token 1 has the id 256"),
         (lambda m: m.score([[1.5]]), "must be integers"),
@@ -193,6 +194,29 @@ def test_ctrl_c_ends_a_long_call_and_leaves_the_model_usable(tmp_path):
     interrupt(lambda: package.train(**run, save=tmp_path))
     done = int((tmp_path / "latest_checkpointed_iteration.txt").read_text())
     assert [step["iteration"] for step in package.train(lambda _: False, **run, save=tmp_path)] == [done + 1]
+
+
+RANK_SCRIPT = """
+import json, sys, braid
+path, documents, tensor, output = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+model = braid.load(path, trainable=True, lora_rank=2, adam_eps=1e-3, device="cpu", tensor_model_parallel_size=tensor)
+own = documents[model.rank // tensor :: model.ranks // tensor]
+for _ in range(2):
+    model.forward_backward(own, d_logprobs=[-0.1] * len(own))
+    model.step(1e-2)
+model.save_adapter(output)
+"""
+
+
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_two_ranks_take_the_steps_of_one(tmp_path, tensor):
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    script = (sys.executable, "-c", RANK_SCRIPT, DATA / "models" / "qwen3", json.dumps(DOCUMENTS))
+    mpirun = map(str, launcher(2))
+    subprocess.run([*script, "1", tmp_path / "one"], env=environment, check=True)
+    subprocess.run([*mpirun, *script, str(tensor), tmp_path / "two"], env=environment, check=True, timeout=120)
+    one, two = (read_values(tmp_path / name / "adapter_model.safetensors") for name in ("one", "two"))
+    assert_gradients_match(two, one, 1e-3)
 
 
 def run_example(name, *arguments):

@@ -119,10 +119,12 @@ bool lora_save(Model *model, const char *directory, Error *err) {
     json_object_object_add(base, "seed", json_object_new_int64((int64_t)model->weights_seed));
     const bool keeps_tokenizer = model->tokenizer && model->lora->own_tokenizer;
     const bool ok = on_first_rank(model->mesh,
-        json_write_file(path_join(arena, directory, PEFT_CONFIG_FILE), peft_config_of(arena, model->lora), err) &&
-        json_write_file(path_join(arena, directory, LORA_BASE_FILE), base, err) &&
-        (!keeps_tokenizer || tokenizer_save(model->tokenizer, directory, err)), err) &&
-        lora_save_array(model, ARRAY_MASTER, path_join(arena, directory, PEFT_WEIGHTS_FILE), err);
+                                  json_write_file(path_join(arena, directory, PEFT_CONFIG_FILE),
+                                                  peft_config_of(arena, model->lora), err) &&
+                                      json_write_file(path_join(arena, directory, LORA_BASE_FILE), base, err) &&
+                                      (!keeps_tokenizer || tokenizer_save(model->tokenizer, directory, err)),
+                                  err) &&
+                    lora_save_array(model, ARRAY_MASTER, path_join(arena, directory, PEFT_WEIGHTS_FILE), err);
     arena_free(arena);
     return ok;
 }
