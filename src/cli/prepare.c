@@ -1,5 +1,7 @@
 /* braid prepare: text to Megatron's .bin and .idx. */
+#include <glob.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/log.h"
 #include "cli/commands.h"
@@ -15,13 +17,25 @@ typedef struct Target {
     int64_t documents, tokens;
 } Target;
 
+/* Megatron's scripts quote a pattern, so that it reaches the program unexpanded. */
+static bool expand_input(Arena *arena, const char *input, DataFiles *files, Error *err) {
+    glob_t matches;
+    if (path_exists(input) || glob(input, 0, NULL, &matches) != 0) return paths_expand(arena, input, files, err);
+    bool ok = true;
+    for (size_t i = 0; ok && i < matches.gl_pathc; i++) {
+        ok = paths_expand(arena, arena_strdup(arena, matches.gl_pathv[i]), files, err);
+    }
+    globfree(&matches);
+    return ok;
+}
+
 static bool list_inputs(Arena *arena, const Options *options, StringList *paths, Error *err) {
     const StringList inputs = options_list(options, "input");
     if (inputs.count == 0)
         return user_error(err, "there is nothing to prepare.\nPass --input with text or JSON Lines.");
     DataFiles files = {0};
     for (int64_t i = 0; i < inputs.count; i++) {
-        if (!paths_expand(arena, inputs.items[i], &files, err)) return false;
+        if (!expand_input(arena, inputs.items[i], &files, err)) return false;
     }
     for (int64_t i = 0; i < files.count; i++) {
         if (files.items[i].indexed) {
@@ -35,11 +49,12 @@ static bool list_inputs(Arena *arena, const Options *options, StringList *paths,
 /* The tokenizer that the options name, else that of --model, else bytes. */
 static bool choose_tokenizer(Arena *arena, const Options *options, Tokenizer **tokenizer, Error *err) {
     const char *model = options_text(options, "model"), *directory = NULL;
-    if (model && !options_has(options, "tokenizer-model") && !options_is(options, "tokenizer-type", "NullTokenizer")) {
+    if (model && !tokenizer_is_named(options)) {
         directory = hub_resolve(arena, model, HUB_SMALL_FILES, err);
         if (!directory) return error_context(err, "--model");
         if (!path_is_directory(directory)) directory = path_parent(arena, directory);
-        if (!path_exists(path_join(arena, directory, "tokenizer.json"))) {
+        if (!path_exists(path_join(arena, directory, "tokenizer.json")) &&
+            !path_exists(path_join(arena, directory, "tokenizer.model"))) {
             return user_error(err,
                               "--model: %s has no tokenizer.json.\nPass --tokenizer-model, or neither flag for bytes.",
                               directory);
@@ -92,6 +107,26 @@ static bool write_fragments(Arena *arena, StringList paths, const Encoding *enco
     }
 }
 
+/* Megatron deals the lines out to its partitions and joins their outputs, which the order here repeats. */
+static bool write_parts(StringList paths, const Options *options, Encoding encoding, Target *targets, Error *err) {
+    encoding.parts = options_switch(options, "keep-sequential-samples") ? 1 : options_int(options, "partitions");
+    for (int64_t i = 0; encoding.parts > 1 && i < paths.count; i++) {
+        struct stat status;
+        if (stat(paths.items[i], &status) != 0 || S_ISREG(status.st_mode)) continue;
+        return user_error(err,
+                          "%s can be read only once, but --partitions reads it for each part.\n"
+                          "Pass --keep-sequential-samples.",
+                          paths.items[i]);
+    }
+    bool ok = true;
+    for (; ok && encoding.part < encoding.parts; encoding.part++) {
+        Arena *arena = arena_new();
+        ok = write_fragments(arena, paths, &encoding, targets, err);
+        arena_free(arena);
+    }
+    return ok;
+}
+
 static bool commit_targets(const Target *targets, StringList keys, Error *err) {
     for (int64_t k = 0; k < keys.count; k++) {
         if (targets[k].tokens == 0) return user_error(err, "--input holds no text for the key \"%s\".", keys.items[k]);
@@ -107,6 +142,10 @@ static bool commit_targets(const Target *targets, StringList keys, Error *err) {
 }
 
 bool command_prepare(Arena *arena, Options *options, Error *err) {
+    if (options_switch(options, "split-sentences")) {
+        return user_error(err, "--split-sentences is not supported: it needs NLTK's models.\n"
+                               "Split them beforehand, and give each text as a JSON list of strings.");
+    }
     StringList paths = {0};
     if (!list_inputs(arena, options, &paths, err)) return false;
     const char *prefix = options_text(options, "output-prefix");
@@ -116,5 +155,5 @@ bool command_prepare(Arena *arena, Options *options, Error *err) {
     if (!choose_encoding(arena, options, &encoding, err)) return false;
     Target *targets = ARENA_ARRAY(arena, Target, encoding.keys.count);
     return open_targets(arena, prefix, &encoding, targets, err) &&
-           write_fragments(arena, paths, &encoding, targets, err) && commit_targets(targets, encoding.keys, err);
+           write_parts(paths, options, encoding, targets, err) && commit_targets(targets, encoding.keys, err);
 }

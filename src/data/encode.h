@@ -13,6 +13,7 @@ typedef struct Encoding {
     bool end_texts;  /* a text gets the end token, if there is one */
     bool prompts;    /* as in records_open */
     int threads;
+    int64_t parts, part; /* with `parts` above 1, only the records whose number leaves `part` when divided by it */
 } Encoding;
 
 /* Leaves `end_texts` and `prompts` off. */

@@ -19,6 +19,7 @@ struct FragmentReader {
     Arena *batch; /* owns the jobs and their results */
     LIST(Job) jobs;
     int64_t job, fragment; /* the next to hand out */
+    int64_t records;       /* that have been read whole */
     bool finished;         /* no batch follows this one */
     Error failure;         /* what follows its jobs, if anything */
     double bytes_read, last_note;
@@ -51,7 +52,9 @@ static void read_batch(FragmentReader *reader) {
         Piece piece;
         reader->finished = !pieces_next(reader->pieces, reader->batch, &piece, &reader->failure) || !piece.text.data;
         if (reader->finished) return;
-        LIST_PUSH(reader->batch, reader->jobs, (Job){.piece = piece});
+        const bool wanted = reader->records % max_i64(reader->encoding.parts, 1) == reader->encoding.part;
+        reader->records += piece.is_json || piece.last;
+        if (wanted) LIST_PUSH(reader->batch, reader->jobs, (Job){.piece = piece});
         bytes += piece.text.size + PIECE_CHARGE;
         reader->bytes_read += (double)piece.text.size;
     }
@@ -88,7 +91,8 @@ static void encode_batch(FragmentReader *reader) {
 }
 
 static void note_progress(FragmentReader *reader) {
-    if (reader->finished || seconds_now() - reader->last_note < SECONDS_BETWEEN_NOTES) return;
+    if (reader->finished || reader->jobs.count == 0 || seconds_now() - reader->last_note < SECONDS_BETWEEN_NOTES)
+        return;
     reader->last_note = seconds_now();
     log_info("Tokenised %s, now in file %lld of %lld.", human_bytes(reader->bytes_read).text,
              (long long)reader->jobs.items[0].piece.file + 1, (long long)reader->paths.count);
@@ -96,7 +100,7 @@ static void note_progress(FragmentReader *reader) {
 
 bool fragments_next(FragmentReader *reader, const Fragment **fragment, Error *err) {
     *fragment = NULL;
-    if (reader->job == reader->jobs.count && !reader->finished) {
+    while (reader->job == reader->jobs.count && !reader->finished) {
         read_batch(reader);
         encode_batch(reader);
         note_progress(reader);

@@ -54,7 +54,9 @@ static const Option muon[] = {
      .choices = "spectral unit_rms_norm shape_scaling"},
     {"muon-extra-scale-factor", OPTION_NUMBER, "1", "A further factor of the update", .range = RANGE_POSITIVE},
     {"muon-no-split-qkv", OPTION_SWITCH, NULL, "Take attention's fused projection as one matrix"},
-    {"muon-tp-mode", OPTION_TEXT, "duplicated", "Under tensor parallelism, blockwise takes each rank's share for a matrix, which changes the result; the others take the whole",
+    {"muon-tp-mode", OPTION_TEXT, "duplicated",
+     "Under tensor parallelism, blockwise takes each rank's share for a matrix, which changes the result; the others "
+     "take the whole",
      .choices = "duplicated distributed blockwise"},
     {"muon-scalar-optimizer", OPTION_TEXT, "adam", "What takes the other parameters", .choices = "adam"},
 };
@@ -114,8 +116,9 @@ static const Option saving[] = {
 static const Option reports[] = {
     {"metrics-file", OPTION_TEXT, NULL, "A JSON line for each step; by default metrics.jsonl in --save",
      .placeholder = "FILE"},
-    {"log-interval", OPTION_INT, "100", "Steps between lines of the log, when it is not a terminal",
-     .range = RANGE_SIZE},
+    {"log-interval", OPTION_INT, "100",
+     "Steps between lines of the log, when it is not a terminal; prepare logs by time", .range = RANGE_SIZE,
+     .commands = COMMANDS_UPDATING | COMMAND_PREPARE},
     {"profile", OPTION_SWITCH, NULL, "Log the third step's time by operation, beside each one's bound",
      .commands = COMMANDS_TRAINING},
     {"log-layer-statistics", OPTION_SWITCH, NULL, "Add each layer's statistics to the metrics, under its name"},

@@ -24,7 +24,8 @@ struct WordCache {
 /* A word is a linked list of these. One that was merged into its left neighbour has id -1. */
 typedef struct Symbol {
     int32_t id, previous, next;
-    int32_t rank, result; /* of its merge with the next symbol; rank 0: there is none */
+    uint32_t rank; /* of its merge with the next symbol; 0: there is none */
+    int32_t result;
 } Symbol;
 
 typedef struct Word {
@@ -144,7 +145,7 @@ static void merge_all(const Bpe *bpe, Word *word) {
         const uint64_t key = queue_pop(word);
         const int32_t position = (int32_t)(key & UINT32_MAX);
         Symbol *symbol = &word->symbols[position];
-        if (symbol->rank != (int32_t)(key >> 32)) continue;
+        if (symbol->rank != key >> 32) continue;
         Symbol *right = &word->symbols[symbol->next];
         symbol->id = symbol->result;
         symbol->next = right->next;

@@ -11,7 +11,7 @@ typedef struct VocabularyEntry {
 
 typedef struct Merge {
     int32_t left, right;
-    int32_t rank; /* from 1, lowest first; 0: the slot is free */
+    uint32_t rank; /* from 1, lowest first; 0: the slot is free */
     int32_t result;
 } Merge;
 
@@ -37,6 +37,16 @@ typedef struct TokenizerFile {
 } TokenizerFile;
 
 bool bpe_read(Arena *arena, const TokenizerFile *file, bool byte_level, Bpe *bpe, Error *err);
+
+/* The steps of making a Bpe, which starts zeroed. Adding is false for a spelling that is there already. */
+bool bpe_read_vocabulary(Arena *arena, Bytes json, Bpe *bpe, Error *err);
+void bpe_reserve_tokens(Arena *arena, Bpe *bpe, size_t count);
+bool bpe_add_token(Bpe *bpe, VocabularyEntry entry);
+void bpe_reserve_merges(Arena *arena, Bpe *bpe, size_t count);
+
+/* Every two tokens that spell a third, in the order of the third, without ranks. */
+typedef LIST(Merge) Merges;
+Merges bpe_possible_merges(Arena *arena, const Bpe *bpe);
 
 /* The slot that holds this key, or the free one where it would go. */
 int32_t *bpe_place(const Bpe *bpe, Bytes spelling);

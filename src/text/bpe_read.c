@@ -13,12 +13,42 @@ static size_t slots_for(size_t count) {
     return slots;
 }
 
-static bool read_vocabulary(Arena *arena, Bytes text, Bpe *bpe, Error *err) {
-    const size_t count = scan_count(text);
-    if (!scan_mark(&text, '{')) return user_error(err, "\"vocab\" must be an object.");
+void bpe_reserve_tokens(Arena *arena, Bpe *bpe, size_t count) {
     bpe->vocabulary = ARENA_ARRAY(arena, VocabularyEntry, count);
     bpe->place_slots = slots_for(count);
     bpe->places = ARENA_ARRAY(arena, int32_t, bpe->place_slots);
+}
+
+void bpe_reserve_merges(Arena *arena, Bpe *bpe, size_t count) {
+    bpe->merge_slots = slots_for(count);
+    bpe->merges = ARENA_ARRAY(arena, Merge, bpe->merge_slots);
+}
+
+bool bpe_add_token(Bpe *bpe, VocabularyEntry entry) {
+    int32_t *place = bpe_place(bpe, entry.spelling);
+    if (*place > 0) return false;
+    bpe->vocabulary[bpe->token_count++] = entry;
+    *place = bpe->token_count;
+    bpe->fingerprint += hash_bytes((uint64_t)entry.id, entry.spelling); /* a sum, since their order means nothing */
+    return true;
+}
+
+Merges bpe_possible_merges(Arena *arena, const Bpe *bpe) {
+    Merges merges = {0};
+    for (int32_t i = 0; i < bpe->token_count; i++) {
+        const Bytes whole = bpe->vocabulary[i].spelling;
+        for (size_t cut = 1; cut < whole.size; cut++) {
+            const int32_t left = utf8_continues(whole.data[cut]) ? -1 : bpe_id(bpe, bytes_between(whole, 0, cut));
+            const int32_t right = left < 0 ? -1 : bpe_id(bpe, bytes_between(whole, cut, whole.size));
+            if (right >= 0) LIST_PUSH(arena, merges, (Merge){left, right, .result = bpe->vocabulary[i].id});
+        }
+    }
+    return merges;
+}
+
+bool bpe_read_vocabulary(Arena *arena, Bytes text, Bpe *bpe, Error *err) {
+    bpe_reserve_tokens(arena, bpe, scan_count(text));
+    if (!scan_mark(&text, '{')) return user_error(err, "\"vocab\" must be an object.");
     while (!scan_mark(&text, '}')) {
         VocabularyEntry entry;
         const bool separated = bpe->token_count == 0 || scan_mark(&text, ',');
@@ -29,11 +59,7 @@ static bool read_vocabulary(Arena *arena, Bytes text, Bpe *bpe, Error *err) {
         if (!scan_number(&text, MAX_VOCABULARY, &entry.id)) {
             return user_error(err, "the id of \"%s\" must be from 0 to %d.", entry.spelling.data, MAX_VOCABULARY - 1);
         }
-        int32_t *place = bpe_place(bpe, entry.spelling);
-        if (*place > 0) return user_error(err, "\"vocab\" has \"%s\" twice.", entry.spelling.data);
-        bpe->vocabulary[bpe->token_count++] = entry;
-        *place = bpe->token_count;
-        bpe->fingerprint += hash_bytes((uint64_t)entry.id, entry.spelling); /* a sum, since their order means nothing */
+        if (!bpe_add_token(bpe, entry)) return user_error(err, "\"vocab\" has \"%s\" twice.", entry.spelling.data);
     }
     return true;
 }
@@ -56,7 +82,7 @@ static bool add_merge(Bpe *bpe, Bytes left, Bytes right, int32_t rank, Buffer *s
     char *joined = buffer_reserve(scratch, left.size + right.size);
     memcpy(mempcpy(joined, left.data, left.size), right.data, right.size);
     const int32_t result = bpe_id(bpe, (Bytes){joined, left.size + right.size});
-    const Merge merge = {bpe_id(bpe, left), bpe_id(bpe, right), rank, result};
+    const Merge merge = {bpe_id(bpe, left), bpe_id(bpe, right), (uint32_t)rank, result};
     if (merge.left < 0 || merge.right < 0 || result < 0) return false;
     *bpe_merge(bpe, merge.left, merge.right) = merge;
     bpe->fingerprint = random_bits(bpe->fingerprint, (uint64_t)merge.left << 32 | (uint32_t)merge.right);
@@ -64,9 +90,8 @@ static bool add_merge(Bpe *bpe, Bytes left, Bytes right, int32_t rank, Buffer *s
 }
 
 static bool read_merges(Arena *arena, Bytes text, Bpe *bpe, Error *err) {
-    bpe->merge_slots = slots_for(scan_count(text));
+    bpe_reserve_merges(arena, bpe, scan_count(text));
     if (!scan_mark(&text, '[')) return user_error(err, "\"merges\" must be a list.");
-    bpe->merges = ARENA_ARRAY(arena, Merge, bpe->merge_slots);
     Buffer scratch = {0};
     int32_t rank = 0;
     bool ok = true;
@@ -102,7 +127,8 @@ bool bpe_read(Arena *arena, const TokenizerFile *file, bool byte_level, Bpe *bpe
     const bool ok = is_plain_bpe(model, err) && field_switch(model, "ignore_merges", &bpe->ignore_merges, err) &&
                     field_switch(model, "fuse_unk", &bpe->fuse_unknown, err) &&
                     field_switch(model, "byte_fallback", &byte_fallback, err) &&
-                    read_vocabulary(arena, file->vocabulary, bpe, err) && read_merges(arena, file->merges, bpe, err);
+                    bpe_read_vocabulary(arena, file->vocabulary, bpe, err) &&
+                    read_merges(arena, file->merges, bpe, err);
     if (!ok) return false;
 
     const Bytes unknown = string_bytes(json_get(model, "unk_token"));

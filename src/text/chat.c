@@ -8,6 +8,7 @@
 #include "base/python.h"
 #include "text/chat_template.h"
 #include "text/fields.h"
+#include "text/pipeline.h"
 #include "text/utf8.h"
 
 enum { MAX_RENDERERS = 16, SECONDS_TO_RENDER = 30 };
@@ -109,13 +110,18 @@ static bool render(const Tokenizer *tokenizer, Arena *arena, const Conversation 
     return *answer && (!cause || user_error(err, "the chat template fails: %s.", cause));
 }
 
+static bool encode(const Tokenizer *tokenizer, Arena *arena, Bytes text, TokenList *ids, Error *err) {
+    if (tokenizer->chat_pipeline) return pipeline_encode(tokenizer->chat_pipeline, arena, text, false, ids, err);
+    return tokenizer_encode(tokenizer, arena, text, false, ids, err);
+}
+
 bool chat_prompt(const Tokenizer *tokenizer, Arena *arena, const Conversation *conversation, Bytes *text,
                  TokenList *ids, Error *err) {
     Json *answer;
     if (!render(tokenizer, arena, conversation, NULL, &answer, err)) return false;
     const Bytes rendered = string_bytes(json_get(answer, "text"));
     if (text) *text = rendered;
-    return !ids || tokenizer_encode(tokenizer, arena, rendered, false, ids, err);
+    return !ids || encode(tokenizer, arena, rendered, ids, err);
 }
 
 static bool is_switched_off(const Json *message, const char *key) {
@@ -168,7 +174,7 @@ static bool find_border(const Encoded *e, size_t offset, Border *border, Error *
     /* The tokenizer normalises, or adds or strips spaces: compare with the ids of the text up to the offset. */
     Arena *arena = arena_new();
     TokenList head = {0};
-    const bool ok = tokenizer_encode(e->tokenizer, arena, bytes_between(e->text, 0, offset), false, &head, err);
+    const bool ok = encode(e->tokenizer, arena, bytes_between(e->text, 0, offset), &head, err);
     while (count < min_i64(head.count, e->ids.count) && head.items[count] == e->ids.items[count]) count++;
     *border = (Border){count, count < min_i64(head.count, e->ids.count)};
     arena_free(arena);
@@ -193,7 +199,7 @@ bool chat_document(const Tokenizer *tokenizer, Arena *arena, const Conversation 
     Json *answer, *learnt = json_owned(arena, list_learnt(conversation));
     if (!render(tokenizer, arena, conversation, learnt, &answer, err)) return false;
     Encoded e = {.tokenizer = tokenizer, .text = string_bytes(json_get(answer, "text"))};
-    if (!tokenizer_encode(tokenizer, arena, e.text, false, &e.ids, err)) return false;
+    if (!encode(tokenizer, arena, e.text, &e.ids, err)) return false;
     e.starts = find_starts(arena, &e);
     *ids = e.ids;
     *mask = ARENA_ARRAY(arena, uint8_t, e.ids.count);

@@ -61,8 +61,7 @@ static bool find_given(Arena *arena, const char *value, TemplateFiles *files, Er
     }
     if (text_ends_with(path, ".json")) return file_map(arena, path, &files->json, err);
     if (!file_map(arena, path, &files->jinja, err)) return false;
-    const Bytes mark = bytes_of("\xef\xbb\xbf");
-    if (bytes_start_with(files->jinja, mark)) files->jinja = bytes_between(files->jinja, mark.size, files->jinja.size);
+    files->jinja = bytes_without_mark(files->jinja);
     return utf8_valid_length(files->jinja) == files->jinja.size ||
            user_error(err, "%s is not UTF-8.\nSave it as UTF-8, for example with iconv.", path);
 }

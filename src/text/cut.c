@@ -29,17 +29,27 @@ const AddedTrie *added_trie_new(Arena *arena, const AddedToken *tokens, int64_t 
     return trie;
 }
 
-static const AddedToken *longest_token(const TrieNode *node, Bytes text, size_t at) {
-    const AddedToken *longest = NULL;
-    while (node && at < text.size) {
-        if (node->byte != text.data[at]) {
-            node = node->sibling;
+TrieWalk trie_walk(const AddedTrie *trie, Bytes text) {
+    return (TrieWalk){trie->roots[(uint8_t)text.data[0]], text};
+}
+
+const AddedToken *trie_walk_next(TrieWalk *walk) {
+    while (walk->node && walk->rest.size > 0) {
+        const TrieNode *node = walk->node;
+        if (node->byte != walk->rest.data[0]) {
+            walk->node = node->sibling;
             continue;
         }
-        if (node->token) longest = node->token;
-        node = node->child;
-        at++;
+        *walk = (TrieWalk){node->child, bytes_between(walk->rest, 1, walk->rest.size)};
+        if (node->token) return node->token;
     }
+    return NULL;
+}
+
+const AddedToken *added_trie_longest(const AddedTrie *trie, Bytes text) {
+    const AddedToken *longest = NULL;
+    TrieWalk walk = trie_walk(trie, text);
+    for (const AddedToken *token; (token = trie_walk_next(&walk));) longest = token;
     return longest;
 }
 
@@ -55,7 +65,7 @@ static bool has_after(Bytes text, size_t at, UnicodeProperty property) {
 static const AddedToken *find_token(const AddedTrie *trie, Bytes text, size_t *search) {
     for (size_t start = *search; start < text.size; start++) {
         const TrieNode *root = trie->roots[(uint8_t)text.data[start]];
-        const AddedToken *token = root ? longest_token(root, text, start) : NULL;
+        const AddedToken *token = root ? added_trie_longest(trie, bytes_between(text, start, text.size)) : NULL;
         if (!token) continue;
         *search = start + token->content.size;
         if (!token->single_word) return token;

@@ -13,6 +13,16 @@ typedef struct AddedToken {
 typedef struct AddedTrie AddedTrie;
 const AddedTrie *added_trie_new(Arena *arena, const AddedToken *tokens, int64_t count);
 
+/* The tokens that a text, which is not empty, starts with: the longest, or all from the shortest on. NULL: no more. */
+const AddedToken *added_trie_longest(const AddedTrie *trie, Bytes text);
+
+typedef struct TrieWalk {
+    const struct TrieNode *node;
+    Bytes rest;
+} TrieWalk;
+TrieWalk trie_walk(const AddedTrie *trie, Bytes text);
+const AddedToken *trie_walk_next(TrieWalk *walk);
+
 /* What becomes of a pattern's matches. */
 typedef enum SplitBehavior {
     SPLIT_ISOLATED,

@@ -10,17 +10,37 @@ typedef struct ChatTemplate ChatTemplate;
 
 struct Tokenizer {
     int32_t size, end_token, pad_token;
+    bool pad_is_shared;       /* the pad token has another special use */
     uint64_t fingerprint;     /* of all but the end token */
     const Bytes *token_bytes; /* [size] */
     bool (*encode)(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids, Error *err);
     bool (*save)(const Tokenizer *tokenizer, const char *directory, Error *err); /* NULL: it has no files */
-    const Pipeline *pipeline;                                                    /* of a tokenizer.json */
-    const Bytes *files;                                                          /* and those that it was loaded from */
-    const ChatTemplate *chat;                                                    /* optional */
+    const Pipeline *pipeline;                                                    /* of all but the built-in ones */
+    const Pipeline *chat_pipeline; /* optional: for a template's text, if that is read differently */
+    Bytes *files;                  /* that it was loaded from */
+    const ChatTemplate *chat;      /* optional */
 };
 
-/* One of the files that lay beside its tokenizer.json; no data if there was none. */
+/* One of the files that it is saved as; no data if it has none of that name. */
 Bytes tokenizer_file(const Tokenizer *tokenizer, const char *name);
+void tokenizer_keep_file(Arena *arena, Tokenizer *tokenizer, const char *name, Bytes content);
+
+/* Each lives as long as `arena`. The first takes a tokenizer.json and a tokenizer_config.json that names an eos_token.
+ * A SentencePiece model is its file or a directory with a tokenizer.model. */
+Tokenizer *tokenizer_of_text(Arena *arena, const char *name, Bytes text, Bytes config, Error *err);
+Tokenizer *tokenizer_sentencepiece(Arena *arena, const char *path, Error *err);
+Tokenizer *tokenizer_tiktoken(Arena *arena, const char *path, const Options *options, Error *err);
+Tokenizer *tokenizer_gpt2(Arena *arena, const char *vocabulary_path, const char *merges_path, StringList extra,
+                          Error *err);
+
+/* Whether its tokenizer_config.json asks for a tokenizer.model to be read as it is, as a saved one does. */
+bool directory_has_sentencepiece(Arena *arena, const char *directory);
+
+bool encode_by_pipeline(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids,
+                        Error *err);
+
+/* A copy with a space for each of SentencePiece's marks. */
+Bytes unmark_spaces(Arena *arena, Bytes spelling);
 
 /* The tokenizer.json that the bytes tokenizer saves. */
 Bytes bytes_tokenizer_file(Arena *arena);

@@ -21,7 +21,8 @@ typedef struct Loader {
     Error *err;
 } Loader;
 
-static bool encode(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids, Error *err) {
+bool encode_by_pipeline(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids,
+                        Error *err) {
     return pipeline_encode(tokenizer->pipeline, arena, text, add_special, ids, err);
 }
 
@@ -36,11 +37,21 @@ static bool save(const Tokenizer *tokenizer, const char *directory, Error *err) 
     return ok;
 }
 
+static size_t file_index(const char *name) {
+    size_t i = 0;
+    while (i < COUNT(file_names) && strcmp(file_names[i], name) != 0) i++;
+    REQUIRE(i < COUNT(file_names));
+    return i;
+}
+
 Bytes tokenizer_file(const Tokenizer *tokenizer, const char *name) {
-    for (size_t i = 0; tokenizer->files && i < COUNT(file_names); i++) {
-        if (strcmp(file_names[i], name) == 0) return tokenizer->files[i];
-    }
-    return (Bytes){0};
+    return tokenizer->files ? tokenizer->files[file_index(name)] : (Bytes){0};
+}
+
+void tokenizer_keep_file(Arena *arena, Tokenizer *tokenizer, const char *name, Bytes content) {
+    if (!tokenizer->files) tokenizer->files = ARENA_ARRAY(arena, Bytes, COUNT(file_names));
+    tokenizer->files[file_index(name)] = content;
+    tokenizer->save = save;
 }
 
 /* They stay mapped, so that a tokenizer can be saved after the checkpoint that it came from is gone. */
@@ -99,7 +110,7 @@ static Bytes unspell_bytes(Arena *arena, Bytes spelling) {
     return (Bytes){bytes, size};
 }
 
-static Bytes unspell_spaces(Arena *arena, Bytes spelling) {
+Bytes unmark_spaces(Arena *arena, Bytes spelling) {
     const Rewrite rewrite = {REWRITE_REPLACE, bytes_of(SPACE_MARK), bytes_of(" ")};
     Buffer buffer = {0};
     const Bytes text = bytes_copy(arena, rewrite_apply(&rewrite, spelling, false, &buffer));
@@ -121,7 +132,7 @@ static const Bytes *list_token_bytes(Arena *arena, const Pipeline *pipeline, int
     Bytes *tokens = ARENA_ARRAY(arena, Bytes, size);
     for (int32_t i = 0; i < bpe->token_count; i++) {
         const VocabularyEntry *entry = &bpe->vocabulary[i];
-        tokens[entry->id] = (bpe->byte_level ? unspell_bytes : unspell_spaces)(arena, entry->spelling);
+        tokens[entry->id] = (bpe->byte_level ? unspell_bytes : unmark_spaces)(arena, entry->spelling);
     }
     for (int byte = 0; byte <= UINT8_MAX; byte++) {
         const char value = (char)byte;
@@ -183,18 +194,19 @@ static bool find_end_token(Loader *l) {
     return true;
 }
 
-static int32_t find_pad_token(const Loader *l) {
+static void find_pad_token(const Loader *l) {
     static const char *const other_roles[] = {"bos_token", "unk_token", "sep_token", "cls_token", "mask_token"};
-    const int32_t id = id_in_role(l, "pad_token");
+    Tokenizer *tokenizer = l->tokenizer;
+    tokenizer->pad_token = id_in_role(l, "pad_token");
+    tokenizer->pad_is_shared = tokenizer->pad_token == tokenizer->end_token;
     for (size_t i = 0; i < COUNT(other_roles); i++) {
-        if (id == id_in_role(l, other_roles[i])) return -1;
+        tokenizer->pad_is_shared |= tokenizer->pad_token == id_in_role(l, other_roles[i]);
     }
-    return id == l->tokenizer->end_token ? -1 : id;
 }
 
 static bool load(Loader *l) {
     TokenizerFile file;
-    if (!map_files(l) || !parse_file(l, &file)) return false;
+    if (!parse_file(l, &file)) return false;
     const Pipeline *pipeline = pipeline_read(l->arena, &file, l->err);
     if (!pipeline) return error_context(l->err, "%s", l->path);
 
@@ -203,15 +215,15 @@ static bool load(Loader *l) {
         /* It still takes any bytes and keeps its fingerprint, so that a run can resume. */
         *tokenizer = *tokenizer_bytes(l->arena);
     } else {
-        *tokenizer = (Tokenizer){.size = count_ids(pipeline), .fingerprint = pipeline->fingerprint, .encode = encode};
+        *tokenizer = (Tokenizer){
+            .size = count_ids(pipeline), .fingerprint = pipeline->fingerprint, .encode = encode_by_pipeline};
         tokenizer->token_bytes = list_token_bytes(l->arena, pipeline, tokenizer->size);
     }
     tokenizer->pipeline = pipeline;
     tokenizer->files = l->files;
     tokenizer->save = save;
-    if (!read_beside(l, file_names[CONFIG_FILE], &l->config)) return false;
-    if (!read_beside(l, file_names[SPECIAL_TOKENS_FILE], &l->special_tokens) || !find_end_token(l)) return false;
-    tokenizer->pad_token = find_pad_token(l);
+    if (!find_end_token(l)) return false;
+    find_pad_token(l);
     return true;
 }
 
@@ -224,7 +236,23 @@ Tokenizer *tokenizer_load(Arena *arena, const char *path, Error *err) {
                      .files = ARENA_ARRAY(arena, Bytes, COUNT(file_names)),
                      .tokenizer = ARENA_NEW(arena, Tokenizer),
                      .err = err};
-    const bool ok = load(&loader);
+    const bool ok = map_files(&loader) && read_beside(&loader, file_names[CONFIG_FILE], &loader.config) &&
+                    read_beside(&loader, file_names[SPECIAL_TOKENS_FILE], &loader.special_tokens) && load(&loader);
+    arena_free(loader.scratch);
+    return ok ? loader.tokenizer : NULL;
+}
+
+Tokenizer *tokenizer_of_text(Arena *arena, const char *name, Bytes text, Bytes config, Error *err) {
+    Loader loader = {.arena = arena,
+                     .scratch = arena_new(),
+                     .path = name,
+                     .files = ARENA_ARRAY(arena, Bytes, COUNT(file_names)),
+                     .tokenizer = ARENA_NEW(arena, Tokenizer),
+                     .err = err};
+    loader.files[TOKENIZER_FILE] = text;
+    loader.files[CONFIG_FILE] = config;
+    loader.config = json_owned(loader.scratch, json_parse(config.data, config.size, NULL, err));
+    const bool ok = loader.config && load(&loader);
     arena_free(loader.scratch);
     return ok ? loader.tokenizer : NULL;
 }

@@ -187,10 +187,13 @@ static void encode_from_stage(Encoder *encoder, int stage, Bytes text, bool star
         } else {
             encode_pieces(encoder, &job, (Cursor){0}, job.cutting.searched.size);
         }
-    } else if (text.size <= MAX_WORD_BYTES) {
-        bpe_encode(&pipeline->bpe, &encoder->workspace->bpe, text, encoder->arena, &encoder->ids);
-    } else {
+    } else if (text.size > MAX_WORD_BYTES) {
         encoder->failure = "the text has a single word of more than 512 MB";
+    } else if (pipeline->unigram) {
+        unigram_encode(pipeline->unigram, &pipeline->bpe, &encoder->workspace->bpe.symbols, text, encoder->arena,
+                       &encoder->ids);
+    } else {
+        bpe_encode(&pipeline->bpe, &encoder->workspace->bpe, text, encoder->arena, &encoder->ids);
     }
 }
 

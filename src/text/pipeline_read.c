@@ -297,6 +297,10 @@ static bool cut_before_space_marks(Reader *r) {
     return add_split(r, SPACE_MARK "*[^" SPACE_MARK "]+|" SPACE_MARK "+", SPLIT_ISOLATED, false);
 }
 
+bool pipeline_cut_into_words(Arena *arena, Pipeline *pipeline, Error *err) {
+    return cut_before_space_marks(&(Reader){.arena = arena, .pipeline = pipeline, .err = err});
+}
+
 static bool read_file(Reader *r, const TokenizerFile *file) {
     Pipeline *pipeline = r->pipeline;
     const Stage added_tokens = {.cuts = true};

@@ -116,6 +116,7 @@ static Bytes replace(const Rewrite *rewrite, Bytes text, Buffer *buffer) {
 
 Bytes rewrite_apply(const Rewrite *rewrite, Bytes text, bool starts_input, Buffer *buffer) {
     if (rewrite->kind == REWRITE_NFC || rewrite->kind == REWRITE_NFKC) return normalize(rewrite, text, buffer);
+    if (rewrite->kind == REWRITE_SENTENCEPIECE) return spm_normalize(rewrite->normalizer, text, buffer);
     if (rewrite->kind == REWRITE_REPLACE) return replace(rewrite, text, buffer);
     if (rewrite->kind == REWRITE_ENSURE_FIRST_PREFIX && !starts_input) return text;
     if (rewrite->kind != REWRITE_PREPEND && bytes_start_with(text, rewrite->text)) return text;

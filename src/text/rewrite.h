@@ -1,8 +1,7 @@
 /* The steps of a tokenizer that change a text without cutting it. */
 #pragma once
 
-#include "base/file.h"
-#include "text/buffer.h"
+#include "text/spm_normalizer.h"
 
 typedef enum RewriteKind {
     REWRITE_NFC,
@@ -11,12 +10,14 @@ typedef enum RewriteKind {
     REWRITE_PREPEND,             /* `text` goes in front */
     REWRITE_ENSURE_PREFIX,       /* the same, unless it is there */
     REWRITE_ENSURE_FIRST_PREFIX, /* the same, in the piece that starts the whole input only */
+    REWRITE_SENTENCEPIECE,       /* by `normalizer` */
 } RewriteKind;
 
 typedef struct Rewrite {
     RewriteKind kind;
     Bytes old, text;
     const bool *unstable; /* [CODE_POINTS], for the normal forms */
+    const SpmNormalizer *normalizer;
 } Rewrite;
 
 Rewrite rewrite_normal_form(Arena *arena, RewriteKind kind);

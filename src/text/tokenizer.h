@@ -19,6 +19,9 @@ Tokenizer *tokenizer_load(Arena *arena, const char *path, Error *err);
 bool tokenizer_choose(Arena *arena, const Options *options, const char *model_directory, int64_t vocabulary,
                       Tokenizer **tokenizer, Error *err);
 
+/* Whether the options name a tokenizer, so that a model's plays no part. */
+bool tokenizer_is_named(const Options *options);
+
 int32_t tokenizer_size(const Tokenizer *tokenizer);      /* the largest id plus one, added tokens included */
 int32_t tokenizer_end_token(const Tokenizer *tokenizer); /* ends a document; -1 if there is none */
 int32_t tokenizer_pad_token(const Tokenizer *tokenizer); /* -1 unless it is a token with no other special use */

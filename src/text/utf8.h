@@ -62,3 +62,9 @@ static inline bool bytes_equal(Bytes a, Bytes b) {
 static inline Bytes bytes_of(const char *text) {
     return (Bytes){text, strlen(text)};
 }
+
+/* Drops a byte-order mark. */
+static inline Bytes bytes_without_mark(Bytes text) {
+    const Bytes mark = bytes_of("\xef\xbb\xbf");
+    return bytes_start_with(text, mark) ? bytes_between(text, mark.size, text.size) : text;
+}

@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from files import DATA, read_json, read_lines
+from files import DATA, read_json, read_lines, write_lines
 
 GOLDEN = DATA / "megatron"
 CASES = {case["name"]: case for case in read_json(GOLDEN / "order.json")["cases"]}
@@ -96,3 +96,25 @@ def test_of_several_processes_one_fills_the_cache(braid, tmp_path):
     assert len(set(outputs)) == 1
     assert sum("Tokenising" in log for log in logs) == 1
     assert sorted(path.suffix for path in (tmp_path / "cache").iterdir()) == [".order", ".tokens"]
+
+
+@pytest.mark.parametrize(("flags", "order"), [([], "adgbecf"), (["--keep-sequential-samples"], "abcdefg")])
+def test_prepare_deals_lines_out_to_partitions(braid, tmp_path, flags, order):
+    for name, letters in (("part-0", "abcd"), ("part-1", "efg")):
+        write_lines(tmp_path / name, [{"text": letter} for letter in letters])
+    files = ["--input", tmp_path / "part-*", "--output-prefix", tmp_path / "out"]
+    braid("prepare", *files, "--workers", 3, "--partitions", 3, "--log-interval", 10, *flags)
+    assert np.fromfile(tmp_path / "out_text_document.bin", "<u2").tolist() == list(order.encode())
+
+
+@pytest.mark.parametrize(
+    ("flags", "masked"),
+    [([5], 5), ([127], None), ([127, "--allow-ambiguous-pad-tokens"], 127)],
+    ids=["a pad token", "one that also ends documents", "which is allowed"],
+)
+def test_padding_in_the_data_is_not_learnt(braid, flags, masked):
+    arguments = ["peek", *SMALL, *SHAPE, "--rows", 99, "--json"]
+    labels = np.array([row["labels"] for row in braid.json_lines(*arguments)])
+    masks = [row["loss_mask"] for row in braid.json_lines(*arguments, "--null-tokenizer-pad-id", *flags)]
+    assert flags[0] in labels
+    assert np.array_equal(masks, labels != masked)

@@ -67,10 +67,11 @@ def mixed_documents(seed, size):
     return documents
 
 
-def braid_ids(braid, path, documents, folder, escaped=False):
+def braid_ids(braid, path, documents, folder, escaped=False, flags=()):
     lines = [json.dumps({"text": text}, ensure_ascii=escaped) + "\n" for text in documents]
     (folder / "in.jsonl").write_text("".join(lines), encoding="utf-8")
-    braid("prepare", "--input", folder / "in.jsonl", "--output-prefix", folder / "out", "--tokenizer-model", path)
+    named = ["--tokenizer-model", path] if path else []
+    braid("prepare", "--input", folder / "in.jsonl", "--output-prefix", folder / "out", *named, *flags)
     index = (folder / "out_text_document.idx").read_bytes()
     type_code, sequences = struct.unpack_from("<BQ", index, 17)
     lengths = np.frombuffer(index, "<i4", sequences, 34)

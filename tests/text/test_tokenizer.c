@@ -89,7 +89,7 @@ static const Choice choices[] = {
     {"null without a size", {NULL_TYPE}, .refusal = "--vocab-size"},
     {"an end without null", {"--null-tokenizer-eod-id", "3"}, .refusal = "needs --tokenizer-type"},
     {"a type without a file", {"--tokenizer-type", "HuggingFaceTokenizer"}, .refusal = "--tokenizer-model"},
-    {"another type", {"--tokenizer-type", "GPT2BPETokenizer"}, .refusal = "GPT2BPETokenizer"},
+    {"another type", {"--tokenizer-type", "BertWordPieceCase"}, .refusal = "BertWordPieceCase"},
     {"a tokenizer in another form", .model_file = "tokenizer.model", .refusal = "no tokenizer.json"},
 };
 
