@@ -142,10 +142,6 @@ static bool commit_targets(const Target *targets, StringList keys, Error *err) {
 }
 
 bool command_prepare(Arena *arena, Options *options, Error *err) {
-    if (options_switch(options, "split-sentences")) {
-        return user_error(err, "--split-sentences is not supported: it needs NLTK's models.\n"
-                               "Split them beforehand, and give each text as a JSON list of strings.");
-    }
     StringList paths = {0};
     if (!list_inputs(arena, options, &paths, err)) return false;
     const char *prefix = options_text(options, "output-prefix");

@@ -151,13 +151,15 @@ uint64_t dataset_fingerprint(const Dataset *dataset) {
 }
 
 bool dataset_order(Dataset *dataset, DataPart which, int64_t rows, Error *err) {
+    return dataset_order_as_asked(dataset, which, rows, rows, err);
+}
+
+bool dataset_order_as_asked(Dataset *dataset, DataPart which, int64_t asked, int64_t rows, Error *err) {
     Part *part = &dataset->parts[which];
     if (part->epoch_rows == 0 || rows == 0) return true;
     const int64_t limit = part_row_limit(part);
-    const int64_t samples = which == PART_TRAIN ? options_int(dataset->shape.options, "train-samples") : 0;
     if (which == PART_VALIDATION || rows <= limit) {
-        return part_order(dataset->arena, part, min_i64(samples > 0 ? samples : rows, limit), min_i64(rows, limit),
-                          err);
+        return part_order(dataset->arena, part, min_i64(asked, limit), min_i64(rows, limit), err);
     }
     const char *mend = limit == part->epoch_rows
                            ? "A blend without weights is read once: put a weight before each path, or train"

@@ -23,9 +23,10 @@ int64_t dataset_epoch_tokens(const Dataset *dataset, DataPart part);
 /* Changes when the tokens, masks or routes do, and not when the files merely move. */
 uint64_t dataset_fingerprint(const Dataset *dataset);
 
-/* Fixes the order of a part, which depends on how many rows the run will take from it, or on --train-samples. Call it
- * once, before rows. */
+/* Fixes the order of a part, which depends on how many rows the run will take from it. Call it once, before rows.
+ * The second gives the order that Megatron makes for `asked` rows, a count that need not be whole steps. */
 bool dataset_order(Dataset *dataset, DataPart part, int64_t rows, Error *err);
+bool dataset_order_as_asked(Dataset *dataset, DataPart part, int64_t asked, int64_t rows, Error *err);
 
 /* Fills a row made by row_new with --seq-length. */
 bool dataset_row(Dataset *dataset, DataPart part, int64_t index, Row *row, Error *err);

@@ -123,7 +123,7 @@ bool sources_open(Arena *arena, const Options *options, Vocabulary vocabulary, S
 }
 
 bool split_parse(const char *text, Split *split, Error *err) {
-    static const char separators[] = " ,/:[]()";
+    static const char separators[] = " ,/:[]()'\"";
     double shares[3] = {0};
     const char *rest = text + strspn(text, separators);
     for (size_t i = 0; i < COUNT(shares) && strspn(rest, "0123456789.") > 0; i++) {

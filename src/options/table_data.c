@@ -7,7 +7,7 @@ static const Option data[] = {
     {"data-path", OPTION_LIST, NULL,
      "Text, JSON, Parquet, folders of them, or .bin/.idx prefixes, with optional weights", .placeholder = "PATH"},
     {"seq-length", OPTION_INT, NULL, "Tokens in a row; by default the shorter of 4096 and the model's limit",
-     .range = RANGE_SIZE},
+     .range = RANGE_SIZE, .aliases = "encoder-seq-length"},
     {"data-args-path", OPTION_TEXT, NULL, "A file that holds the words of --data-path", .placeholder = "FILE"},
     {"json-keys", OPTION_LIST, NULL, "The keys of a JSON line that hold text, each a document; by default text",
      .placeholder = "KEY", .commands = COMMANDS_WITH_ROWS | COMMAND_PREPARE},
@@ -55,9 +55,6 @@ static const Option prepare[] = {
     {"partitions", OPTION_INT, "1", "Deal the documents out to so many parts, and write those one after another",
      .range = "[1, 4096]"},
     {"keep-sequential-samples", OPTION_SWITCH, NULL, "Keep the documents in order, whatever --partitions is"},
-    {"split-sentences", OPTION_SWITCH, NULL, "Refused: give a document's sentences as a JSON list of strings"},
-    {"keep-newlines", OPTION_SWITCH, NULL, "Has no effect without --split-sentences"},
-    {"lang", OPTION_TEXT, NULL, "Has no effect without --split-sentences"},
 };
 
 static const Option tokenizer[] = {

@@ -122,13 +122,13 @@ const FlagGroup ignored_groups[] = {
               "biencoder-* retriever-* indexer-* vision-* dino-*"},
     {"settings of something that braid refuses",
      .switches = "first-last-layers-bf16 keep-fp8-transpose-cache reuse-grad-buf-for-mxfp8-param-ag "
-                 "moe-pad-expert-input-to-capacity mrope-interleaved",
+                 "moe-pad-expert-input-to-capacity mrope-interleaved keep-newlines",
      .values = "fim-rate fim-spm-rate fim-split-sample fim-fragment-rate fim-no-prefix fim-prefix-token "
                "fim-middle-token fim-suffix-token fim-pad-token fim-eod-token num-layers-at-start-in-bf16 "
                "num-layers-at-end-in-bf16 kitchen-attention-backend sgd-momentum lion-beta1 lion-beta2 "
                "moe-token-drop-policy moe-router-quantile-balancing-ema moe-upcycling-granularity "
                "mhc-num-residual-streams mhc-init-gating-factor gdp-num-householder max-seqlen-per-dp-cp-rank "
-               "min-dynamic-context-parallel-size error-injection-type",
-     .lists = "mup-* mrope-section validation-set-names"},
+               "min-dynamic-context-parallel-size error-injection-type lang max-documents",
+     .lists = "mup-* mrope-section validation-set-names workers-to-check"},
     {0},
 };

@@ -39,6 +39,8 @@ const FlagGroup refused_groups[] = {
      .values = "sft-tokenizer-prompt-format"},
     {"braid validates on one set, at every --eval-interval; `braid score` evaluates any other",
      .switches = "full-validation multiple-validation-sets", .values = "start-eval-at-iter"},
+    {"braid splits no text into sentences, but takes them as a JSON list of strings", .switches = "split-sentences"},
+    {"braid prepare only writes data, and does not time trial runs", .switches = "find-optimal-num-workers"},
     {"braid tokenises only as the tokenizer's own files say",
      .switches = "tokenizer-sentencepiece-legacy no-tokenizer-sentencepiece-ignore-extra-whitespaces "
                  "disable-tokenizer-sentencepiece-ignore-extra-whitespaces",

@@ -103,7 +103,7 @@ static const Option memory[] = {
 static const Option saving[] = {
     {"save", OPTION_TEXT, NULL, "The run's directory: metrics, checkpoints and at the end hf/", .placeholder = "DIR"},
     {"save-interval", OPTION_INT, NULL, "Steps between checkpoints; there is always one at the end",
-     .range = RANGE_SIZE},
+     .range = RANGE_SIZE, .aliases = "persistent-save-interval"},
     {"keep-last", OPTION_INT, NULL, "Remove all but this many of the run's checkpoints", .range = RANGE_SIZE},
     {"exit-interval", OPTION_INT, NULL, "Save and stop at a step that is a multiple of this", .range = RANGE_SIZE},
     {"load", OPTION_TEXT, NULL, "Go on from this run's checkpoint, unless --save has one", .placeholder = "DIR"},

@@ -20,9 +20,8 @@ static double read_count(const char **text) {
 
 static bool read_stages(Arena *arena, const Options *options, RunLength *length, Error *err) {
     const char *text = options_text(options, "step-batch-size-schedule");
-    if (options_given(options, "global-batch-size") || !options_has(options, "train-samples")) {
-        return user_error(err,
-                          "--step-batch-size-schedule goes with --train-samples, and without --global-batch-size.");
+    if (!options_has(options, "train-samples") && !options_given(options, "train-iters")) {
+        return user_error(err, "--step-batch-size-schedule goes with --train-samples or --train-iters.");
     }
     bool ok = true;
     for (const char *next = text; ok && *next; next += strspn(next, " ,")) {
@@ -36,9 +35,16 @@ static bool read_stages(Arena *arena, const Options *options, RunLength *length,
         ok = count == 0 ? stage.first_row == 0 : stage.first_row > length->stages.items[count - 1].first_row;
         LIST_PUSH(arena, length->stages, stage);
     }
-    return (ok && length->stages.count > 0) ||
-           user_error(err, "--step-batch-size-schedule '%s' must be pairs TOKENS:ROWS, with TOKENS rising from 0.",
-                      text);
+    if (!ok || length->stages.count == 0) {
+        return user_error(err, "--step-batch-size-schedule '%s' must be pairs TOKENS:ROWS, with TOKENS rising from 0.",
+                          text);
+    }
+    return !options_given(options, "global-batch-size") ||
+           options_int(options, "global-batch-size") == final_step_rows(length) ||
+           user_error(err,
+                      "--step-batch-size-schedule ends at %lld rows, which is not --global-batch-size.\n"
+                      "Drop --global-batch-size.",
+                      (long long)final_step_rows(length));
 }
 
 /* After x rows the batch is start + step * trunc(x / rows_per_step), in double as in Megatron. */
@@ -108,20 +114,25 @@ int64_t step_rows(const RunLength *length, int64_t consumed) {
     return length->stages.items[stage].rows;
 }
 
+int64_t final_step_rows(const RunLength *length) {
+    return step_rows(length, INT64_MAX);
+}
+
 int64_t largest_step_rows(const RunLength *length) {
     int64_t largest = 0;
     for (int64_t i = 0; i < length->stages.count; i++) largest = max_i64(largest, length->stages.items[i].rows);
     return largest;
 }
 
-/* Whole steps until `samples` rows have been reached. */
-static void step_through(RunLength *length, int64_t samples) {
+/* Whole steps, until `samples` rows or `iterations` steps have been reached. */
+static void step_through(RunLength *length, int64_t samples, int64_t iterations) {
     for (int64_t i = 0; i < length->stages.count; i++) {
         const bool last = i + 1 == length->stages.count;
         const int64_t end = last ? samples : min_i64(samples, length->stages.items[i + 1].first_row);
-        const int64_t steps = ceil_div(max_i64(end - length->rows, 0), length->stages.items[i].rows);
+        const int64_t rows = length->stages.items[i].rows;
+        const int64_t steps = min_i64(ceil_div(max_i64(end - length->rows, 0), rows), iterations - length->iterations);
         length->iterations += steps;
-        length->rows += steps * length->stages.items[i].rows;
+        length->rows += steps * rows;
     }
 }
 
@@ -134,15 +145,16 @@ bool run_length_resolve(const Options *options, int64_t epoch_rows, RunLength *l
     if (samples > 0) {
         if (samples < batch)
             return user_error(err, "--train-samples is less than one step's %lld rows.", (long long)batch);
-        step_through(length, length->stages.count == 1 ? samples / batch * batch : samples);
-        length->scheduled_rows = samples;
+        step_through(length, length->stages.count == 1 ? samples / batch * batch : samples, INT64_MAX);
+        length->asked_rows = length->scheduled_rows = samples;
     } else if (options_has(options, "train-iters") && !by_epochs) {
-        length->iterations = options_int(options, "train-iters");
-        length->rows = length->scheduled_rows = length->iterations * batch;
+        const int64_t iterations = options_int(options, "train-iters");
+        step_through(length, iterations * largest_step_rows(length), iterations);
+        length->asked_rows = length->scheduled_rows = iterations * final_step_rows(length);
     } else {
         if (epoch_rows == 0) return user_error(err, "this data has no natural end.\nPass --train-iters.");
         const double epochs = by_epochs ? options_number(options, "epochs") : 1;
-        length->rows = max_i64(llround(fmin(epochs * (double)epoch_rows, 1e15)), 1);
+        length->asked_rows = length->rows = max_i64(llround(fmin(epochs * (double)epoch_rows, 1e15)), 1);
         length->iterations = ceil_div(length->rows, batch);
         length->scheduled_rows = length->iterations * batch;
     }
@@ -155,8 +167,9 @@ bool run_batches_deal(Options *options, int data_ranks, Error *err) {
     if (round <= INT32_MAX) options_derive_int(options, "global-batch-size", round);
     const int64_t rows = options_int(options, "global-batch-size");
     return rows % round == 0 || !options_given(options, "global-batch-size") ||
-           user_error(err,
-                      "--global-batch-size is %lld, but %d data ranks take --micro-batch-size %lld rows each at a time.\n"
-                      "Make it a multiple of %lld, such as %lld.",
-                      (long long)rows, data_ranks, (long long)micro, (long long)round, (long long)round_up(rows, round));
+           user_error(
+               err,
+               "--global-batch-size is %lld, but %d data ranks take --micro-batch-size %lld rows each at a time.\n"
+               "Make it a multiple of %lld, such as %lld.",
+               (long long)rows, data_ranks, (long long)micro, (long long)round, (long long)round_up(rows, round));
 }

@@ -28,7 +28,8 @@ static bool open_rows(Arena *arena, Options *options, Vocabulary vocabulary, Run
     const int64_t epoch = options_switch(options, "mock-data") ? 0 : dataset_epoch_rows(data->dataset, PART_TRAIN);
     if (!run_length_resolve(options, epoch, &data->length, err)) return false;
     data->train_rows = data->length.rows;
-    return dataset_order(data->dataset, PART_TRAIN, data->train_rows, err) && order_validation(options, data, err);
+    return dataset_order_as_asked(data->dataset, PART_TRAIN, data->length.asked_rows, data->train_rows, err) &&
+           order_validation(options, data, err);
 }
 
 bool run_data_for_model(Arena *arena, Options *options, Model *model, RunData *data, Error *err) {

@@ -115,7 +115,10 @@ bool schedule_resolve(const Options *options, const RunLength *length, Schedule 
     if (schedule->floor > schedule->peak || schedule->initial > schedule->peak) {
         return user_error(err, "--min-lr and --lr-warmup-init must not be above --lr, which is %g.", schedule->peak);
     }
-    return resolve_spans(options, (double)step_rows(length, 0), schedule, err) &&
+    return resolve_spans(
+               options,
+               (double)(options_has(options, "train-samples") ? step_rows(length, 0) : final_step_rows(length)),
+               schedule, err) &&
            resolve_weight_decay(options, schedule, err) && resolve_decoupled(options, schedule, err);
 }
 

@@ -60,6 +60,13 @@ def test_the_batch_ramps_up(braid, tmp_path, start, step, ramp):
     assert [line["tokens_seen"] for line in read_lines(tmp_path / "metrics")] == [16 * rows for rows in seen[1:]]
 
 
+def test_a_schedule_of_batches_may_be_counted_in_steps(braid):
+    """Megatron asks for steps times the final batch, though the first steps take fewer."""
+    flags = [*SMALL, *SHAPE, "--step-batch-size-schedule", "0:2 160:8", "--train-iters", 20, "--split", "'1,0,0'"]
+    assert peek(braid, *flags, "--global-batch-size", 8) == megatron_rows(160)[: 5 * 2 + 15 * 8]
+    assert "ends at 8 rows" in braid.refused("peek", *flags, "--global-batch-size", 4)
+
+
 def test_a_ramp_that_misses_the_batch_is_refused(braid):
     flags = ["--global-batch-size", 8, "--train-samples", 48, "--rampup-batch-size", 2, 4, 10]
     assert "whole STEPs must lead from START to the 8 rows" in braid.refused("peek", *SMALL, *flags)
