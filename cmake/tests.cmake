@@ -16,3 +16,10 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE braid_test_helpers)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endforeach()
+
+# A program looks for the MPI plug-in beside itself.
+if(TARGET braid_mpi)
+  add_dependencies(test_context_ranks braid_mpi)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  file(CREATE_LINK ../libbraid_mpi.so ${PROJECT_BINARY_DIR}/tests/libbraid_mpi.so SYMBOLIC)
+endif()

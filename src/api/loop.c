@@ -2,6 +2,8 @@
 #include <math.h>
 
 #include "api/api.h"
+#include "base/random.h"
+#include "comm/exchange.h"
 #include "data/given_borders.h"
 
 static bool read_batch(braid_model *handle, const braid_batch *batch, Error *err) {
@@ -11,12 +13,29 @@ static bool read_batch(braid_model *handle, const braid_batch *batch, Error *err
     arena_free(handle->batch_memory);
     handle->batch_memory = arena_new();
     Row *row = handle->row = row_new(handle->batch_memory, (int32_t)batch->tokens);
-    const GivenBorders borders = {batch->documents, batch->cu_seqlens, batch->cu_seqlens_padded};
+    const GivenBorders borders = {batch->documents, batch->cu_seqlens, batch->cu_seqlens_padded,
+                                  .is_cut = handle->model->mesh->layout.context > 1};
     if (!row_from_borders(row, batch->input_ids, &borders, err)) return false;
     for (int32_t s = 0; s < row->segments; s++) {
         if (!model_check_length(handle->model, row->starts[s + 1] - row->starts[s], err)) return false;
     }
     return model_check_ids(handle->model, row->input_ids, row->length, err);
+}
+
+/* Ranks that divide a row would otherwise wait for ever, or mix the parts of different rows. */
+static bool read_common_batch(braid_model *handle, const braid_batch *batch, Error *err) {
+    Group *sharers = mesh_group(handle->model->mesh, AXIS_TENSOR | AXIS_CONTEXT);
+    if (!host_agree(sharers, read_batch(handle, batch, err), err)) return false;
+    const Row *row = handle->row;
+    uint64_t hash = 0;
+    for (int32_t t = 0; t < row->length; t++) {
+        hash = random_bits(hash, (uint64_t)row->positions[t] << 32 | (uint32_t)row->input_ids[t]);
+    }
+    double bounds[] = {(double)hash, -(double)hash};
+    host_max(sharers, bounds, COUNT(bounds));
+    return bounds[0] == -bounds[1] ||
+           user_error(err, "ranks that share a row were given different batches.\n"
+                           "Give every tensor and context rank the same whole batch: braid cuts it.");
 }
 
 static bool fetch_results(const braid_model *handle, const Pass *pass, const Tensor *source, float *values,
@@ -33,7 +52,7 @@ static bool fetch_results(const braid_model *handle, const Pass *pass, const Ten
 static bool run_forward(braid_model *handle, PassKind kind, const braid_batch *batch, float *logprobs, float *entropies,
                         Error *err) {
     handle->forward = NULL;
-    if (!read_batch(handle, batch, err)) return false;
+    if (!read_common_batch(handle, batch, err)) return false;
     Pass *pass = model_pass_for_tokens(handle->model, kind, MTP_UNUSED, batch->tokens);
     const Row *rows[] = {handle->row};
     if (!pass_feed(handle->model, pass, &(Feed){.rows = rows, .count = 1}, err)) return false;

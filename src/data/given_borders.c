@@ -9,11 +9,22 @@ static bool check_sums(const char *name, const int32_t *sums, int32_t documents,
            user_error(err, "%s ends at %d, beyond the %d tokens.", name, sums[documents], tokens);
 }
 
+/* Callers who cut rows pad each document to a multiple of the ranks, so their padding need not all be at the tail. */
+static bool check_unplaced_padding(const GivenBorders *borders, int32_t tokens, Error *err) {
+    const int32_t end = borders->lengths[borders->documents];
+    if (!borders->is_cut || borders->documents == 1 || end == tokens) return true;
+    return user_error(
+        err,
+        "cu_seqlens has %d documents and ends at %d, but there are %d tokens, and with context ranks it is "
+        "unknown where the padding lies.\nGive cu_seqlens_padded: where each document starts, and then %d.",
+        borders->documents, end, tokens, tokens);
+}
+
 static bool check_borders(const GivenBorders *borders, int32_t tokens, Error *err) {
     const int32_t documents = borders->documents, *lengths = borders->lengths, *slots = borders->slots;
     if (documents < 1 || !lengths) return user_error(err, "a batch needs cu_seqlens for at least one document.");
     if (!check_sums("cu_seqlens", lengths, documents, tokens, err)) return false;
-    if (!slots) return true;
+    if (!slots) return check_unplaced_padding(borders, tokens, err);
     if (!check_sums("cu_seqlens_padded", slots, documents, tokens, err)) return false;
     if (slots[documents] != tokens) {
         return user_error(err, "cu_seqlens_padded ends at %d, but there are %d tokens.", slots[documents], tokens);

@@ -3,7 +3,7 @@
 import models
 import numpy as np
 import pytest
-from files import assert_gradients_match, read_lines, read_values, write_documents, write_lines
+from files import assert_gradients_match, gradient_errors, read_lines, read_values, write_documents, write_lines
 
 SIZES = """--num-attention-heads 6 --group-query-attention --num-query-groups 2 --kv-channels 8
     --kv-lora-rank 12 --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 8
@@ -30,7 +30,7 @@ def slow_to_forget(braid, folder, flags):
     """Fresh heads forget within a few tokens, which would hide a state that is lost across a whole rank."""
     checkpoint = models.fresh_weights(braid, folder / "start", flags)
     models.edit_weights(checkpoint, lambda name, values: values - 6 if name.endswith("A_log") else None)
-    return ("--model", checkpoint, "--fp32", "--threads", 1)
+    return checkpoint
 
 
 def scored(braid, folder, flags, *more, ranks=1):
@@ -70,7 +70,7 @@ def steps(folder, length, micro, longest=None):
 CUTS = {
     "P10: the middle one of three documents lies across the cut": (2, [20, 70, 38]),
     "one document crosses three cuts, the first of them a token after its start": (4, [63, 190, 3]),
-    "borders fall on the cuts, and the last rank has only padding": (4, [80, 80, 79, 1]),
+    "borders fall on the cuts, and a document fills a rank": (4, [64, 64, 63, 1, 9]),
 }
 
 
@@ -79,10 +79,9 @@ CUTS = {
 def test_where_a_row_is_cut_changes_no_score_or_gradient(braid, device, tmp_path, mode, case):
     """With four ranks, runs of heads cut the groups, and the delta rules have a rank to spare."""
     ranks, lengths = CUTS[case]
-    if case.startswith("borders"):
-        lengths = [*lengths, 17]
     data = write_documents(tmp_path / "data.jsonl", models.documents(lengths))
-    flags = (*slow_to_forget(braid, tmp_path, model("MGK*+/G")), "--device", device, "--data-path", data)
+    checkpoint = slow_to_forget(braid, tmp_path, model("MGK*+/G"))
+    flags = ("--model", checkpoint, "--fp32", "--threads", 1, "--device", device, "--data-path", data)
     assert_same_scores(scored(braid, tmp_path, flags, *cut(ranks, mode), ranks=ranks), scored(braid, tmp_path, flags))
 
 
@@ -144,3 +143,33 @@ def test_routes_are_replayed_and_returned_with_their_tokens(braid, device, tmp_p
     found = scored(braid, tmp_path, flags, *cut(3), ranks=3)
     assert [line["routed_experts"] for line in found[0][1:]] == [record["routed_experts"] for record in records[1:]]
     assert_same_scores(found, scored(braid, tmp_path, flags))
+
+
+TUNED = """--hidden-size 256 --num-attention-heads 6 --kv-channels 128 --qk-head-dim 128 --qk-pos-emb-head-dim 64
+    --v-head-dim 128 --linear-key-head-dim 128 --linear-value-head-dim 128 --mamba-head-dim 64 --mamba-state-dim 128
+    --init-method-std 0.03"""
+
+
+@pytest.mark.parametrize("mode", ["chunkwise", "headwise"])
+def test_at_tuned_head_sizes_a_cut_errs_little_more_than_bf16_does(braid, device, tmp_path, mode):
+    if device == "cpu":
+        pytest.skip("only a GPU has 16-bit activations")
+    data = write_documents(tmp_path / "data.jsonl", models.documents([150, 700, 170]))
+    checkpoint = slow_to_forget(braid, tmp_path, model("MGK*+", TUNED))
+    flags = ("--model", checkpoint, "--device", device, "--data-path", data, "--seq-length", 1024)
+    exact = scored(braid, tmp_path, flags, "--fp32")[1]
+    alone = gradient_errors(scored(braid, tmp_path, flags, "--bf16")[1], exact)
+    found = gradient_errors(scored(braid, tmp_path, flags, "--bf16", *cut(3, mode), ranks=3)[1], exact)
+    assert not {name: error for name, error in found.items() if not error <= 2 * alone[name] + 0.02}
+
+
+@pytest.mark.parametrize("mode", ["chunkwise", "headwise"])
+@pytest.mark.parametrize("symbol", "MGK*+")
+def test_a_rank_keeps_about_its_share_of_a_layer(braid, symbol, mode):
+    def bytes_of_a_layer(ranks):
+        flags = ("--preset", "modern", "--device", "cpu", "--threads", 1, "--micro-batch-size", 8, *cut(ranks, mode))
+        few, more = (models.planned_bytes(braid, *flags, "--hybrid-layer-pattern", symbol * n) for n in (2, 3))
+        return more - few
+
+    repeated = 1.5 if (symbol, mode) == ("M", "headwise") else 1.3  # its one group of B and C is copied to every rank
+    assert 0.95 < 4 * bytes_of_a_layer(4) / bytes_of_a_layer(1) < repeated
