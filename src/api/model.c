@@ -7,11 +7,11 @@ static const Command api_commands = COMMAND_TRAIN | COMMAND_GENERATE | COMMAND_R
 
 /* Under these, a rank's work would depend on how much the others were given, or its results would lie elsewhere. */
 static bool check_layout(const Options *options, Error *err) {
-    static const char *const sizes[] = {"pipeline-model-parallel-size", "context-parallel-size",
-                                        "expert-model-parallel-size"};
+    static const char *const sizes[] = {"pipeline-model-parallel-size", "expert-model-parallel-size"};
     for (size_t i = 0; i < COUNT(sizes); i++) {
         if (options_int(options, sizes[i]) <= 1) continue;
-        return user_error(err, "--%s is for whole runs. A loop of your own may have data and tensor ranks.", sizes[i]);
+        return user_error(err, "--%s is for whole runs. A loop of your own may have data, tensor and context ranks.",
+                          sizes[i]);
     }
     return true;
 }

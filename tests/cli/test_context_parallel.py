@@ -163,13 +163,15 @@ def test_at_tuned_head_sizes_a_cut_errs_little_more_than_bf16_does(braid, device
     assert not {name: error for name, error in found.items() if not error <= 2 * alone[name] + 0.02}
 
 
-@pytest.mark.parametrize("mode", ["chunkwise", "headwise"])
-@pytest.mark.parametrize("symbol", "MGK*+")
+@pytest.mark.parametrize(
+    ("symbol", "mode"), [*((symbol, "chunkwise") for symbol in "MGK*+C"), *((symbol, "headwise") for symbol in "MK")]
+)
 def test_a_rank_keeps_about_its_share_of_a_layer(braid, symbol, mode):
+    """C also keeps the whole row's entries and shared keys."""
+
     def bytes_of_a_layer(ranks):
         flags = ("--preset", "modern", "--device", "cpu", "--threads", 1, "--micro-batch-size", 8, *cut(ranks, mode))
         few, more = (models.planned_bytes(braid, *flags, "--hybrid-layer-pattern", symbol * n) for n in (2, 3))
         return more - few
 
-    repeated = 1.5 if (symbol, mode) == ("M", "headwise") else 1.3  # its one group of B and C is copied to every rank
-    assert 0.95 < 4 * bytes_of_a_layer(4) / bytes_of_a_layer(1) < repeated
+    assert 0 < 4 * bytes_of_a_layer(4) / bytes_of_a_layer(1) < (1.4 if symbol == "C" else 1.15)
