@@ -33,8 +33,8 @@ bool braid_train(const char *const *flags, int count, bool (*observer)(const cha
                  void *context, braid_error *error);
 
 /* Under mpirun, braid_train and braid_open join the other processes, and this says which one the caller is. Tensor
- * ranks make the same calls with the same tokens. Data ranks have tokens of their own, and braid_step sums their
- * gradients. */
+ * and context ranks make the same calls with the same whole batches, and all get the whole results. Data ranks have
+ * tokens of their own, and braid_step sums their gradients. */
 typedef struct braid_place {
     int32_t rank, ranks;
 } braid_place;
@@ -144,7 +144,8 @@ typedef struct braid_batch {
     int32_t documents;
     const int32_t *cu_seqlens; /* [documents + 1]: from 0, the running sum of the lengths. What is left is padding. */
 
-    /* Optional, [documents + 1]: where each document starts, if padding lies between them. It must end at `tokens`. */
+    /* Optional, [documents + 1]: where each document starts, if padding lies between them. It must end at `tokens`.
+     * Context ranks need it whenever there are several documents and any padding. */
     const int32_t *cu_seqlens_padded;
 } braid_batch;
 

@@ -133,6 +133,14 @@ def test_the_global_balance_loss_takes_the_micro_batches_of_all_data_ranks_as_on
     assert found == pytest.approx(expected, rel=1e-4)
 
 
+def test_tensor_ranks_count_the_routers_losses_once(braid, device, tmp_path):
+    """The row's 29 tokens are padded for both axes."""
+    flags = (*model("*E", ALL_LOSSES), *steps(tmp_path, 29, 1), "--fp32", "--device", device, "--threads", 1)
+    layout = (*cut(2), "--tensor-model-parallel-size", 2, "--sequence-parallel")
+    expected = trained(braid, tmp_path / "one", *flags)
+    assert trained(braid, tmp_path / "cut", *flags, *layout, ranks=4) == pytest.approx(expected, rel=1e-4)
+
+
 def test_routes_are_replayed_and_returned_with_their_tokens(braid, device, tmp_path):
     generator = np.random.default_rng(2)
     records = [{"input_ids": ids} for ids in models.documents([30, 50, 41])]

@@ -92,7 +92,8 @@ static Tensor *auxiliary_losses(Scope *s, const Route *rule, const RouterInputs 
     if (!batch->shape.training || !(has_loss || batch->shape.layer_statistics)) return NULL;
 
     Balance settings = {.top_k = rule->top_k};
-    memcpy(settings.coefficients, inputs->coefficients, sizeof settings.coefficients);
+    const float copies = (float)tensor_group(s)->size; /* each routes the same tokens, and their gradients are summed */
+    for (int i = 0; i < ROUTER_LOSSES; i++) settings.coefficients[i] = inputs->coefficients[i] / copies;
     Tensor *sums = sum_over(s, batch->context, tally(s, rule, inputs->logits, batch));
     Group *data = mesh_group(s->graph->params->mesh, AXIS_DATA);
     if (data->size > 1 && settings.coefficients[TERM_GLOBAL_BALANCE] != 0) {
