@@ -4,6 +4,7 @@
 #include "options/options.h"
 
 bool command_train(Arena *arena, Options *options, Error *err);
+bool command_rl(Arena *arena, Options *options, Error *err);
 bool command_score(Arena *arena, Options *options, Error *err);
 bool command_generate(Arena *arena, Options *options, Error *err);
 bool command_prepare(Arena *arena, Options *options, Error *err);

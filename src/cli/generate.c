@@ -1,5 +1,6 @@
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "data/conversation.h"
 #include "data/records.h"
 #include "generate/generator.h"
 
@@ -79,9 +80,11 @@ static bool read_prompts(Arena *arena, const Model *model, const Options *option
         }
         TokenList ids = {0};
         const bool special = !options_switch(options, "tokenizer-hf-no-include-special-tokens");
-        return (tokenizer_encode(model->tokenizer, arena, (Bytes){prompt, strlen(prompt)}, special, &ids, err) &&
-                add_prompt(arena, model, ids, completions, err)) ||
-               error_context(err, "--prompt");
+        const Bytes text = {prompt, strlen(prompt)};
+        const bool ok = options_switch(options, "chat")
+                            ? chat_prompt_of_text(model->tokenizer, arena, text, &ids, err)
+                            : tokenizer_encode(model->tokenizer, arena, text, special, &ids, err);
+        return (ok && add_prompt(arena, model, ids, completions, err)) || error_context(err, "--prompt");
     }
     RecordReader *reader = records_open(arena, options, model_vocabulary(model), true, err);
     for (const Record *record; reader && records_next(reader, &record, err);) {
@@ -115,6 +118,7 @@ bool command_generate(Arena *arena, Options *options, Error *err) {
     if (options_switch(options, "return-routed-experts") && !options_switch(options, "json")) {
         return user_error(err, "--return-routed-experts needs --json.");
     }
+    if (!generation_check_layout(options, err)) return false;
     Model *model = model_load(arena, options, NEED_WEIGHTS, err);
     Completions completions = {0};
     Generation generation;

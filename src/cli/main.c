@@ -19,6 +19,10 @@ static const CommandEntry commands[] = {
     {"train", COMMAND_TRAIN, command_train, "Pretrain or fine-tune a model. The same command again resumes",
      "  braid train --preset modern --hybrid-layer-pattern 'G-G-G-*-' --data-path texts/ --save runs/first\n"
      "  braid train --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path pairs.jsonl --save runs/tuned\n"},
+    {"rl", COMMAND_RL, command_rl, "Train a model on rewards for its own samples. The same command again resumes",
+     "  braid rl examples/rl/digit.yaml --save runs/digit\n"
+     "  braid rl --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt-data problems.jsonl --apply-chat-template "
+     "--reward math --save runs/math\n"},
     {"score", COMMAND_SCORE, command_score, "Print each document's log-probabilities, then the loss",
      "  braid score --model runs/first/hf --data-path held-out.jsonl\n"},
     {"generate", COMMAND_GENERATE, command_generate, "Continue a prompt, or a file of them",

@@ -219,3 +219,10 @@ bool conversation_from_record(Arena *arena, Json *record, bool prompt, Conversat
     }
     return read_tools(arena, json_get(record, "tools"), conversation, err);
 }
+
+bool chat_prompt_of_text(const Tokenizer *tokenizer, Arena *arena, Bytes text, TokenList *ids, Error *err) {
+    Json *message = json_owned(arena, json_object_new_string_len(text.data, (int)text.size));
+    Conversation conversation;
+    return conversation_of(arena, message, NULL, &conversation, err) &&
+           chat_prompt(tokenizer, arena, &conversation, NULL, ids, err);
+}

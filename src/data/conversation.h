@@ -11,3 +11,6 @@ bool conversation_of(Arena *arena, Json *messages, Json *tools, Conversation *co
 /* A record with "messages", "conversations", "instruction", or a "prompt" that is a list; and perhaps "system", "tools"
  * and "chat_template_kwargs". As a `prompt` it ends before the assistant's last answer; else it must have an answer. */
 bool conversation_from_record(Arena *arena, Json *record, bool prompt, Conversation *conversation, Error *err);
+
+/* chat_prompt of one message of the user's. */
+bool chat_prompt_of_text(const Tokenizer *tokenizer, Arena *arena, Bytes text, TokenList *ids, Error *err);

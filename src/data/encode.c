@@ -57,6 +57,7 @@ static bool encode_string(const Encoder *e, const char *key, Json *value, bool s
         return user_error(err, "\"%s\" must be a string, but holds %.60s.", key, json_line(value));
     }
     const Bytes text = {json_object_get_string(value), (size_t)json_object_get_string_len(value)};
+    if (e->encoding->chat) return chat_prompt_of_text(e->encoding->vocabulary.tokenizer, e->arena, text, ids, err);
     return encode_bytes(e, text, specials, ids, err);
 }
 
@@ -76,6 +77,8 @@ static bool add_specials(const Encoder *e, Side side, TokenList *ids, Error *err
 }
 
 static bool encode_stretch(const Encoder *e, Error *err) {
+    if (e->encoding->chat)
+        return user_error(err, "--chat takes JSON records, not a text file.\nWrite {\"prompt\": TEXT} lines.");
     const Piece *piece = e->piece;
     TokenList ids = {0};
     if (piece->first && !add_specials(e, BEFORE_TEXT, &ids, err)) return false;

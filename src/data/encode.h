@@ -12,11 +12,12 @@ typedef struct Encoding {
     bool specials;   /* a text gets what the tokenizer puts around it, such as a BOS */
     bool end_texts;  /* a text gets the end token, if there is one */
     bool prompts;    /* as in records_open */
+    bool chat;       /* a text is a message of the user's, and gets the chat template */
     int threads;
     int64_t parts, part; /* with `parts` above 1, only the records whose number leaves `part` when divided by it */
 } Encoding;
 
-/* Leaves `end_texts` and `prompts` off. */
+/* Leaves `end_texts`, `prompts` and `chat` off. */
 Encoding encoding_from_options(const Options *options, Vocabulary vocabulary);
 
 /* Some tokens of a document. A document is one sequence, unless its text is a JSON list of strings. */

@@ -48,6 +48,7 @@ RecordReader *records_open(Arena *arena, const Options *options, Vocabulary voca
     reader->files = groups.items[0].files;
     reader->encoding = encoding_from_options(options, vocabulary);
     reader->encoding.prompts = prompts;
+    reader->encoding.chat = prompts && options_switch(options, "chat");
     arena_defer(arena, records_close, reader);
     return reader;
 }

@@ -5,6 +5,7 @@
 #include "base/interrupt.h"
 #include "generate/caches.h"
 #include "generate/completion.h"
+#include "model/lockstep.h"
 
 enum { NO_OWNER = -1, PREFILL_TOKENS = 2048 };
 
@@ -167,10 +168,12 @@ static bool run_batches(Generator *g, Error *err) {
     for (;;) {
         clear_batch(g);
         admit_prompts(g);
-        const Caching caching = g->row->real_tokens > 0 ? CACHE_PREFILL : CACHE_DECODE;
-        if (caching == CACHE_DECODE) add_running(g);
-        const int64_t tokens = g->row->real_tokens;
+        int64_t sizes[] = {g->row->real_tokens, g->running}; /* of a prefill, and of a decoding step */
+        lockstep_agree(g->model, false, sizes, COUNT(sizes));
+        const Caching caching = sizes[0] > 0 ? CACHE_PREFILL : CACHE_DECODE;
+        const int64_t tokens = caching == CACHE_PREFILL ? sizes[0] : sizes[1];
         if (tokens == 0) return true;
+        if (caching == CACHE_DECODE) add_running(g);
         if (interrupted(err) || !run_batch(g, caches_pass(g->model, g->shape, caching, tokens), err)) return false;
         for (int32_t draw = 0; draw < g->draw_count; draw++) {
             if (!take_draw(g, draw, err)) return false;
@@ -200,23 +203,27 @@ bool generate(Arena *arena, Model *model, const Generation *generation, Completi
               Error *err) {
     if (generation->stop_strings.count > 0 && !model->tokenizer)
         return user_error(err, "stop strings need a tokenizer.\nName one with --tokenizer-model, or stop at ids.");
-    int64_t longest = 0, positions = 0;
+    enum { PROMPT, POSITIONS, SLOTS, NEEDS };
+    const int64_t slots = min_i64(count, generation->max_slots);
+    int64_t needs[NEEDS] = {[SLOTS] = slots};
     for (int64_t i = 0; i < count; i++) {
         Completion *c = &completions[i];
         REQUIRE(c->prompt_length > 0);
         const int64_t room = completion_room(c, generation);
         c->finish = room == 0 ? FINISH_LENGTH : FINISH_NOT_YET;
         if (room == 0) continue;
-        longest = max_i64(longest, c->prompt_length);
-        positions = max_i64(positions, c->prompt_length + room - 1); /* the last token is never an input */
+        needs[PROMPT] = max_i64(needs[PROMPT], c->prompt_length);
+        needs[POSITIONS] =
+            max_i64(needs[POSITIONS], c->prompt_length + room - 1); /* the last token is never an input */
     }
-    if (positions == 0) return true;
-    if (!model_check_length(model, positions, err)) return error_context(err, "the prompt and --max-new-tokens");
+    lockstep_agree(model, false, needs, NEEDS);
+    if (needs[POSITIONS] == 0) return true;
+    if (!model_check_length(model, needs[POSITIONS], err)) return error_context(err, "the prompt and --max-new-tokens");
 
-    Generator g = {arena, model, generation, completions, count, .usable_slots = min_i64(count, generation->max_slots)};
-    g.shape = caches_prepare(model, (CacheShape){g.usable_slots, positions});
+    Generator g = {arena, model, generation, completions, count, .usable_slots = slots};
+    g.shape = caches_prepare(model, (CacheShape){needs[SLOTS], needs[POSITIONS]});
     Arena *scratch = arena_new();
-    make_room(scratch, &g, longest);
+    make_room(scratch, &g, needs[PROMPT]);
     const bool ok = run_batches(&g, err);
     arena_free(scratch);
     return ok;

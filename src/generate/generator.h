@@ -52,6 +52,9 @@ typedef struct Generation {
     void *context;
 } Generation;
 
+/* Refuses a layout of ranks that sampling cannot use. */
+bool generation_check_layout(const Options *options, Error *err);
+
 /* The settings that the options of `generate` give. */
 bool generation_resolve(Arena *arena, const Model *model, const Options *options, Generation *generation, Error *err);
 
@@ -68,6 +71,7 @@ void completions_number(Completion *completions, int64_t count);
 /* "end", "stop" or "length". */
 const char *finish_name(Finish finish);
 
-/* Finishes every completion. Their lists grow in `arena`. */
+/* Finishes every completion. Their lists grow in `arena`. All ranks call it; those of one tensor group with the same
+ * completions, the others with any or none. */
 bool generate(Arena *arena, Model *model, const Generation *generation, Completion *completions, int64_t count,
               Error *err);

@@ -45,6 +45,20 @@ bool generation_read_stops(Arena *arena, const Model *model, const Options *opti
     return true;
 }
 
+bool generation_check_layout(const Options *options, Error *err) {
+    const int64_t stages = options_int(options, "pipeline-model-parallel-size");
+    const int64_t context = options_int(options, "context-parallel-size");
+    if (stages == 1 && context == 1) return true;
+    return user_error(err,
+                      "--%s-size is %lld, but sampling runs on data, tensor and expert ranks only.\n"
+                      "The same processes can run with --pipeline-model-parallel-size 1 --context-parallel-size 1 "
+                      "--tensor-model-parallel-size %lld --expert-model-parallel-size %lld.",
+                      stages > 1 ? "pipeline-model-parallel" : "context-parallel",
+                      (long long)(stages > 1 ? stages : context),
+                      (long long)options_int(options, "tensor-model-parallel-size"),
+                      (long long)options_int(options, "expert-model-parallel-size"));
+}
+
 bool generation_resolve(Arena *arena, const Model *model, const Options *options, Generation *generation, Error *err) {
     *generation = (Generation){
         .sampling = {options_number(options, "temperature"), options_int(options, "top-k"),
@@ -54,7 +68,8 @@ bool generation_resolve(Arena *arena, const Model *model, const Options *options
         .max_new_tokens = options_int(options, "max-new-tokens"),
         .max_slots = options_int(options, "max-batch-size"),
     };
-    return generation_read_stops(arena, model, options, "stop", "stop-token-ids", generation, err) &&
+    return generation_check_layout(options, err) &&
+           generation_read_stops(arena, model, options, "stop", "stop-token-ids", generation, err) &&
            (options_switch(options, "ignore-eos") ||
             generation_find_end_tokens(arena, model, &generation->end_tokens, err));
 }

@@ -10,6 +10,7 @@ static const Option score[] = {
 static const Option generate[] = {
     {"prompt", OPTION_TEXT, NULL, "The text to continue; or name a file of prompts with --data-path",
      .placeholder = "TEXT"},
+    {"chat", OPTION_SWITCH, NULL, "Make each text the user's message, and apply the chat template"},
     {"max-new-tokens", OPTION_INT, "256", "The most tokens to add; the default yields to a model's learned positions",
      .range = "[0, 16777216]"},
     {"temperature", OPTION_NUMBER, "1", "Divides the logits; 0 is greedy", .range = RANGE_NOT_NEGATIVE},

@@ -24,7 +24,7 @@ static const Option stopping[] = {
      .range = RANGE_POSITIVE},
     {"exit-signal-handler", OPTION_SWITCH, NULL, "On SIGTERM, finish the step, save and stop",
      .aliases = "exit-signal-handler-for-training"},
-    {"skip-train", OPTION_SWITCH, NULL, "Only validate the model, once"},
+    {"skip-train", OPTION_SWITCH, NULL, "Only validate the model, once", .commands = COMMANDS_TRAINING},
 };
 
 static const Option dashboards[] = {
@@ -55,7 +55,7 @@ static const Option older[] = {
 
 const OptionTopic megatron_topics[] = {
     {"Loading as Megatron does", loading, COUNT(loading), COMMANDS_UPDATING},
-    {"Stopping early", stopping, COUNT(stopping), COMMANDS_TRAINING},
+    {"Stopping early", stopping, COUNT(stopping), COMMANDS_UPDATING},
     {"Dashboards", dashboards, COUNT(dashboards), COMMANDS_UPDATING},
     {"Megatron's older spellings", older, COUNT(older), COMMANDS_WITH_MODEL},
     {0},

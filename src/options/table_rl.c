@@ -73,7 +73,7 @@ static const Option loss[] = {
     {"eps-clip", OPTION_NUMBER, "0.2", "How far below 1 a ratio is clipped", .range = RANGE_NOT_NEGATIVE},
     {"eps-clip-high", OPTION_NUMBER, NULL, "How far above; by default the same", .range = RANGE_NOT_NEGATIVE},
     {"eps-clip-c", OPTION_NUMBER, NULL, "The largest ratio under a negative advantage", .range = "(1, inf)"},
-    {"entropy-coef", OPTION_NUMBER, "0", "The weight of the entropy bonus", .range = "(-inf, inf)"},
+    {"entropy-coef", OPTION_NUMBER, "0", "The weight of the entropy bonus"},
     {"use-kl-loss", OPTION_SWITCH, NULL, "Measure the KL to the reference, and add it to the loss"},
     {"kl-loss-coef", OPTION_NUMBER, "0", "Its weight there", .range = RANGE_NOT_NEGATIVE},
     {"kl-coef", OPTION_NUMBER, "0", "Its weight as a penalty on each token's reward, under REINFORCE++",
@@ -87,7 +87,7 @@ static const Option loss[] = {
      .placeholder = "NAME"},
     {"use-rollout-logprobs", OPTION_SWITCH, NULL, "Take ratios against the sampler's probabilities"},
     {"use-opsm", OPTION_SWITCH, NULL, "Skip a response with a negative advantage once it has become less likely"},
-    {"opsm-delta", OPTION_NUMBER, "1e-4", "By this much mean log-probability", .range = "(-inf, inf)"},
+    {"opsm-delta", OPTION_NUMBER, "1e-4", "By this much mean log-probability"},
 };
 
 static const Option updates[] = {

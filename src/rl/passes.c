@@ -1,6 +1,7 @@
 #include "rl/passes.h"
 
 #include "base/interrupt.h"
+#include "model/lockstep.h"
 
 typedef struct Packer {
     Model *model;
@@ -11,7 +12,8 @@ typedef struct Packer {
     /* The micro-batch in hand. */
     Arena *arena;
     Sample *samples;
-    int64_t count;
+    int64_t count; /* 0 on a rank that only keeps the others company */
+    bool is_last;
     Pass *pass;
     Row *row;
     float *logprobs; /* [depths + 1, the row's length] */
@@ -99,7 +101,7 @@ static bool record_routes(const Packer *p, Error *err) {
 static bool run_forward(Packer *p, Error *err) {
     const Row *rows[] = {p->row};
     const int64_t tokens = p->row->length;
-    Feed feed = {rows, 1};
+    Feed feed = {rows, p->count > 0};
     const Totals *step = p->objective ? p->objective->step : NULL;
     if (step) {
         const Mtp *mtp = &p->model->config->mtp;
@@ -140,6 +142,7 @@ static void run_backward(const Packer *p) {
     }
     program_upload(p->pass->program, next_token->d_logprob, d_logprobs, (size_t)capacity * sizeof(float));
     program_upload(p->pass->program, next_token->d_entropy, d_entropies, (size_t)capacity * sizeof(float));
+    p->model->params->last_gradients = p->objective->ends_step && p->is_last && p->model->mesh->layout.ranks > 1;
     program_run(p->pass->program, BACKWARD);
 }
 
@@ -167,9 +170,12 @@ static bool run_micro_batch(Packer *p, int64_t tokens, Error *err) {
 
 static bool run_samples(Packer *p, Sample *samples, int64_t count, Error *err) {
     for (p->samples = samples;; p->samples += p->count) {
-        const int64_t tokens = choose_samples(p, samples + count - p->samples);
-        if (tokens == 0) return true;
-        if (interrupted(err) || !run_micro_batch(p, tokens, err)) return false;
+        const int64_t left = samples + count - p->samples, tokens = choose_samples(p, left);
+        int64_t sizes[] = {tokens, left - p->count};
+        lockstep_agree(p->model, p->objective != NULL, sizes, COUNT(sizes));
+        if (sizes[0] == 0) return true;
+        p->is_last = sizes[1] == 0;
+        if (interrupted(err) || !run_micro_batch(p, sizes[0], err)) return false;
     }
 }
 

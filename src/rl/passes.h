@@ -1,5 +1,5 @@
 /* Samples through the model, packed into micro-batches in their order: their scores, or the gradient of any loss of
- * those. Dropout is off. Ranks that share experts must make the same calls, each with its own samples or none. */
+ * those. Dropout is off. All ranks make the same calls, each with its own samples or none. */
 #pragma once
 
 #include "rl/sample.h"
@@ -28,6 +28,7 @@ typedef struct SampleObjective {
     /* Optional: the counts of the whole step, on all ranks, from samples_add_counts. With them, layers keep their
      * statistics for review_layers, and the routers' and MTP's losses are added. */
     const Totals *step;
+    bool ends_step; /* the update comes next, so the ranks may start to sum their gradients */
 } SampleObjective;
 
 /* Adds the samples' real tokens, and each depth's learnt tokens, to `totals`. */

@@ -6,7 +6,7 @@
 typedef struct AddedToken {
     Bytes content;
     int32_t id;
-    bool single_word, strips_left, strips_right;
+    bool single_word, strips_left, strips_right, special;
 } AddedToken;
 
 /* Finds the leftmost token, and there the longest. */

@@ -238,6 +238,7 @@ static Bytes normalize_token(Reader *r, Bytes text, int end) {
 static bool read_added_token(Reader *r, const Json *json, AddedToken *token, bool *normalized) {
     return read_text(r, json, "content", &token->content) && field_switch(json, "normalized", normalized, r->err) &&
            field_switch(json, "single_word", &token->single_word, r->err) &&
+           field_switch(json, "special", &token->special, r->err) &&
            field_switch(json, "lstrip", &token->strips_left, r->err) &&
            field_switch(json, "rstrip", &token->strips_right, r->err);
 }

@@ -3,6 +3,7 @@
 
 #include "base/random.h"
 #include "text/chat_template.h"
+#include "text/pipeline.h"
 #include "text/utf8.h"
 
 int32_t tokenizer_size(const Tokenizer *tokenizer) {
@@ -29,6 +30,14 @@ bool tokenizer_encode(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool
 bool tokenizer_save(const Tokenizer *tokenizer, const char *directory, Error *err) {
     return !tokenizer->save || (directory_create(directory, err) && tokenizer->save(tokenizer, directory, err) &&
                                 chat_template_save(tokenizer, directory, err));
+}
+
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
+    const Pipeline *pipeline = tokenizer->pipeline;
+    for (int64_t i = 0; pipeline && i < pipeline->added.count; i++) {
+        if (pipeline->added.items[i].id == id && pipeline->added.items[i].special) return true;
+    }
+    return id == tokenizer->end_token;
 }
 
 Bytes tokenizer_token_bytes(const Tokenizer *tokenizer, int32_t id) {

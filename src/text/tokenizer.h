@@ -26,6 +26,9 @@ int32_t tokenizer_size(const Tokenizer *tokenizer);      /* the largest id plus 
 int32_t tokenizer_end_token(const Tokenizer *tokenizer); /* ends a document; -1 if there is none */
 int32_t tokenizer_pad_token(const Tokenizer *tokenizer); /* -1 unless it is a token with no other special use */
 
+/* Whether it is the end token, or an added token that the file marks as special. */
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
+
 /* Equal for tokenizers that give the same ids. */
 uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer);
 

@@ -70,20 +70,26 @@ static bool remove_older(Arena *arena, const char *run_directory, const char *ne
 
 typedef struct Contents {
     Arena *arena;
-    Model *model;
+    Model *model, *reference;
     Json *trainer;
     bool with_moments;
 } Contents;
 
+static bool save_reference(const Contents *c, const char *directory, Error *err) {
+    const char *inside = path_join(c->arena, directory, CHECKPOINT_REFERENCE);
+    return on_first_rank(c->model->mesh, directory_create(inside, err), err) && model_save(c->reference, inside, err);
+}
+
 static bool fill_checkpoint(void *context, const char *directory, Error *err) {
     const Contents *c = context;
-    if (!model_save(c->model, directory, err)) return false;
+    if (!model_save(c->model, directory, err) || (c->reference && !save_reference(c, directory, err))) return false;
     const WeightMap map = map_trained(c->arena, c->model->params);
     for (size_t i = 0; i < COUNT(moments) && c->with_moments; i++) {
         const char *file = path_join(c->arena, directory, moments[i].file);
         if (!map_save(c->model->params, &map, moments[i].array, NULL, file, err)) return false;
     }
-    return on_first_rank(c->model->mesh, json_write_file(path_join(c->arena, directory, trainer_file), c->trainer, err), err);
+    return on_first_rank(c->model->mesh, json_write_file(path_join(c->arena, directory, trainer_file), c->trainer, err),
+                         err);
 }
 
 static bool check_replaceable(Arena *arena, const char *path, Error *err) {
@@ -94,17 +100,19 @@ static bool check_replaceable(Arena *arena, const char *path, Error *err) {
 static bool make_newest(Arena *arena, const char *run_directory, int64_t iteration, int64_t keep_last, Error *err) {
     const char *number = arena_printf(arena, "%lld", (long long)iteration);
     return file_write(path_join(arena, run_directory, LATEST_CHECKPOINT_FILE), number, strlen(number), err) &&
-           (keep_last == 0 || remove_older(arena, run_directory, checkpoint_path(arena, run_directory, iteration), keep_last, err));
+           (keep_last == 0 ||
+            remove_older(arena, run_directory, checkpoint_path(arena, run_directory, iteration), keep_last, err));
 }
 
-bool checkpoint_save(Model *model, const RunIdentity *identity, const RunPosition *position, const char *run_directory,
-                     int64_t keep_last, Error *err) {
+bool checkpoint_save(Model *model, Model *reference, const RunIdentity *identity, const RunPosition *position,
+                     const char *run_directory, int64_t keep_last, Error *err) {
     Arena *arena = arena_new();
     const char *path = checkpoint_path(arena, run_directory, position->iteration);
-    Contents contents = {arena, model, trainer_json(arena, identity, position), identity->saves_moments};
-    const bool ok = on_first_rank(model->mesh, check_replaceable(arena, path, err), err) &&
-                    shared_directory_write(model->mesh, path, fill_checkpoint, &contents, err) &&
-                    on_first_rank(model->mesh, make_newest(arena, run_directory, position->iteration, keep_last, err), err);
+    Contents contents = {arena, model, reference, trainer_json(arena, identity, position), identity->saves_moments};
+    const bool ok =
+        on_first_rank(model->mesh, check_replaceable(arena, path, err), err) &&
+        shared_directory_write(model->mesh, path, fill_checkpoint, &contents, err) &&
+        on_first_rank(model->mesh, make_newest(arena, run_directory, position->iteration, keep_last, err), err);
     arena_free(arena);
     return ok;
 }

@@ -5,6 +5,8 @@
 #include "model/model.h"
 #include "train/optimiser.h"
 
+#define CHECKPOINT_REFERENCE "reference"
+
 /* How far a run has come. */
 typedef struct RunPosition {
     int64_t iteration;
@@ -32,9 +34,9 @@ typedef struct Checkpoint {
 } Checkpoint;
 
 /* Writes run_directory/iter_N, whole or not at all, and then names it as the newest. With keep_last above 0, it removes
- * older checkpoints that braid wrote. */
-bool checkpoint_save(Model *model, const RunIdentity *identity, const RunPosition *position, const char *run_directory,
-                     int64_t keep_last, Error *err);
+ * older checkpoints that braid wrote. `reference` is optional, and goes into a directory of its own inside. */
+bool checkpoint_save(Model *model, Model *reference, const RunIdentity *identity, const RunPosition *position,
+                     const char *run_directory, int64_t keep_last, Error *err);
 
 /* Reads all but the tensors' values. The result lives as long as `arena`. */
 Checkpoint *checkpoint_open(Arena *arena, const char *path, Error *err);

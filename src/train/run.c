@@ -140,7 +140,7 @@ bool run_save(Run *run, Error *err) {
     const char *save = options_text(run->options, "save");
     const int64_t keep_last = options_int(run->options, "keep-last");
     return dashboard_save(run->dashboard, err) &&
-           (!save || checkpoint_save(run->model, &run->identity, &run->position, save, keep_last, err));
+           (!save || checkpoint_save(run->model, run->reference, &run->identity, &run->position, save, keep_last, err));
 }
 
 bool run_export(const Run *run, Error *err) {

@@ -13,6 +13,7 @@
 typedef struct Run {
     const Options *options;
     Model *model;
+    Model *reference; /* optional: a second model that changes, and so belongs in checkpoints */
     Starts starts;
     RunData data;
     Schedule schedule;
@@ -47,6 +48,9 @@ Run *run_open_model(Arena *arena, Options *options, Error *err);
 bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err);
 bool run_load_state(Arena *arena, Run *run, Error *err);
 bool run_open_outputs(Arena *arena, Run *run, Error *err);
+
+/* Logs the model and the device. */
+void run_announce_model(const Run *run);
 
 /* What a step did, up to and including optimiser_step. */
 typedef struct StepOutcome {

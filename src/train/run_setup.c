@@ -1,7 +1,7 @@
 #include "base/log.h"
+#include "model/shared_output.h"
 #include "train/megatron_resume.h"
 #include "train/run.h"
-#include "model/shared_output.h"
 
 /* The options with `trait`, less those that name files, whose contents have fingerprints. Defaults are left out, so
  * that a later release with more options still takes the run for the same. */
@@ -98,14 +98,15 @@ static bool open_files(Arena *arena, Run *run, Error *err) {
 /* No rank may still be looking for a checkpoint when rank 0 starts to write. */
 bool run_open_outputs(Arena *arena, Run *run, Error *err) {
     Mesh *mesh = run->model->mesh;
-    if (!host_agree(mesh_group(mesh, AXES_ALL), true, err) || !on_first_rank(mesh, open_files(arena, run, err), err)) return false;
-    run->dashboard = dashboard_open(arena, run->options, run->position.iteration, mesh->layout.ranks, mesh->rank == 0, err);
+    if (!host_agree(mesh_group(mesh, AXES_ALL), true, err) || !on_first_rank(mesh, open_files(arena, run, err), err))
+        return false;
+    run->dashboard =
+        dashboard_open(arena, run->options, run->position.iteration, mesh->layout.ranks, mesh->rank == 0, err);
     return run->dashboard != NULL;
 }
 
-static void announce(const Run *run) {
+void run_announce_model(const Run *run) {
     const Model *model = run->model;
-    const RunData *data = &run->data;
     log_info("Model:  %s, hidden size %lld, %lld ids, %s parameters", model->config->whole_pattern,
              (long long)model->config->shared.hidden, (long long)model->config->vocabulary,
              human_count((double)params_count(model->params)).text);
@@ -113,6 +114,11 @@ static void announce(const Run *run) {
              human_bytes((double)run->peak_bytes).text);
     const RankLayout *layout = &model->mesh->layout;
     if (layout->ranks > 1) log_info("Ranks:  %d: %s", layout->ranks, layout_text(model->arena, layout));
+}
+
+static void announce(const Run *run) {
+    const RunData *data = &run->data;
+    run_announce_model(run);
     if (!options_switch(run->options, "mock-data")) {
         log_info("Data:   %s tokens, %s", human_count((double)dataset_epoch_tokens(data->dataset, PART_TRAIN)).text,
                  dataset_is_sft(data->dataset) ? "packed as whole documents" : "as one stream");

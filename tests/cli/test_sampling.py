@@ -11,7 +11,9 @@ SAMPLING = ("--json", "--ignore-eos", "--temperature", 0.9, "--top-p", 0.95, "--
 @pytest.mark.parametrize(
     "model",
     [
-        pytest.param(flags("M*EG-K+E/*E", "--mamba-head-dim", 24, hidden=72), id="recurrent states, keys, latents and experts"),
+        pytest.param(
+            flags("M*EG-K+E/*E", "--mamba-head-dim", 24, hidden=72), id="recurrent states, keys, latents and experts"
+        ),
         pytest.param(("--model", DATA / "models/deepseek_v4"), id="compressed attention and hyper-connections"),
     ],
 )
@@ -35,7 +37,9 @@ def test_a_completion_has_the_same_bits_whatever_shares_its_batch(braid, tmp_pat
 def test_samples_that_share_a_prefill_score_as_they_were_sampled(braid, tmp_path, device):
     model = (*flags("M*EG-K+"), "--device", device, "--fp32")
     data = write_documents(tmp_path / "prompts.jsonl", documents([9, 80]))
-    answers = braid.json_lines("generate", *model, *SAMPLING, "--data-path", data, "--num-samples", 5, "--max-new-tokens", 8)
+    answers = braid.json_lines(
+        "generate", *model, *SAMPLING, "--data-path", data, "--num-samples", 5, "--max-new-tokens", 8
+    )
     whole = write_documents(tmp_path / "whole.jsonl", [a["input_ids"] + a["output_ids"] for a in answers])
     scores = braid.json_lines("score", *model, "--data-path", whole)[:-1]
     for answer, score in zip(answers, scores, strict=True):

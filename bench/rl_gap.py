@@ -1,0 +1,79 @@
+"""Measures how far the sampler's log-probabilities are from the trainer's, with and without routing replay.
+
+    python bench/rl_gap.py texts/foldoc.txt.gz --tokenizer-model HuggingFaceTB/SmolLM2-135M-Instruct
+
+It trains a hybrid with experts on the text, and then runs one rollout of `braid rl` on lines of that text for each
+setting. It prints a JSON line for each. Flags that this script does not know go to `braid train`; with --model there is
+no training.
+"""
+
+import argparse
+import gzip
+import json
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+HYBRID = """--preset modern --hybrid-layer-pattern MEM*EMEM*E --hidden-size 512 --num-attention-heads 8
+--mamba-state-dim 128 --num-experts 16 --moe-router-topk 4 --moe-ffn-hidden-size 256
+--moe-shared-expert-intermediate-size 512 --moe-router-score-function sigmoid --moe-router-enable-expert-bias
+--seq-length 1024 --micro-batch-size 16 --global-batch-size 16 --train-iters 300 --eval-iters 0 --split 100,0,0"""
+ROLLOUT = """--reward exact --num-rollout 1 --lr 0 --rollout-batch-size 32 --n-samples-per-prompt 4
+--rollout-max-response-len 300"""
+PROMPTS, PROMPT_CHARACTERS = 32, 400
+
+
+def parse_options() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path, help="plain or gzipped")
+    parser.add_argument("--model", help="a trained model to measure")
+    parser.add_argument("--rl-flags", action="append", help="more flags for `braid rl`; each use is a setting")
+    parser.add_argument("--braid", type=Path, default=Path(__file__).resolve().parent.parent / "build/braid")
+    return parser.parse_known_args()
+
+
+def write_prompts(text_path: Path, path: Path) -> None:
+    raw = text_path.read_bytes()
+    text = (gzip.decompress(raw) if text_path.suffix == ".gz" else raw).decode(errors="replace")
+    starts = range(0, len(text) - PROMPT_CHARACTERS, len(text) // PROMPTS)
+    path.write_text(
+        "".join(json.dumps({"prompt": text[i : i + PROMPT_CHARACTERS], "label": ""}) + "\n" for i in starts)
+    )
+
+
+def last_metrics(command: list[str], folder: Path) -> dict[str, Any]:
+    metrics = folder / "metrics.jsonl"
+    result = subprocess.run([*command, "--metrics-file", str(metrics)], capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise SystemExit(result.stderr)
+    line: dict[str, Any] = json.loads(metrics.read_text().splitlines()[-1])
+    return line
+
+
+def main() -> None:
+    options, extra = parse_options()
+    with tempfile.TemporaryDirectory() as name:
+        folder, model = Path(name), options.model or f"{name}/run/hf"
+        if not options.model:
+            train = [str(options.braid), "train", *HYBRID.split(), "--data-path", str(options.text), *extra]
+            print(json.dumps({"lm_loss": last_metrics([*train, "--save", f"{name}/run"], folder)["lm_loss"]}))
+        write_prompts(options.text, folder / "prompts.jsonl")
+        rollout = [
+            str(options.braid),
+            "rl",
+            "--model",
+            model,
+            "--prompt-data",
+            f"{name}/prompts.jsonl",
+            *ROLLOUT.split(),
+        ]
+        for flags in options.rl_flags or ["", "--use-rollout-routing-replay"]:
+            line = last_metrics([*rollout, *shlex.split(flags)], folder)
+            keys = ("entropy", "logprob_gap_mean", "logprob_gap_max", "response_length", "sampled_tokens_per_second")
+            print(json.dumps({"flags": flags} | {key: line[key] for key in keys}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
