@@ -64,7 +64,19 @@ def steps(folder, length, micro, longest=None):
     lengths = np.random.default_rng(1).integers(2, (longest or length) + 1, 40)
     data = write_documents(folder / "data.jsonl", models.documents(lengths))
     rows = ("--sft", "--seq-length", length, "--micro-batch-size", micro, "--global-batch-size", 4)
-    return ("--data-path", data, *rows, "--train-iters", 3, "--split", "80,20,0", "--eval-interval", 3, "--eval-iters", 1)
+    return (
+        "--data-path",
+        data,
+        *rows,
+        "--train-iters",
+        3,
+        "--split",
+        "80,20,0",
+        "--eval-interval",
+        3,
+        "--eval-iters",
+        1,
+    )
 
 
 CUTS = {

@@ -158,7 +158,7 @@ static void tally(Scope *s, Tensor *log_decay, Tensor *states, bool relayed, con
 
 typedef struct Scanned {
     Tensor *o;
-    Tensor *states; /* for the layers' statistics: a row for each slot */
+    Tensor *states; /* only for the layers' statistics: a row for each slot */
 } Scanned;
 
 /* On a context rank's run of tokens, states are relayed. */
@@ -194,7 +194,7 @@ static Scanned scan_tokens(Scope *s, const ScanInputs *inputs, const Batch *batc
     }
     node->flops.per_token = 8.0 * (double)(heads * value_dim * value_dim); /* Megatron's, whatever the key size */
     node_add(node);
-    return (Scanned){o, state};
+    return (Scanned){o, batch->shape.layer_statistics ? state : NULL};
 }
 
 static Tensor *states_of_all_heads(Scope *s, const HeadDeal *deal, Tensor *own) {
@@ -221,6 +221,6 @@ static Scanned scan_by_heads(Scope *s, const ScanInputs *inputs, const Batch *ba
 Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch) {
     const bool by_heads = batch->context && batch->context->mesh->layout.headwise;
     const Scanned done = (by_heads ? scan_by_heads : scan_tokens)(s, inputs, batch);
-    if (batch->shape.layer_statistics) tally(s, inputs->gates.log_decay, done.states, !by_heads, batch);
+    if (done.states) tally(s, inputs->gates.log_decay, done.states, !by_heads, batch);
     return done.o;
 }
