@@ -49,13 +49,13 @@ class Layout(NamedTuple):
     pattern: str
 
 
-def layout(name):
+def layout(name, segments=SEGMENTS, block="/*E"):
     """`name` joins modes with "+"; "one" is a single process. Experts reuse the ranks of a context or data axis."""
     modes = [] if name == "one" else name.split("+")
     axes = {MODES[mode].axis for mode in modes}
     reused = "expert" in axes and ("context" in axes or len(axes) > 3)
     bars = ("|", "|", "|") if "interleaved" in modes else ("", "|", "")
-    pattern = "".join(segment + bar for segment, bar in zip(SEGMENTS, (*bars, "/*E"), strict=True))
+    pattern = "".join(segment + bar for segment, bar in zip(segments, (*bars, block), strict=True))
     return Layout(2 ** (len(axes) - reused), tuple(word for mode in modes for word in MODES[mode].flags), pattern)
 
 

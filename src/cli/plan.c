@@ -1,17 +1,23 @@
 #include <math.h>
 
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "cli/plan_layouts.h"
+#include "comm/world.h"
 #include "graph/adapters.h"
 #include "train/length.h"
-#include "train/step.h"
 
 typedef struct Plan {
     const Model *model;
-    const Pass *pass;
     int64_t step_rows, micro_rows, seq_length;
     double flops;
-    size_t peak_bytes;
+    Proposal asked;   /* the layout that the flags give */
+    StageBytes bytes; /* of its fullest stage */
+    Cluster cluster;
+    Workload work;
+    Proposals proposals;
+    bool searched;
 } Plan;
 
 static Json *tensors_json(const Model *model) {
@@ -42,7 +48,11 @@ static void print_as_json(const Plan *plan) {
     json_object_object_add(json, "flops_per_step",
                            plan->flops < 0x1p63 ? json_object_new_int64(llround(plan->flops))
                                                 : json_new_double(plan->flops));
-    json_object_object_add(json, "peak_memory_bytes", json_object_new_int64((int64_t)plan->peak_bytes));
+    json_object_object_add(json, "peak_memory_bytes", json_object_new_int64((int64_t)plan->bytes.peak));
+    json_object_object_add(json, "state_memory_bytes", json_object_new_int64((int64_t)plan->bytes.state));
+    json_object_object_add(json, "ranks", json_object_new_int(plan->asked.layout.ranks));
+    if (plan->searched)
+        json_object_object_add(json, "layouts", layouts_json(&plan->proposals, &plan->work, plan->seq_length));
     json_object_object_add(json, "device", json_object_new_string(model->device->kind));
     json_object_object_add(json, "options", json_object_get(model->config->description));
     json_object_object_add(json, "tensors", tensors_json(model));
@@ -80,7 +90,7 @@ static void print_layers(Arena *arena, const Model *model) {
 static void print_as_text(Arena *arena, const Plan *plan) {
     const Model *model = plan->model;
     const Device *device = model->device;
-    const size_t state = params_bytes(model->params, NEED_OPTIMISER);
+    const size_t state = plan->bytes.state;
     printf("Pattern     %s\nParameters  %s (%lld)\n", model->config->whole_pattern,
            human_count((double)params_count(model->params)).text, (long long)params_count(model->params));
     print_layers(arena, model);
@@ -90,32 +100,75 @@ static void print_as_text(Arena *arena, const Plan *plan) {
     printf("Step        %lld rows of %lld tokens, %lld at a time: %.4g FLOPs\n", (long long)plan->step_rows,
            (long long)plan->seq_length, (long long)plan->micro_rows, plan->flops);
     printf("Device      %s, %s\n", device->description, dtype_name(model->params->precision));
-    printf("Memory      %s of %s: %s\n", human_bytes((double)plan->peak_bytes).text,
-           human_bytes((double)device->memory_bytes).text,
-           plan->peak_bytes <= device->memory_bytes ? "it fits" : "it does not fit");
+    const RankLayout *layout = &plan->asked.layout;
+    if (layout->ranks > 1)
+        printf("Ranks       %d, as the flags stand: %s\n", layout->ranks, layout_text(arena, layout));
+    printf("Memory      %s of %s: %s\n", human_bytes((double)plan->bytes.peak).text,
+           human_bytes(plan->cluster.memory_bytes).text,
+           (double)plan->bytes.peak <= plan->cluster.memory_bytes ? "it fits" : "it does not fit");
     printf("  %-30s %s\n", "weights, gradients, optimiser", human_bytes((double)state).text);
-    printf("  %-30s %s\n", "activations", human_bytes((double)(plan->peak_bytes - state)).text);
+    printf("  %-30s %s\n", "activations", human_bytes((double)(plan->bytes.peak - state)).text);
     puts("Resolved");
     json_object_object_foreach(model->config->description, name, value) {
         const bool is_switch = json_object_is_type(value, json_type_boolean);
         if (!is_switch) printf("  --%s %s\n", name, json_line(value));
         if (is_switch && json_object_get_boolean(value)) printf("  --%s\n", name);
     }
+    if (plan->searched) print_layouts(arena, &plan->proposals, &plan->work, plan->seq_length);
+}
+
+/* Unless the user has chosen it, a step has a micro-batch or more for every rank, so that all layouts do the same work.
+ */
+static bool resolve_step(Arena *arena, Options *options, Plan *plan, Error *err) {
+    RunLength length;
+    const int64_t micro = options_int(options, "micro-batch-size");
+    const bool free = !options_given(options, "global-batch-size") && !options_has(options, "step-batch-size-schedule");
+    if (plan->searched && free) {
+        const int64_t rows =
+            round_up(max_i64(1, options_int(options, "global-batch-size")), micro * plan->cluster.ranks);
+        if (!options_set(options, "global-batch-size", arena_printf(arena, "%lld", (long long)rows), SOURCE_MODEL, err))
+            return false;
+    }
+    if ((!plan->searched && !run_batches_deal(options, plan->asked.layout.data, err)) ||
+        !run_batches_resolve(arena, options, &length, err)) {
+        return false;
+    }
+    plan->step_rows = largest_step_rows(&length);
+    plan->micro_rows = length.micro_rows;
+    plan->seq_length = options_int(options, "seq-length");
+    return true;
+}
+
+static void assume_gpus(Options *options) {
+    Error absent;
+    Device *gpu = cuda_device_open(&(DeviceRequest){.measure_only = true}, &absent);
+    if (!gpu) {
+        log_warning("this braid was built without CUDA, so the memory is planned as CPU ranks would use it.");
+        return;
+    }
+    gpu->close(gpu);
+    options_derive_text(options, "device", "cuda");
 }
 
 bool command_plan(Arena *arena, Options *options, Error *err) {
     Model *model = model_open(arena, options, options_text(options, "model"), HUB_SMALL_FILES, err);
-    RunLength length;
-    if (!model || !model_resolve_seq_length(model, options, err) ||
-        !run_batches_resolve(arena, options, &length, err) || !model_place(model, options, true, err)) {
+    Plan plan = {model, .searched = options_has(options, "gpus")};
+    if (plan.searched && !options_given(options, "device")) assume_gpus(options);
+    const int ranks = plan.searched ? (int)options_int(options, "gpus") : world()->ranks > 1 ? world()->ranks : 0;
+    if (!model || !model_resolve_seq_length(model, options, err) || !model_place(model, options, true, err) ||
+        !placement_resolve(arena, options, model->config, ranks, &plan.asked.layout, &plan.asked.segments, err)) {
         return false;
     }
-    Plan plan = {model, .step_rows = largest_step_rows(&length), .micro_rows = length.micro_rows,
-                 .seq_length = options_int(options, "seq-length")};
-    const double tokens = (double)(plan.step_rows * plan.seq_length);
-    plan.pass = training_pass(model, plan.micro_rows, plan.seq_length);
-    plan.flops = step_flops(plan.pass, tokens, tokens * (double)plan.seq_length);
-    plan.peak_bytes = training_peak_bytes(model, plan.pass, options);
+    plan.cluster = cluster_resolve(options, model->device, plan.asked.layout.ranks);
+    if (!resolve_step(arena, options, &plan, err)) return false;
+    plan.flops = training_flops(model, plan.step_rows, plan.seq_length);
+    plan.asked.recompute = model->recompute;
+    for (int stage = 0; stage < plan.asked.layout.pipeline; stage++) {
+        const StageBytes bytes = stage_bytes(model, options, &plan.asked, stage);
+        if (bytes.peak > plan.bytes.peak) plan.bytes = bytes;
+    }
+    plan.work = workload_of(arena, model, &plan.cluster, plan.step_rows, plan.micro_rows);
+    if (plan.searched) plan.proposals = propose_layouts(arena, model, options, &plan.work);
     if (options_switch(options, "json")) {
         print_as_json(&plan);
     } else {

@@ -27,6 +27,7 @@ static bool watched_wait(Device *device, Error *err) {
 bool mesh_connect(Mesh *mesh, double limit_seconds, Error *err) {
     REQUIRE(mesh->layout.ranks == world()->ranks && mesh->rank == world()->rank);
     if (mesh->layout.ranks == 1) return true;
+    mesh->connected = true;
     watchdog_set_limit(limit_seconds);
     if (mesh->device->is_host) return true;
     unwatched_wait = mesh->device->wait;

@@ -38,6 +38,7 @@ struct Mesh {
     RankLayout layout;
     int rank;
     Device *device;
+    bool connected; /* to other ranks: it is neither alone nor only for planning */
     Group *by_axes[2 * AXIS_ENDS];
     LIST(Group *) groups;
     int events; /* of the device, that tickets have taken */

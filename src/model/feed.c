@@ -166,6 +166,7 @@ bool pass_read_routes(const Model *model, const Pass *pass, int32_t *routes, int
     int32_t *by_rank = ARENA_ARRAY(arena, int32_t, batch->whole->shape.tokens * route_width(shape));
     int32_t *by_layer = by_rank + batch->first / own * each_rank;
     for (int64_t m = 0; m < shape.layers; m++) {
+        if (!batch->chosen[m]) continue;
         program_download(pass->program, by_layer + m * each_layer, batch->chosen[m],
                          (size_t)each_layer * sizeof *routes);
     }
@@ -174,6 +175,7 @@ bool pass_read_routes(const Model *model, const Pass *pass, int32_t *routes, int
     for (int64_t t = 0; t < tokens; t++) {
         const int32_t *first_layer = by_rank + t / own * each_rank + t % own * shape.top_k;
         for (int64_t m = 0; m < shape.layers; m++) {
+            if (!batch->chosen[m]) continue;
             memcpy(routes + (t * shape.layers + m) * shape.top_k, first_layer + m * each_layer,
                    (size_t)shape.top_k * sizeof *routes);
         }

@@ -80,21 +80,26 @@ static DType choose_precision(const Options *options, const Device *device) {
     return options_switch(options, "bf16") || !device->is_host ? DTYPE_BF16 : DTYPE_F32;
 }
 
-bool model_place(Model *model, const Options *options, bool measure_only, Error *err) {
+static bool join_ranks(Model *model, const Options *options, Error *err) {
     RankLayout layout;
-    if (!placement_resolve(model->arena, options, model->config, measure_only ? 0 : world()->ranks, &layout,
-                           &model->segments, err)) {
+    if (!placement_resolve(model->arena, options, model->config, world()->ranks, &layout, &model->segments, err))
         return false;
-    }
-    const int threads =
-        world()->ranks > 1 && !options_has(options, "threads") ? world_threads() : (int)options_int(options, "threads");
-    const DeviceRequest request = {threads, world()->rank_in_node, measure_only};
-    model->device = device_open(options_text(options, "device"), &request, err);
+    model->mesh = mesh_new(model->arena, &layout, world()->rank, model->device);
+    return mesh_connect(model->mesh, 60 * options_number(options, "distributed-timeout-minutes"), err);
+}
+
+bool model_place(Model *model, const Options *options, bool measure_only, Error *err) {
+    const bool shares_cores = world()->ranks > 1 && !options_has(options, "threads");
+    const int threads = shares_cores ? world_threads() : (int)options_int(options, "threads");
+    model->device = device_open(options_text(options, "device"),
+                                &(DeviceRequest){threads, world()->rank_in_node, measure_only}, err);
     if (!model->device) return false;
     arena_defer(model->arena, close_device, model->device);
-    model->mesh = mesh_new(model->arena, &layout, measure_only ? 0 : world()->rank, model->device);
-    if (!measure_only && !mesh_connect(model->mesh, 60 * options_number(options, "distributed-timeout-minutes"), err))
+    model->mesh = mesh_alone(model->arena, model->device);
+    if (measure_only ? !segments_resolve(model->arena, options, model->config, 1, &model->segments, err)
+                     : !join_ranks(model, options, err)) {
         return false;
+    }
     model->params = params_new(model->arena, model->device, choose_precision(options, model->device));
     model->params->mesh = model->mesh;
     model->params->muon = !options_is(options, "optimizer", "adam");

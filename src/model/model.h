@@ -35,7 +35,7 @@ typedef struct Model {
 Model *model_open(Arena *arena, const Options *options, const char *name, HubFiles files, Error *err);
 
 /* Opens the device that the options ask for, lays the model out over the world's ranks, and declares the parameters,
- * which take no memory yet. With `measure_only` it is rank 0 of as many as the flags need. */
+ * which take no memory yet. With `measure_only` it is alone, whatever the flags say: see sketch.h. */
 bool model_place(Model *model, const Options *options, bool measure_only, Error *err);
 
 /* Reads the source's weights into allocated parameters, or draws fresh ones if it has none. */

@@ -102,8 +102,7 @@ static bool is_differentiable(PassKind kind) {
     return kind == PASS_CROSS_ENTROPY || kind == PASS_GRADIENT;
 }
 
-/* Builds the pass as one process would, only to count. */
-static Flops whole_flops(const Model *model, const PassSpec *spec) {
+Flops model_flops(const Model *model, const PassSpec *spec) {
     Arena *arena = arena_new();
     ParamStore *params = params_new(arena, model->device, model->params->precision);
     Scope *s = scope_root(graph_new(arena, params, buffers_new(arena, model->device), is_differentiable(spec->kind)));
@@ -129,7 +128,7 @@ Pass *model_pass(Model *model, const PassSpec *spec) {
     *pass = (Pass){.spec = *spec, .batch = routed_batch(s, &spec->shape, model->config->routes, replays)};
     build_pass(s, model, pass);
     pass->program = program_compile(s->graph);
-    pass->flops = model->mesh->layout.ranks == 1 ? graph_flops(s->graph) : whole_flops(model, spec);
+    pass->flops = model->mesh->connected ? model_flops(model, spec) : graph_flops(s->graph);
     LIST_PUSH(arena, model->passes, pass);
     return pass;
 }

@@ -62,6 +62,9 @@ struct Pass {
 /* Compiles a pass, or returns the one compiled before. It needs no device memory until it is fed. */
 Pass *model_pass(Model *model, const PassSpec *spec);
 
+/* Builds the pass as one process would, only to count. */
+Flops model_flops(const Model *model, const PassSpec *spec);
+
 /* The capacity to compile for `tokens`: a little more, so that few passes serve all sizes. */
 int64_t pass_capacity(int64_t tokens);
 
@@ -82,7 +85,8 @@ typedef struct Feed {
 /* Loads the pass and queues the upload of a batch. program_run then runs it. */
 bool pass_feed(Model *model, Pass *pass, const Feed *feed, Error *err);
 
-/* Waits for a run, and fills [tokens, route width] with the experts that its first `tokens` took. */
+/* Waits for a run, and fills [tokens, route width] with the experts that its first `tokens` took. The
+ * layers of other segments are left as they are. */
 bool pass_read_routes(const Model *model, const Pass *pass, int32_t *routes, int64_t tokens, Error *err);
 
 /* Queues the download of the first `tokens` log-probabilities of each depth, `stride` apart. */

@@ -1,5 +1,9 @@
 #include "model/placement.h"
 
+bool config_has_experts(const ModelConfig *config) {
+    return strchr(config->pattern, 'E') || (config->mtp.block && strchr(config->mtp.block, 'E'));
+}
+
 static bool collect_limits(const ModelConfig *config, Limits *limits, Error *err) {
     const RankLayout *layout = limits->layout;
     for (int i = 0; i < config->stored_layer_count; i++) {
@@ -27,7 +31,7 @@ bool placement_check(const ModelConfig *config, const RankLayout *layout, Error 
 
 bool placement_resolve(Arena *arena, const Options *options, const ModelConfig *config, int ranks, RankLayout *layout,
                        Segments *segments, Error *err) {
-    const bool has_experts = strchr(config->pattern, 'E') || (config->mtp.block && strchr(config->mtp.block, 'E'));
-    return layout_resolve(options, ranks, has_experts, layout, err) && placement_check(config, layout, err) &&
+    return layout_resolve(options, ranks, config_has_experts(config), layout, err) &&
+           placement_check(config, layout, err) &&
            segments_resolve(arena, options, config, layout->pipeline, segments, err);
 }

@@ -3,6 +3,8 @@
 
 #include "model/segments.h"
 
+bool config_has_experts(const ModelConfig *config);
+
 /* Refuses a layout that the model's layers cannot be divided by. */
 bool placement_check(const ModelConfig *config, const RankLayout *layout, Error *err);
 

@@ -8,6 +8,7 @@ static const char layout_flag[] = "pipeline-model-parallel-layout";
 static const char first_flag[] = "decoder-first-pipeline-num-layers", last_flag[] = "decoder-last-pipeline-num-layers";
 static const char length_flag[] = "num-layers-per-virtual-pipeline-stage";
 static const char chunks_flag[] = "num-virtual-stages-per-pipeline-rank";
+static const char *const cutting_flags[] = {layout_flag, first_flag, last_flag, length_flag, chunks_flag};
 
 typedef struct Cutting {
     Arena *arena;
@@ -17,8 +18,7 @@ typedef struct Cutting {
     LIST(int) lengths;
 } Cutting;
 
-/* Megatron counts a mixer and its MLP as one layer, unless it is given a pattern. */
-static int symbols_in_a_layer(const Options *options, const char *pattern) {
+int symbols_in_a_layer(const Options *options, const char *pattern) {
     const size_t length = strlen(pattern);
     bool pairs = length % 2 == 0 && !options_has(options, "hybrid-layer-pattern");
     for (size_t i = 0; i < length; i++) pairs &= (strchr("-E", pattern[i]) != NULL) == (i % 2 == 1);
@@ -137,12 +137,18 @@ static bool cut_evenly(Cutting *c, Error *err) {
 }
 
 static bool check_one_way(const Options *options, const char *way, Error *err) {
-    const char *const flags[] = {layout_flag, first_flag, last_flag, length_flag, chunks_flag};
-    for (size_t i = 0; i < COUNT(flags); i++) {
-        if (!options_has(options, flags[i]) || strstr(way, flags[i])) continue;
-        return user_error(err, "--%s does not go with %s, which cuts the layers already.", flags[i], way);
+    for (size_t i = 0; i < COUNT(cutting_flags); i++) {
+        if (!options_has(options, cutting_flags[i]) || strstr(way, cutting_flags[i])) continue;
+        return user_error(err, "--%s does not go with %s, which cuts the layers already.", cutting_flags[i], way);
     }
     return true;
+}
+
+bool segments_are_given(const Options *options) {
+    const char *pattern = options_text(options, "hybrid-layer-pattern");
+    bool given = pattern && strchr(pattern, '|');
+    for (size_t i = 0; i < COUNT(cutting_flags); i++) given |= options_has(options, cutting_flags[i]);
+    return given;
 }
 
 static bool cut(Cutting *c, Error *err) {
@@ -172,7 +178,9 @@ bool segments_resolve(Arena *arena, const Options *options, const ModelConfig *c
     *segments = (Segments){(int)c.lengths.count, ARENA_ARRAY(arena, int, c.lengths.count + 1)};
     static const char group_flag[] = "microbatch-group-size-per-virtual-pipeline-stage";
     segments->group = options_has(options, group_flag) ? options_int(options, group_flag) : stages;
-    if (segments->group < stages) return user_error(err, "--%s is %lld, but must be at least the %d stages.", group_flag, (long long)segments->group, stages);
+    if (segments->group < stages)
+        return user_error(err, "--%s is %lld, but must be at least the %d stages.", group_flag,
+                          (long long)segments->group, stages);
     for (int i = 0; i < segments->count; i++)
         segments->starts[i + 1] = segments->starts[i] + c.step * c.lengths.items[i];
     return true;
@@ -182,7 +190,9 @@ bool segments_resolve(Arena *arena, const Options *options, const ModelConfig *c
 enum { UNIT_WORDS, UNIT_POSITIONS, UNIT_HEAD, UNIT_FINAL, UNIT_FIRST_MTP };
 
 static int unit_of(const ModelConfig *config, const char *name) {
-    for (int i = 0; i < config->stored_layer_count; i++) {
+    static const char of_decoder[] = "decoder.layers.";
+    if (text_starts_with(name, of_decoder)) return (int)strtol(name + strlen(of_decoder), NULL, 10);
+    for (int i = config->layer_count; i < config->stored_layer_count; i++) {
         const char *layer = config->layers[i].place.name;
         if (text_starts_with(name, layer) && name[strlen(layer)] == '.') return i;
     }

@@ -49,9 +49,20 @@ static const Option stages[] = {
      "Micro-batches that go through a segment before the next; by default the pipeline's size", .range = RANGE_SIZE},
 };
 
+static const Option cluster[] = {
+    {"gpus", OPTION_INT, NULL, "Plan for this many ranks, and list the layouts that fit, fastest first",
+     .range = RANGE_RANKS},
+    {"gpus-per-node", OPTION_INT, "8", "Ranks that share a node's fast links", .range = RANGE_RANKS},
+    {"gpu-memory", OPTION_NUMBER, NULL, "GB on each; by default the device's, and for cuda an H100's",
+     .range = RANGE_POSITIVE},
+    {"link-speed", OPTION_NUMBER, "360", "GB/s that a rank sends within its node", .range = RANGE_POSITIVE},
+    {"network-speed", OPTION_NUMBER, "45", "GB/s that a rank sends to other nodes", .range = RANGE_POSITIVE},
+};
+
 const OptionTopic parallel_topics[] = {
     {"Parallelism", sizes, COUNT(sizes), COMMANDS_WITH_MODEL},
     {"Sharding among data ranks", sharding, COUNT(sharding), COMMANDS_WITH_MODEL},
     {"Pipeline stages", stages, COUNT(stages), COMMANDS_WITH_MODEL},
+    {"Planning for a cluster", cluster, COUNT(cluster), COMMAND_PLAN},
     {0},
 };

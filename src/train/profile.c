@@ -19,8 +19,7 @@ void profile_start(const Stepper *stepper) {
     program->node_seconds = ARENA_ARRAY(stepper->model->arena, double, program->graph->nodes.count);
 }
 
-/* Each operand moves once, and an updated one twice. A table is left out, since a look-up touches few of its rows. */
-static double bytes_moved(const Node *node) {
+double node_bytes_moved(const Node *node) {
     double bytes = 0;
     for (int64_t i = 0; i < node->bindings.count; i++) {
         const Binding *binding = &node->bindings.items[i];
@@ -50,7 +49,7 @@ static Costs gather_costs(Arena *arena, const Stepper *stepper, const Totals *to
     for (int64_t i = 0; i < program->graph->nodes.count; i++) {
         const Node *node = program->graph->nodes.items[i];
         const double flops = node->flops.per_token * tokens + node->flops.per_pair * totals->squared_lengths;
-        const double bytes = (double)passes * bytes_moved(node);
+        const double bytes = (double)passes * node_bytes_moved(node);
         Cost *cost = cost_named(arena, &costs, node->op->name);
         cost->calls += passes;
         cost->seconds += program->node_seconds[i];

@@ -33,10 +33,12 @@ size_t training_peak_bytes(Model *model, const Pass *training, const Options *op
     const Pipeline *pipeline = pipeline_new(model, &training->spec);
     const BatchShape *shape = &training->spec.shape;
     const int64_t filling = 2 * (model->segments.group + pipeline->shape.stages); /* more would take no more memory */
-    const int64_t rounds = count_rounds(model, options_int(options, "global-batch-size"), ceil_div(shape->tokens, shape->longest));
+    const int64_t rounds =
+        count_rounds(model, options_int(options, "global-batch-size"), ceil_div(shape->tokens, shape->longest));
     const size_t activations = pipeline_workspace_bytes(pipeline, rounds > 0 ? rounds : filling);
     const size_t update = optimiser_workspace_bytes(model->params, options);
-    return params_bytes(model->params, NEED_OPTIMISER) + pipeline_buffer_bytes(pipeline) + (activations > update ? activations : update);
+    return params_bytes(model->params, NEED_OPTIMISER) + pipeline_buffer_bytes(pipeline) +
+           (activations > update ? activations : update);
 }
 
 Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t seq_length, int64_t step_rows) {
@@ -73,10 +75,12 @@ static bool fetch_rows(Stepper *stepper, DataPart part, int64_t first, int64_t c
     for (int64_t round = 0; round < count_rounds(stepper->model, count, stepper->micro_rows); round++) {
         const int64_t start = (round * data->size + data->rank) * stepper->micro_rows;
         const int rows = (int)max_i64(0, min_i64(stepper->micro_rows, count - start));
-        stepper->feeds[round] = (Feed){.rows = (const Row *const *)stepper->rows + stepper->count, .count = rows,
+        stepper->feeds[round] = (Feed){.rows = (const Row *const *)stepper->rows + stepper->count,
+                                       .count = rows,
                                        .first_token = (first + start) * stepper->seq_length};
         for (int r = 0; r < rows; r++) {
-            if (!dataset_row(stepper->dataset, part, first + start + r, stepper->rows[stepper->count++], err)) return false;
+            if (!dataset_row(stepper->dataset, part, first + start + r, stepper->rows[stepper->count++], err))
+                return false;
         }
     }
     return true;
@@ -146,7 +150,8 @@ static void add_row(const Stepper *stepper, int64_t r, Totals *totals) {
 
 void stepper_add_totals(const Stepper *stepper, Totals *totals) {
     Mesh *mesh = stepper->model->mesh;
-    const bool counts = pipeline_has_results(stepper->last_used) && mesh_group(mesh, AXIS_TENSOR | AXIS_CONTEXT)->rank == 0;
+    const bool counts =
+        pipeline_has_results(stepper->last_used) && mesh_group(mesh, AXIS_TENSOR | AXIS_CONTEXT)->rank == 0;
     if (mesh->rank > 0) *totals = (Totals){0}; /* what it held before is counted once */
     for (int64_t r = 0; r < stepper->count && counts; r++) add_row(stepper, r, totals);
 
@@ -205,9 +210,17 @@ bool review_layers(Model *model, const Options *options, const Totals *totals, b
     return ok;
 }
 
+/* The backward pass counts double. */
+static double both_passes(Flops forward, double tokens, double squared_lengths) {
+    return 3 * (forward.per_token * tokens + forward.per_pair * squared_lengths);
+}
+
 double step_flops(const Pass *training, double tokens, double squared_lengths) {
-    const Flops forward = training->flops;
-    /* The backward pass counts double, but has no product for the gradient of a frozen weight. */
-    const double passes = training->program->graph->params->adapted ? 2 : 3;
-    return passes * forward.per_token * tokens + 3 * forward.per_pair * squared_lengths;
+    return both_passes(training->flops, tokens, squared_lengths);
+}
+
+double training_flops(const Model *model, int64_t rows, int64_t seq_length) {
+    const PassSpec spec = spec_for_rows(model, PASS_CROSS_ENTROPY, 1, seq_length);
+    const double tokens = (double)(rows * seq_length);
+    return both_passes(model_flops(model, &spec), tokens, tokens * (double)seq_length);
 }

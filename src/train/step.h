@@ -27,7 +27,8 @@ typedef struct Totals {
 /* The pass that trains on `micro_rows` rows at a time; in a pipeline, that of this stage's first chunk. */
 Pass *training_pass(Model *model, int64_t micro_rows, int64_t seq_length);
 
-/* This rank's device memory of training with that pass: the parameters, and the workspace that it shares with the optimiser. */
+/* This rank's device memory of training with that pass: the parameters, and the workspace that it shares with the
+ * optimiser. */
 size_t training_peak_bytes(Model *model, const Pass *training, const Options *options);
 
 /* `step_rows` is the most rows in a step. Lives as long as the model. */
@@ -47,3 +48,6 @@ bool review_layers(Model *model, const Options *options, const Totals *totals, b
 
 /* Megatron's count for a training step on these documents. */
 double step_flops(const Pass *training, double tokens, double squared_lengths);
+
+/* The same for full rows, without compiling a pass. */
+double training_flops(const Model *model, int64_t rows, int64_t seq_length);

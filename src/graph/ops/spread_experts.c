@@ -207,7 +207,12 @@ static void add_round(Scope *s, Spread *spread, const ExpertWeights *weights, co
     Batch uncounted = *batch;
     uncounted.shape.training = false;
     const Routing routing = {.chosen = arrived[CARGO_EXPERT], .weights = arrived[CARGO_WEIGHT]};
+    const int64_t first_node = s->graph->nodes.count;
     Tensor *y = routed_experts(s, arrived[CARGO_TOKEN], routing, weights, NULL, &uncounted);
+    const double pairs_per_token =
+        in_loop ? 0 : (double)spread->deal->places / (double)spread->x->rows; /* if balanced */
+    for (int64_t i = first_node; i < s->graph->nodes.count; i++)
+        s->graph->nodes.items[i]->flops.per_token *= pairs_per_token;
     travel(s, (Travel){spread, false, in_loop}, &spread->returned, &y, 1);
     if (in_loop) node_add(NODE_NEW(s, &op_loop_end, Travel, spread));
 }
