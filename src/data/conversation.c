@@ -77,7 +77,7 @@ static bool read_message(Arena *arena, Json *given, Json *messages, Error *err) 
     const bool sharegpt = !json_get(given, "role");
     const char *role_key = sharegpt ? "from" : "role", *content_key = sharegpt ? "value" : "content";
     const char *name = json_get_string(given, role_key), *role = name;
-    if (!name) {
+    if (!name || !*name) {
         return user_error(err, "it must be an object with a \"role\" and a \"content\", but is %.60s.",
                           json_line(given));
     }

@@ -81,9 +81,12 @@ static void encode_batch(FragmentReader *reader) {
         arena_defer(reader->batch, free_arena, arena);
 #pragma omp for schedule(dynamic)
         for (int64_t i = 0; i < count; i++) {
+            bool wanted; /* after a failure the rest is not, and a template that hangs would hang on each */
+#pragma omp critical(fragment_reader)
+            wanted = i < reader->jobs.count;
             Job *job = &reader->jobs.items[i];
             Error err;
-            if (encode_piece(&reader->encoding, arena, &job->piece, &job->fragments, &err)) continue;
+            if (!wanted || encode_piece(&reader->encoding, arena, &job->piece, &job->fragments, &err)) continue;
 #pragma omp critical(fragment_reader)
             note_failure(reader, arena, i, &err);
         }

@@ -14,6 +14,7 @@ import json
 import os
 import re
 import resource
+import signal
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ import jinja2.sandbox
 from jinja2 import nodes
 
 MEMORY_LIMIT = 4 << 30
+SECONDS_TO_LIVE = 60  # in one answer; braid gives up sooner, unless it has been killed
 # A header is matched in whole tags and words, so that "<think>" does not claim the "<" of "<tool_call>".
 UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 
@@ -249,11 +251,15 @@ def answer_line(settings: dict[str, Any], line: bytes) -> bytes:
 
 
 def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     with contextlib.suppress(ValueError):  # a lower limit is in force
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
     settings = json.loads(sys.stdin.buffer.readline())
     for line in sys.stdin.buffer:
-        sys.stdout.buffer.write(answer_line(settings, line) + b"\n")
+        signal.alarm(SECONDS_TO_LIVE)
+        reply = answer_line(settings, line)
+        signal.alarm(0)
+        sys.stdout.buffer.write(reply + b"\n")
         sys.stdout.buffer.flush()
 
 

@@ -7,10 +7,23 @@ import subprocess
 import numpy as np
 import pytest
 from files import DATA, read_json, read_lines, write_lines
+from layouts import assert_same_metrics
 
 GOLDEN = DATA / "megatron"
 CASES = {case["name"]: case for case in read_json(GOLDEN / "order.json")["cases"]}
 SMALL = ["--data-path", GOLDEN / "data/small_text_document", "--tokenizer-type", "NullTokenizer", "--vocab-size", 128]
+TINY = [
+    "--preset",
+    "modern",
+    "--hybrid-layer-pattern",
+    "-",
+    "--hidden-size",
+    32,
+    "--micro-batch-size",
+    1,
+    "--threads",
+    1,
+]
 SHAPE = ["--seq-length", 16, "--split", "1,0,0"]
 
 
@@ -50,9 +63,8 @@ def test_train_samples_fix_the_order(braid, flags, samples, wanted, rows):
 
 @pytest.mark.parametrize(("start", "step", "ramp"), [(2, 2, 20), (1, 1, 3), (8, 1, 5)])
 def test_the_batch_ramps_up(braid, tmp_path, start, step, ramp):
-    model = ["--preset", "modern", "--hybrid-layer-pattern", "-", "--hidden-size", 32, "--micro-batch-size", 1]
     length = ["--global-batch-size", 8, "--train-samples", 48, "--rampup-batch-size", start, step, ramp]
-    braid("train", *model, *SMALL, *SHAPE, *length, "--threads", 1, "--metrics-file", tmp_path / "metrics")
+    braid("train", *TINY, *SMALL, *SHAPE, *length, "--metrics-file", tmp_path / "metrics")
     seen = [0]
     while (rows := seen[-1]) < 48:
         ramping = start < 8 and rows <= ramp
@@ -125,3 +137,12 @@ def test_padding_in_the_data_is_not_learnt(braid, flags, masked):
     masks = [row["loss_mask"] for row in braid.json_lines(*arguments, "--null-tokenizer-pad-id", *flags)]
     assert flags[0] in labels
     assert np.array_equal(masks, labels != masked)
+
+
+def test_data_ranks_take_the_same_rows_as_the_batch_grows(braid, tmp_path):
+    flags = [*TINY, *SMALL, *SHAPE, "--global-batch-size", 6, "--train-samples", 30, "--rampup-batch-size", 2, 2, 12]
+    for ranks in (1, 2):
+        files = ["--metrics-file", tmp_path / f"{ranks}.jsonl", "--data-cache-path", tmp_path / f"cache{ranks}"]
+        braid("train", *flags, *files, ranks=ranks)
+    found, expected = (read_lines(tmp_path / f"{ranks}.jsonl") for ranks in (2, 1))
+    assert_same_metrics(found, expected, ("lm_loss", "grad_norm", "tokens_seen"))
