@@ -13,13 +13,19 @@ static void spread(char *pattern, char symbol, double count, double gap) {
     }
 }
 
+static bool takes_saved_shape(const Options *options) {
+    return options_has(options, "model") || options_switch(options, "use-checkpoint-args");
+}
+
 /* Before there were patterns, a hybrid --spec and two shares gave the layers. */
 static bool settle_shares(Arena *arena, Options *options, Error *err) {
     const StringList spec = options_list(options, "spec");
     const bool shared = options_has(options, "hybrid-attention-ratio") || options_has(options, "hybrid-mlp-ratio");
     const bool hybrid = string_list_has(spec, "mamba_stack_spec") || string_list_has(spec, "hybrid_stack_spec");
     const int64_t layers = options_int(options, "num-layers");
-    if (options_has(options, "hybrid-layer-pattern") || !(shared || (hybrid && layers > 0))) return true;
+    if (options_has(options, "hybrid-layer-pattern") ||
+        !(shared || (hybrid && layers > 0 && !takes_saved_shape(options))))
+        return true;
     const double attention = rint((double)layers * options_number(options, "hybrid-attention-ratio"));
     const double mlps = rint((double)layers * options_number(options, "hybrid-mlp-ratio"));
     if (layers == 0 || attention + mlps > (double)layers) {
@@ -36,6 +42,7 @@ bool options_settle_older(Arena *arena, Options *options, Error *err) {
     static const struct {
         const char *older, *name, *value;
     } implied[] = {{"use-rotary-position-embeddings", "position-embedding-type", "rope"},
+                   {"checkpoint-activations", "recompute-granularity", "full"},
                    {"no-pad-vocab-size", "make-vocab-size-divisible-by", "1"}};
     for (size_t i = 0; i < COUNT(implied); i++) {
         if (options_switch(options, implied[i].older) &&
@@ -43,7 +50,12 @@ bool options_settle_older(Arena *arena, Options *options, Error *err) {
             return false;
         }
     }
-    if (options_switch(options, "no-position-embedding") && !options_has(options, "model") &&
+    const char *method = options_text(options, "activations-checkpoint-method");
+    if (method && !(options_set(options, "recompute-granularity", "full", SOURCE_FLAG, err) &&
+                    options_set(options, "recompute-method", method, SOURCE_FLAG, err))) {
+        return false;
+    }
+    if (options_switch(options, "no-position-embedding") && !takes_saved_shape(options) &&
         options_is(options, "position-embedding-type", "learned_absolute")) {
         return user_error(err, "--no-position-embedding does not say what to use instead.\n"
                                "Pass --position-embedding-type rope or none.");

@@ -91,7 +91,7 @@ const FlagGroup ignored_groups[] = {
      .values = "ckpt-format async-strategy",
      .lists = "ckpt-fully-parallel-* dist-ckpt-* async-ckpt-* ckpt-pg-tensors-cache-*"},
     {"diagnostics that braid does not have; it always stops at a loss that is not finite",
-     .switches = "no-one-logger enable-one-logger log-progress log-params-norm log-num-zeros-in-grad "
+     .switches = "no-one-logger enable-one-logger log-progress "
                  "log-device-memory-used log-energy log-moe-overload-factor log-straggler "
                  "disable-straggler-on-startup no-barrier-with-level-1-timing log-batch-size-to-tensorboard "
                  "log-learning-rate-to-tensorboard use-pytorch-profiler record-memory-history record-shapes "

@@ -69,8 +69,6 @@ const FlagGroup refused_groups[] = {
     {"Megatron has dropped it too, for --micro-batch-size", .values = "batch-size"},
     {"Megatron has dropped it too, for --lr-warmup-fraction", .values = "warmup"},
     {"Megatron has dropped it too, for --tensor-model-parallel-size", .values = "model-parallel-size"},
-    {"Megatron has dropped it too, for --recompute-granularity and --recompute-method",
-     .switches = "checkpoint-activations", .values = "activations-checkpoint-method"},
     {"Megatron has dropped it too, for the models of Megatron-Core", .switches = "use-legacy-models"},
     {0},
 };

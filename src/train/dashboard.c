@@ -12,6 +12,14 @@
 static const char *const router_losses[] = {"load_balancing_loss", "seq_load_balancing_loss",
                                             "global_load_balancing_loss", "z_loss"};
 
+/* Of the latest step, not of an interval. */
+static const struct {
+    const char *key, *scalar, *label;
+    int decimals;
+} measures[] = {{"grad_norm", "grad-norm", "grad norm", 3},
+                {"num_zeros", "num-zeros", "num zeros", 0},
+                {"params_norm", "params-norm", "params norm", 3}};
+
 enum { MAX_LOSSES = MAX_PREDICTIONS + COUNT(router_losses), LINE_BYTES = 4096 };
 
 typedef struct NamedLoss {
@@ -120,7 +128,10 @@ static void add_step_scalars(Dashboard *d, const Json *metrics, const StepFacts 
     if (!options_switch(options, "no-log-loss-scale-to-tensorboard"))
         add_twins(d, facts, "loss-scale", facts->loss_scale);
     if (options_switch(options, "log-world-size-to-tensorboard")) add_twins(d, facts, "world-size", d->ranks);
-    if (json_get(metrics, "grad_norm")) add_twins(d, facts, "grad-norm", number_of(json_get(metrics, "grad_norm")));
+    for (size_t i = 0; i < COUNT(measures); i++) {
+        const Json *value = json_get(metrics, measures[i].key);
+        if (value) add_twins(d, facts, measures[i].scalar, number_of(value));
+    }
     if (options_switch(options, "log-memory-to-tensorboard")) {
         add_scalar(d, facts, "mem-allocated-bytes", number_of(json_get(metrics, "peak_memory_bytes")));
         add_scalar(d, facts, "mem-max-allocated-bytes", number_of(json_get(metrics, "peak_memory_bytes")));
@@ -159,7 +170,10 @@ static void write_iteration_line(Dashboard *d, const Json *metrics, const StepFa
         fprintf(line, " %s: %.6E |", losses[i].name, interval->loss_sums[i] / (interval->steps - interval->skipped));
     }
     fprintf(line, " loss scale: %.1f |", facts->loss_scale);
-    if (json_get(metrics, "grad_norm")) fprintf(line, " grad norm: %.3f |", number_of(json_get(metrics, "grad_norm")));
+    for (size_t i = 0; i < COUNT(measures); i++) {
+        const Json *value = json_get(metrics, measures[i].key);
+        if (value) fprintf(line, " %s: %.*f |", measures[i].label, measures[i].decimals, number_of(value));
+    }
     fprintf(line, " number of skipped iterations: %3d | number of nan iterations: %3d |", interval->skipped,
             interval->not_finite);
     fclose(line);

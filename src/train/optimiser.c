@@ -88,6 +88,8 @@ Optimiser *optimiser_new(Arena *arena, ParamStore *params, Workspace *workspace,
         .min_scale = options_number(options, "min-loss-scale"),
         .scale_window = options_int(options, "loss-scale-window"),
         .hysteresis = options_int(options, "hysteresis"),
+        .tallies_gradient = options_switch(options, "log-num-zeros-in-grad"),
+        .tallies_weights = options_switch(options, "log-params-norm"),
         .scalars = device->allocate(device, sizeof(UpdateScalars)),
     };
     if (!optimiser->scalars) {
@@ -95,6 +97,9 @@ Optimiser *optimiser_new(Arena *arena, ParamStore *params, Workspace *workspace,
         return NULL;
     }
     arena_defer(arena, release_optimiser, optimiser);
+    if ((optimiser->tallies_gradient || optimiser->tallies_weights) && !device->is_host)
+        log_warning(
+            "--log-params-norm and --log-num-zeros-in-grad copy the model to the host at every step, which is slow.");
     return optimiser;
 }
 
@@ -194,8 +199,12 @@ bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *
     };
     buckets_sum_gradients(optimiser->params);
     queue_norm(optimiser, &scalars);
+    if (optimiser->tallies_gradient && !tally_array(optimiser->params, ARRAY_GRADIENT, &optimiser->gradient_tally, err))
+        return false;
     queue_updates(optimiser);
     if (!await_norm(optimiser, norm, err)) return false;
+    if (optimiser->tallies_weights && !tally_array(optimiser->params, ARRAY_MASTER, &optimiser->weight_tally, err))
+        return false;
     if (isfinite(*norm)) optimiser->state.updates++;
     if (optimiser->scale_adapts) adapt_loss_scale(optimiser, !isfinite(*norm));
     return true;

@@ -3,6 +3,7 @@
 
 #include "graph/program.h"
 #include "train/muon.h"
+#include "train/tally.h"
 
 /* What, beside the moments, a checkpoint keeps. */
 typedef struct OptimiserState {
@@ -22,6 +23,8 @@ typedef struct Optimiser {
     int64_t scale_window, hysteresis;
     UpdateScalars *scalars; /* on the device */
     double apart_norm;      /* at the last step, of the gradients that are clipped apart */
+    bool tallies_gradient, tallies_weights;
+    ArrayTally gradient_tally, weight_tally; /* of the last step */
 } Optimiser;
 
 /* The workspace that a step takes. The parameters need not be allocated. */

@@ -57,6 +57,8 @@ bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *er
     add_number(line, "grad_norm", norm);
     const Mtp *mtp = &run->model->config->mtp;
     if (mtp->detached && mtp->depths > 0) add_number(line, "mtp_grad_norm", run->optimiser->apart_norm);
+    if (run->optimiser->tallies_gradient) add_count(line, "num_zeros", (int64_t)run->optimiser->gradient_tally.zeros);
+    if (run->optimiser->tallies_weights) add_number(line, "params_norm", sqrt(run->optimiser->weight_tally.squares));
     add_number(line, "learning_rate", rates.rate);
     if (options_has(run->options, "decoupled-lr")) add_number(line, "decoupled_learning_rate", rates.vocabulary_rate);
     if (scaled) add_number(line, "loss_scale", outcome->loss_scale);

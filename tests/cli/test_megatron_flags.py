@@ -1,5 +1,7 @@
 """Flags as Megatron's scripts write them, alone and beside presets and loaded models."""
 
+import re
+
 import models
 import pytest
 from files import DATA, read_values
@@ -22,6 +24,9 @@ LING = """
 --linear-cp-mode headwise --recompute-granularity full --recompute-method uniform --recompute-num-layers 1
 --use-distributed-optimizer --overlap-grad-reduce --ckpt-format torch_dist --log-throughput
 """
+# The patterns that Megatron's example has, where it once had shares.
+MAMBA_800M = "M-M-M--M-*M-M-M-M--*M-M-M-M-*M--M-M-M-*M-M--M-M-"
+MAMBA_8B = "M-M-M--M-M*-M-M-M-M--M*-M-M-M-M-M*--M-M-M-M-M*-M--M-M-M-"
 GPT = ("--num-layers", 4, "--hidden-size", 16, "--num-attention-heads", 2)
 
 
@@ -101,3 +106,74 @@ def test_a_routers_linear_bias_starts_like_its_weight(braid, tmp_path):
     flags = ("--disable-bias-linear=false", "--num-experts", 512, "--moe-ffn-hidden-size", 1)
     weights = read_values(models.fresh_weights(braid, tmp_path, models.flags("E", *flags)))
     assert weights["decoder.layers.0.mlp.router.bias"].std() == pytest.approx(0.15, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("flags", "pattern"),
+    [
+        ("--num-layers 48 --hybrid-attention-ratio 0.08 --hybrid-mlp-ratio 0.5", MAMBA_800M),
+        ("--num-layers 56 --hybrid-attention-ratio 0.08 --hybrid-mlp-ratio 0.5", MAMBA_8B),
+        ("--num-layers 3 --spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec", "MMM"),
+        ("--hybrid-override-pattern M*- --hybrid-attention-ratio 0.5", "M*-"),
+        ("--encoder-num-layers 2 --linear-attention-type gated_delta_net --linear-attention-freq 2", "G-*-"),
+    ],
+)
+def test_older_ways_to_state_the_layers(braid, flags, pattern):
+    assert plan(braid, "--preset", "modern", *flags.split())["pattern"] == pattern
+
+
+def test_older_spellings_of_positions_and_padding(braid):
+    older = plan(braid, *GPT, "--use-rotary-position-embeddings", "--no-position-embedding", "--no-pad-vocab-size")
+    present = plan(braid, *GPT, "--position-embedding-type", "rope", "--make-vocab-size-divisible-by", 1)
+    assert older["tensors"] == present["tensors"] != plan(braid, *GPT)["tensors"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--fp8-format hybrid", "--fp8-format is not supported: braid computes in"),
+        ("--moe-router-force-load-balancing", "--moe-router-force-load-balancing is not supported"),
+        ("--moe-expert-capacity-factor 1.0", "--moe-expert-capacity-factor is not supported"),
+        ("--glu-linear-offset 1.0", "--glu-linear-offset is not supported"),
+        ("--batch-size 4", "--micro-batch-size"),
+        ("--no-position-embedding", "--position-embedding-type rope or none"),
+        ("--hybrid-attention-ratio 0.7 --hybrid-mlp-ratio 0.7", "at most 1"),
+        ("--moe-groupd-gemm", "Did you mean --moe-grouped-gemm?"),
+        ("--tensorbord-dir x", "Did you mean --tensorboard-dir?"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(braid, flags, words):
+    assert words in braid.refused("plan", *GPT, *flags.split())
+
+
+def test_a_refused_flag_may_ask_for_nothing_and_ignored_ones_share_a_line(braid):
+    idle = ["--glu-linear-offset", "0.0", "--use-mup=false", "--tp-comm-overlap", "--tp-comm-overlap-cfg", "x", "--use-flash-attn"]
+    assert plan(braid, *GPT, *idle)["tensors"] == plan(braid, *GPT)["tensors"]
+    listed = "implementation: --use-flash-attn, --tp-comm-overlap, --tp-comm-overlap-cfg\n"
+    assert listed in braid("plan", *GPT, *idle).stderr
+
+
+def test_torchrun_is_refused_with_the_command_to_use(braid):
+    environment = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": 4, "RANK": 0}
+    assert "mpirun -np 4 braid" in braid.refused("plan", *GPT, env=environment)
+
+
+def test_the_page_has_every_ignored_and_refused_flag_and_honours_no_other(braid):
+    def rows(text, fate):
+        return [line for line in text.split("\n") if line.startswith(f"| {fate} |")]
+
+    page, table = (DATA.parent.parent / "docs/megatron.md").read_text(), braid("flags", "--megatron").stdout
+    for fate in ("ignored", "refused"):
+        assert rows(page, fate) == rows(table, fate) != [], "end docs/megatron.md with: braid flags --megatron"
+    documented, honoured = (set(re.findall("`--[^`]+`", str(rows(text, "honoured")))) for text in (page, table))
+    assert documented and documented <= honoured
+
+
+@pytest.mark.parametrize(
+    ("older", "present"),
+    [("--checkpoint-activations", ""), ("--activations-checkpoint-method block", "--recompute-method block")],
+)
+def test_older_spellings_of_recomputation(braid, older, present):
+    variants = (older, f"--recompute-granularity full {present}", "")
+    found, expected, without = (models.planned_bytes(braid, *GPT, *flags.split()) for flags in variants)
+    assert found == expected < without

@@ -41,6 +41,7 @@ static Place place_of(const Exporter *e, const Param *param) {
     if (param->spec.stacked > 0) name = replaced(arena, name, "mlp.experts.", "mlp.experts.experts.");
     if (!e->target.gpt) return (Place){replaced(arena, name, "transformer_layer", module)};
 
+    if (e->target.norm_in_mlp) name = replaced(arena, name, "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_");
     name = replaced(arena, name, "transformer_layer.layers.0", module);
     name = replaced(arena, name, "transformer_layer.layers.1", module);
     if (!text_starts_with(name, DECODER_PREFIX))
@@ -165,16 +166,16 @@ static bool has_tensor_with(const TensorSet *set, const char *part) {
     return false;
 }
 
-/* A GPT model's checkpoint stays one, and keeps its blocks apart if it had them so. */
+/* A GPT model's checkpoint stays one. If it is torch_dist, it keeps its keys too, which follow from its run's flags. */
 static bool choose_target(const Model *model, const Options *options, MegatronTarget *target, Error *err) {
-    const bool was_gpt =
-        !model->source.origin_names && has_tensor_with(&model->source.weights, "decoder.final_layernorm.");
+    const TensorSet *weights = &model->source.weights;
+    const bool was_gpt = !model->source.origin_names && has_tensor_with(weights, "decoder.final_layernorm.");
     *target = (MegatronTarget){.gpt = was_gpt, .mtp_module = options_text(options, "mtp-spelling")};
     if (options_has(options, "megatron-model")) target->gpt = options_is(options, "megatron-model", "gpt");
     if (target->gpt && !check_fits_gpt(model->config, &target->stacked, err)) return false;
-    if (was_gpt && has_tensor_with(&model->source.weights, DECODER_PREFIX "0.mlp.router.")) {
-        const MegatronCheckpoint *source = model->source.megatron;
-        target->stacked &= !source || source->format != MEGATRON_TORCH_DIST;
+    if (was_gpt && model->source.megatron && model->source.megatron->format == MEGATRON_TORCH_DIST) {
+        target->stacked &= !has_tensor_with(weights, DECODER_PREFIX "0.mlp.router.");
+        target->norm_in_mlp = !has_tensor_with(weights, "pre_mlp_layernorm.");
     }
     return true;
 }

@@ -6,8 +6,9 @@
 
 /* Which of Megatron's models is to load it, and so what the tensors are called. */
 typedef struct MegatronTarget {
-    bool gpt;               /* else the hybrid model */
-    bool stacked;           /* a GPT model whose blocks are alike has them on a first axis */
+    bool gpt;         /* else the hybrid model */
+    bool stacked;     /* a GPT model whose blocks are alike has them on a first axis */
+    bool norm_in_mlp; /* without Transformer Engine, a GPT model names the norm before experts as that of an MLP */
     const char *mtp_module; /* the name of an MTP depth's inner module */
 } MegatronTarget;
 

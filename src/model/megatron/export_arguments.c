@@ -68,6 +68,14 @@ static void state_layers(Arena *arena, const ModelConfig *config, MegatronTarget
     if (target.gpt) state_blocks(config, target, flags);
 }
 
+/* Values by which braid says "none", and which Megatron does not take. */
+static bool is_no_value(const ModelConfig *config, const char *name, Json *value) {
+    if (strcmp(name, "rope-type") == 0) return strcmp(json_object_get_string(value), "none") == 0;
+    if (strcmp(name, "moe-shared-expert-intermediate-size") == 0) return json_object_get_int64(value) == 0;
+    return words_include("moe-router-num-groups moe-router-group-topk", name) &&
+           json_object_get_int64(json_get(config->description, "moe-router-num-groups")) == 1;
+}
+
 /* The model as Megatron's flags state it. */
 static Json *megatron_flags(Arena *arena, const ModelConfig *config, MegatronTarget target) {
     static const char of_yarn[] = "original-max-position-embeddings yarn-beta-fast yarn-beta-slow yarn-no-truncate";
@@ -77,7 +85,7 @@ static Json *megatron_flags(Arena *arena, const ModelConfig *config, MegatronTar
     json_object_object_foreach(config->description, name, value) {
         const char *flag = name;
         if (words_include(own_options, name) || words_include(absorbed_options, name)) continue;
-        if (strcmp(name, "rope-type") == 0 && strcmp(json_object_get_string(value), "none") == 0) continue;
+        if (is_no_value(config, name, value)) continue;
         if (words_include(of_yarn, name)) {
             const bool is_length = name[0] == 'o';
             if (latent ? !is_length : strcmp(positions, "yarn") != 0) continue;
