@@ -57,10 +57,10 @@ static Matrix expert_weights(Timing *t, int64_t rows, int64_t cols) {
     return timing_moves(t, BACKWARD, timing_moves(t, FORWARD, w));
 }
 
-/* It is read and written. */
-static Matrix expert_gradient(Timing *t, Matrix of) {
+static Matrix expert_gradient(Timing *t, Matrix of, bool is_read) {
     void *zeros = timing_allocate(t, (size_t)(of.rows * of.cols) * sizeof(float));
-    return timing_moves(t, BACKWARD, timing_moves(t, BACKWARD, matrix_dense(zeros, of.rows, of.cols, DTYPE_F32)));
+    const Matrix gradient = timing_moves(t, BACKWARD, matrix_dense(zeros, of.rows, of.cols, DTYPE_F32));
+    return is_read ? timing_moves(t, BACKWARD, gradient) : gradient;
 }
 
 /* From given choices to the combined output. */
@@ -84,7 +84,8 @@ void time_experts(Timing *t, const Problem *p) {
     e.dy = timing_gradient(t, e.y);
     e.dx = timing_gradient(t, e.x);
     e.d_weights = timing_floats(t, pairs, 0, 0);
-    e.d_w1 = expert_gradient(t, e.w1);
-    e.d_w2 = expert_gradient(t, e.w2);
+    e.d_w1 = expert_gradient(t, e.w1, p->adds);
+    e.d_w2 = expert_gradient(t, e.w2, p->adds);
+    e.overwrite = !p->adds;
     TIME(t, BACKWARD, experts_backward, &e);
 }

@@ -23,6 +23,7 @@ typedef struct Problem {
     Mixer mixer;
     int experts, top_k;
     bool gated;
+    bool adds; /* to the experts' gradients, where a step's first micro-batch overwrites them */
     struct {
         const char *name;
         double forward_ms, both_ms;

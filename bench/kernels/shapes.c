@@ -41,13 +41,18 @@ const Problem problems[] = {
     {"attention/8on2x256/ragged", time_attention, BATCH_RAGGED, GQA_QWEN},
     {"attention/32on8x64/even", time_attention, BATCH_EVEN, .heads = 32, .key_heads = 8, .key_dim = 64, .value_dim = 64},
 
-    /* Qwen3-Next, Ling Tiny and Nemotron Nano. The peer writes 16-bit gradients of the weights; we add to fp32 ones. */
+    /* Qwen3-Next, Ling Tiny and Nemotron Nano. The peer writes fresh 16-bit gradients of the weights, and we fp32 ones. */
     {"experts/10of512/2048x512", time_experts, BATCH_HALF, 2048, 512, .experts = 512, .top_k = 10, .gated = true,
      .peer = {"grouped_mm", 3.48, 10.07}},
     {"experts/8of128/1536x512", time_experts, BATCH_HALF, 1536, 512, .experts = 128, .top_k = 8, .gated = true,
      .peer = {"grouped_mm", 1.69, 4.78}},
     {"experts/6of128/2688x1856", time_experts, BATCH_HALF, 2688, 1856, .experts = 128, .top_k = 6,
      .peer = {"grouped_mm", 4.22, 12.53}},
+    {"experts/10of512/2048x512/adding", time_experts, BATCH_HALF, 2048, 512, .experts = 512, .top_k = 10, .gated = true,
+     .adds = true},
+    {"experts/8of128/1536x512/adding", time_experts, BATCH_HALF, 1536, 512, .experts = 128, .top_k = 8, .gated = true,
+     .adds = true},
+    {"experts/6of128/2688x1856/adding", time_experts, BATCH_HALF, 2688, 1856, .experts = 128, .top_k = 6, .adds = true},
     {"router/10of512", time_router, BATCH_HALF, .experts = 512, .top_k = 10},
     {"router/8of128", time_router, BATCH_HALF, .experts = 128, .top_k = 8},
 

@@ -87,7 +87,7 @@ void backward(Launch *launch, const Experts &op) {
     const Middle middle = middle_of(launch, op, places, op.d_w2.data != nullptr);
     const Gathered x = {op.x, places.token_at}, dy = {op.dy, places.token_at};
     const Gathered d_hidden = {place_rows(launch, op, op.hidden.cols, op.x.dtype), nullptr};
-    const Matrix dots = place_rows(launch, op, ceil_div(op.w2.cols, TILE_COLUMNS), DTYPE_F32);
+    const Matrix dots = place_rows(launch, op, ceil_div(op.w2.cols, DOT_COLUMNS), DTYPE_F32);
     const Matrix terms = place_rows(launch, op, op.x.cols, op.x.dtype);
 
     grouped_product<T, Form::INPUT_GRADIENT, GATHERS_A>(launch, {groups, dy, first_expert(op, op.w2), (int)op.w2.cols},

@@ -1,10 +1,35 @@
-/* What becomes of a staged tile. An epilogue names the type `Sum` in which it wants the sums. GROUPED_THREADS threads
- * call `finish`, which has no barrier inside. They may call `prefetch` a few microseconds earlier; what is fetched a
- * whole tile ahead has left the cache again. */
+/* What becomes of a product's sums. An epilogue names the type `Sum` in which it wants them.
+ *
+ * The portable kernel's GROUPED_THREADS threads call `finish` on a staged tile, which has no barrier inside. They may
+ * call `prefetch` for it a few microseconds earlier; what is fetched a whole tile ahead has left the cache again.
+ *
+ * Hopper's kernel goes a pack of the result at a time: `prefetch` AHEAD packs before its turn, `fetch` one before, and
+ * then, by whole warps, `apply`. There staged(i) is the pack of sums that lies i columns after the pack's own. */
 #pragma once
 
 #include "kernels/cuda/activate.cuh"
 #include "kernels/cuda/grouped.cuh"
+
+/* All that an epilogue does with memory at a pack's place. None of it touches a pack beyond the tile, or an absent
+ * matrix. Hopper's kernel has its own kind of place, with its own forms of these and of load_pack. */
+__device__ __forceinline__ int count_of(const Place &at) {
+    return at.count;
+}
+
+template <typename T>
+__device__ __forceinline__ void store_pack(const Matrix &m, const Place &at, const Pack<T> &pack) {
+    if (m.data) store_pack(element_at<T>(m, at.row, at.column), pack, at.count);
+}
+
+/* The weight of the pack's place. */
+__device__ __forceinline__ float weight_of(const float *weight_at, const Place &at) {
+    return at.count > 0 ? weight_at[at.row] : 0.0F;
+}
+
+/* For a matrix that has a column for every `width` of the result's. The pack that begins them stores its value. */
+__device__ __forceinline__ void store_part(const Matrix &m, const Place &at, int width, float value) {
+    if (at.count > 0 && at.column % width == 0) *element_at<float>(m, at.row, at.column / width) = value;
+}
 
 /* Calls body(row, at, fetch(at)) for this thread's packs of the staged rows. `at` is the pack's place in a matrix that
  * has the tile's rows, among `width` columns from `column` on. A row takes `width` / PACK consecutive lanes, and whole
@@ -25,9 +50,17 @@ __device__ __forceinline__ void for_own_packs(const ResultTile &tile, int column
     }
 }
 
-/* The weight of the pack's place. */
-__device__ __forceinline__ float weight_of(const float *weight_at, const Place &at) {
-    return at.count > 0 ? weight_at[at.row] : 0.0F;
+/* An epilogue's `finish` from its `fetch` and `apply`. `end` is the width of its result. */
+template <typename Epilogue, typename T>
+__device__ __forceinline__ void apply_to_tile(const Epilogue &e, const ResultTile &tile, int64_t end,
+                                              Staged<T> staged) {
+    const int column = tile.column >> e.paired();
+    const auto fetch = [&](const Place &at) { return e.fetch(at); };
+    const auto apply = [&](int row, const Place &at, const typename Epilogue::Fetched &fetched) {
+        const auto pack = [&](int skipped) { return staged.pack_at(row, (int)at.column - column + skipped); };
+        e.apply(tile.expert, at, pack, fetched);
+    };
+    for_own_packs(tile, column, TILE_COLUMNS >> e.paired(), end, fetch, apply);
 }
 
 /* Brings the tile's rows of `m`, from `column` on, into the cache. */
@@ -51,8 +84,10 @@ struct Middle {
     Matrix hidden;   /* [gate | up] if gated */
     Matrix weighted; /* w a */
 
-    __device__ __forceinline__ Place up_of(Place at) const {
-        return {at.row, at.column + weighted.cols, gated ? at.count : 0};
+    template <typename At>
+    __device__ __forceinline__ At up_of(At at) const {
+        at.column += (int)weighted.cols;
+        return at;
     }
 };
 
@@ -66,73 +101,103 @@ PORTABLE_INLINE int64_t paired_row(int64_t column, int64_t inner) {
 template <typename T>
 struct ActivateRows {
     using Sum = T;
+    using Fetched = float; /* the weight */
+    static constexpr int AHEAD = 1;
     Middle middle;
     const float *bias;
 
-    __device__ __forceinline__ void prefetch(const ResultTile &) const {}
+    bool has_aligned_rows() const {
+        return rows_aligned(middle.hidden) && middle.hidden.stride < INT32_MAX;
+    }
+    /* 1 if two columns of sums make one of the result, else 0. */
+    __device__ __forceinline__ int paired() const {
+        return middle.gated;
+    }
+    template <typename Part>
+    __device__ __forceinline__ void prefetch(const Part &) const {}
 
-    __device__ __forceinline__ Floats keep(const ResultTile &tile, Pack<T> pack, const Place &at) const {
+    template <typename At>
+    __device__ __forceinline__ float fetch(const At &at) const {
+        return weight_of(middle.weight_at, at);
+    }
+
+    template <typename At>
+    __device__ __forceinline__ Floats keep(int expert, const At &at, Pack<T> pack) const {
         if (bias) {
-            const float *own = bias + (int64_t)tile.expert * middle.hidden.cols + at.column;
-            pack = to_pack<T>(unpack(pack) + load_floats(own, at.count));
+            const float *own = bias + (int64_t)expert * middle.hidden.cols + at.column;
+            pack = to_pack<T>(unpack(pack) + load_floats(own, count_of(at)));
         }
-        if (middle.hidden.data) store_pack(element_at<T>(middle.hidden, at.row, at.column), pack, at.count);
+        store_pack(middle.hidden, at, pack);
         return unpack(pack);
     }
 
+    template <typename At, typename Packs>
+    __device__ __forceinline__ void apply(int expert, const At &at, Packs staged, float weight) const {
+        const Floats x = keep(expert, at, staged(0));
+        const Floats up = middle.gated ? keep(expert, middle.up_of(at), staged(TILE_COLUMNS / 2)) : Floats{};
+        const Floats a = gated_pack<T>(middle.function, middle.clamp, x, middle.gated, up, {}).y;
+        store_pack(middle.weighted, at, to_pack<T>(a * weight));
+    }
+
     __device__ __forceinline__ void finish(const ResultTile &tile, Staged<T> staged) const {
-        const int width = middle.gated ? TILE_COLUMNS / 2 : TILE_COLUMNS, column = tile.column / TILE_COLUMNS * width;
-        const auto fetch = [&](const Place &at) { return weight_of(middle.weight_at, at); };
-        for_own_packs(tile, column, width, middle.weighted.cols, fetch, [&](int row, const Place &at, float weight) {
-            if (at.count == 0) return;
-            const int offset = (int)at.column - column;
-            const Floats x = keep(tile, staged.pack_at(row, offset), at);
-            const Floats up =
-                middle.gated ? keep(tile, staged.pack_at(row, width + offset), middle.up_of(at)) : Floats{};
-            if (!middle.weighted.data) return;
-            const Floats a = gated_pack<T>(middle.function, middle.clamp, x, middle.gated, up, {}).y;
-            store_floats<T>(middle.weighted, at, a * weight);
-        });
+        apply_to_tile(*this, tile, middle.weighted.cols, staged);
     }
 };
 
-/* Of u = dy w2: writes d_hidden, `weighted` if it is present, and the tile's part of each place's u . a. */
+constexpr int DOT_COLUMNS = 64;
+
+/* Of u = dy w2: writes d_hidden, `weighted` if it is present, and each place's u . a in parts of DOT_COLUMNS. */
 template <typename T>
 struct ActivateRowsBackward {
     using Sum = T;
+    struct Fetched {
+        Pack<T> x, up;
+        float weight;
+    };
+    static constexpr int AHEAD = 3;
     Middle middle;
     Matrix d_hidden;
-    Matrix dots; /* fp32 [places, tiles across] */
+    Matrix dots; /* fp32 [places, parts] */
+
+    bool has_aligned_rows() const {
+        return rows_aligned(middle.hidden) && middle.hidden.stride < INT32_MAX;
+    }
+    __device__ __forceinline__ int paired() const {
+        return 0;
+    }
 
     __device__ __forceinline__ void prefetch(const ResultTile &tile) const {
         prefetch_tile<T>(middle.hidden, tile, tile.column);
         if (middle.gated) prefetch_tile<T>(middle.hidden, tile, middle.weighted.cols + tile.column);
     }
+    template <typename At>
+    __device__ __forceinline__ void prefetch(const At &at) const {
+        at.template prefetch<T>(middle.hidden);
+        if (middle.gated) middle.up_of(at).template prefetch<T>(middle.hidden);
+    }
 
-    struct Kept {
-        Pack<T> x, up;
-        float weight;
-    };
+    template <typename At>
+    __device__ __forceinline__ Fetched fetch(const At &at) const {
+        return {load_pack<T>(middle.hidden, at),
+                middle.gated ? load_pack<T>(middle.hidden, middle.up_of(at)) : Pack<T>{},
+                weight_of(middle.weight_at, at)};
+    }
+
+    template <typename At, typename Packs>
+    __device__ __forceinline__ void apply(int, const At &at, Packs staged, const Fetched &kept) const {
+        const Floats u = unpack(staged(0));
+        const GatedPack f = gated_pack<T>(middle.function, middle.clamp, unpack(kept.x), middle.gated, unpack(kept.up),
+                                          u * kept.weight);
+        store_pack(d_hidden, at, to_pack<T>(f.dx));
+        if (middle.gated) store_pack(d_hidden, middle.up_of(at), to_pack<T>(f.d_up));
+        store_pack(middle.weighted, at, to_pack<T>(f.y * kept.weight));
+
+        /* Where a part ends early, u is 0 beyond it. */
+        store_part(dots, at, DOT_COLUMNS, warp_sum(total(u * f.y), DOT_COLUMNS / PACK));
+    }
 
     __device__ __forceinline__ void finish(const ResultTile &tile, Staged<T> staged) const {
-        const auto fetch = [&](const Place &at) {
-            return Kept{load_pack<T>(middle.hidden, at), load_pack<T>(middle.hidden, middle.up_of(at)),
-                        weight_of(middle.weight_at, at)};
-        };
-        const auto differentiate = [&](int row, const Place &at, const Kept &kept) {
-            const Floats u = unpack(staged.pack_at(row, (int)at.column - tile.column));
-            const GatedPack f = gated_pack<T>(middle.function, middle.clamp, unpack(kept.x), middle.gated,
-                                              unpack(kept.up), u * kept.weight);
-            store_floats<T>(d_hidden, at, f.dx);
-            store_floats<T>(d_hidden, middle.up_of(at), f.d_up);
-            if (middle.weighted.data) store_floats<T>(middle.weighted, at, f.y * kept.weight);
-
-            const float dot = warp_sum(total(u * f.y), TILE_COLUMNS / PACK); /* beyond the columns, u is 0 */
-            if (at.count > 0 && at.column == tile.column) {
-                *element_at<float>(dots, at.row, tile.column / TILE_COLUMNS) = dot;
-            }
-        };
-        for_own_packs(tile, tile.column, TILE_COLUMNS, middle.weighted.cols, fetch, differentiate);
+        apply_to_tile(*this, tile, middle.weighted.cols, staged);
     }
 };
 
@@ -140,24 +205,40 @@ struct ActivateRowsBackward {
 template <typename T>
 struct StoreRows {
     using Sum = T;
+    struct Fetched {};
+    static constexpr int AHEAD = 0;
     Matrix terms; /* its rows are aligned, and have room for whole packs */
     const float *bias, *weight_at;
 
-    __device__ __forceinline__ void prefetch(const ResultTile &) const {}
+    bool has_aligned_rows() const {
+        return terms.stride < INT32_MAX;
+    }
+    __device__ __forceinline__ int paired() const {
+        return 0;
+    }
+    template <typename Part>
+    __device__ __forceinline__ void prefetch(const Part &) const {}
+
+    template <typename At>
+    __device__ __forceinline__ Fetched fetch(const At &) const {
+        return {};
+    }
+
+    template <typename At, typename Packs>
+    __device__ __forceinline__ void apply(int expert, const At &at, Packs staged, Fetched) const {
+        Pack<T> pack = staged(0);
+        if (bias) {
+            const Floats own = load_floats(bias + expert * terms.cols + at.column, count_of(at));
+            pack = to_pack<T>(unpack(pack) + own * weight_of(weight_at, at));
+        }
+        store_pack(terms, at, pack);
+    }
 
     __device__ __forceinline__ void finish(const ResultTile &tile, Staged<T> staged) const {
+        if (bias) return apply_to_tile(*this, tile, terms.cols, staged);
         constexpr int ACROSS = TILE_COLUMNS / PACK, PASS = GROUPED_THREADS / ACROSS;
         const int own_row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * PACK;
         if (column >= tile.columns) return;
-        if (bias) {
-            const Floats own =
-                load_floats(bias + tile.expert * terms.cols + tile.column + column, tile.columns - column);
-#pragma unroll 1
-            for (int row = own_row; row < tile.rows; row += PASS) {
-                const Floats sum = unpack(staged.pack_at(row, column)) + own * weight_at[tile.row + row];
-                store_aligned_pack(staged.at(row, column), to_pack<T>(sum));
-            }
-        }
         Pack<T> packs[TILE_ROWS / PASS];
 #pragma unroll
         for (int i = 0; i < TILE_ROWS / PASS; i++) packs[i] = staged.pack_at(own_row + i * PASS, column);

@@ -1,125 +1,139 @@
-/* On Hopper, the experts' weight gradients. Each warp passes its sums through shared memory, a slice at a time, to the
- * copy engine, which adds them to the gradient in the L2 cache while the next job is multiplied. An element gets one
- * addition a launch, so there is no order to vary. */
+/* On Hopper, the experts' weight gradients. The copy engine takes them from shared memory, and stores them or adds them
+ * in the L2 cache. An element gets one addition a launch, so there is no order to vary. */
 #include "kernels/cuda/grouped_hopper.cuh"
 
 namespace {
 
-constexpr int WARPGROUPS = MULTIPLIERS + 1, THREADS = WARPGROUPS * WARPGROUP;
-constexpr int SLICES = 5, SLICE_ROWS = 16, SLICE_COLUMNS = PANEL_ROW_BYTES / sizeof(float);
+constexpr int DEPTH = 48, STAGES = 4;
+constexpr int HALF_ROWS = WARP_ROWS / 2, PANEL_FLOATS = PANEL_ROW_BYTES / sizeof(float), BOXES = JOB_COLUMNS / BOX;
 
-/* Swizzled like a panel. */
-struct alignas(SWIZZLE_BYTES) Slice {
-    char rows[SLICE_ROWS][PANEL_ROW_BYTES];
+/* Half of a warp's rows, as floats_map lays them out. */
+struct alignas(SWIZZLE_BYTES) Half {
+    char panels[JOB_COLUMNS / PANEL_FLOATS][HALF_ROWS][PANEL_ROW_BYTES];
 };
 
 template <typename T, Gathers GATHERS>
 struct Shared {
-    Pipeline<T, Form::WEIGHT_GRADIENT, GATHERS> pipeline;
-    Slice slices[MULTIPLIERS * GROUP_WARPS][SLICES];
+    Pipeline<T, Form::WEIGHT_GRADIENT, GATHERS, DEPTH, STAGES> pipeline;
+    Half halves[MULTIPLYING_WARPS];
 };
 
-__device__ __forceinline__ void start_adding(const CUtensorMap &map, int row, int column, const Slice &slice) {
-    asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.tile.bulk_group [%0, {%1, %2}], [%3];\n"
-                 "cp.async.bulk.commit_group;"
-                 :
-                 : "l"(&map), "r"(column), "r"(row), "r"(shared_address(&slice))
-                 : "memory");
-}
+/* HALF_ROWS x BOX elements of the gradient. */
+struct GradientBox {
+    const CUtensorMap &map;
+    unsigned panel, half;
 
-__device__ __forceinline__ void start_storing(const CUtensorMap &map, int row, int column, const Slice &slice) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group [%0, {%1, %2}], [%3];\n"
-                 "cp.async.bulk.commit_group;"
-                 :
-                 : "l"(&map), "r"(column), "r"(row), "r"(shared_address(&slice))
-                 : "memory");
-}
-
-/* Waits until all but this thread's newest PENDING slices have left shared memory. */
-template <int PENDING>
-__device__ __forceinline__ void await_slices() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory");
-}
-
-/* Odd rows write the two blocks in the other order, so that neighbouring rows meet no bank twice. */
-__device__ __forceinline__ void fill_slice(Slice &slice, const Sums &left, const Sums &right) {
-    const bool odd = sum_row(0) % 2;
-#pragma unroll
-    for (int i = 0; i < 2 * Sums::VALUES; i += 2) {
-        const int v = i % Sums::VALUES, row = sum_row(v);
-        const bool from_right = odd != (i >= Sums::VALUES);
-        const int offset = (from_right * 16 + sum_column(v)) * (int)sizeof(float) ^ row % 8 * 16;
-        *reinterpret_cast<float2 *>(&slice.rows[row][offset]) =
-            make_float2(from_right ? right[v] : left[v], from_right ? right[v + 1] : left[v + 1]);
+    __device__ __forceinline__ void start_storing(const void *shared) const {
+        asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.tile.bulk_group [%0, {0, 0, 0, %1, %2}], [%3];"
+                     :
+                     : "l"(&map), "r"(panel), "r"(half), "r"(shared_address(shared))
+                     : "memory");
     }
+    __device__ __forceinline__ void start_adding(const void *shared) const {
+        asm volatile(
+            "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.tile.bulk_group [%0, {0, 0, 0, %1, %2}], [%3];"
+            :
+            : "l"(&map), "r"(panel), "r"(half), "r"(shared_address(shared))
+            : "memory");
+    }
+    __device__ __forceinline__ void prefetch() const {
+        asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, 0, 0, %1, %2}];"
+                     :
+                     : "l"(&map), "r"(panel), "r"(half));
+    }
+};
+
+/* Closes a group of the boxes that this thread has started. */
+__device__ __forceinline__ void commit_boxes() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-template <typename S>
-__device__ __forceinline__ void multiply_jobs(S &shared, const CUtensorMap &gradient, bool overwrite, int group) {
-    const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP - GROUP_WARPS, 0);
-    const bool leads = threadIdx.x % WARP == 0;
-    unsigned turn = 0, slice_turn = 0;
-    JobSums c = {};
-    shared.pipeline.for_each_job([&](const WideJob &job) {
-        if (!shared.pipeline.multiply(c, job, group, turn)) return;
+/* By a warp: waits until its closed groups have left shared memory. */
+__device__ __forceinline__ void await_boxes() {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    __syncwarp();
+}
+
+/* A warp's sums: the upper rows in shared memory, and the lower in registers until the upper have left. A half takes a
+ * tick for each box, and one in which they drain. Going slowly leaves the copy engine free for the operands. */
+template <bool OVERWRITE>
+struct Backlog {
+    static constexpr int HALF_TICKS = BOXES + 1;
+    const CUtensorMap &map;
+    Half &staged;
+    float2 held[2 * JOB_BLOCKS];
+    unsigned first_panel, first_half, boxes;
+    int left;
+
+    /* pair(i) is this lane's two sums among the 8 columns from 8 i on. */
+    template <typename Pair>
+    __device__ __forceinline__ void stage(Pair pair) const {
+        const unsigned row = sum_row(0) % 4 * 2 + sum_row(0) / 4;
+        const unsigned own = row * PANEL_ROW_BYTES + (sum_column(0) * sizeof(float) ^ row * 16);
+        await_boxes();
 #pragma unroll
-        for (int column = 0; column < JOB_COLUMNS; column += SLICE_COLUMNS) {
-            if (column >= job.tile.columns) continue;
-            Slice &slice = shared.slices[warp][slice_turn++ % SLICES];
-            if (leads) await_slices<SLICES - 1>();
-            __syncwarp();
-            fill_slice(slice, c[column / 16], c[column / 16 + 1]);
-            fence_async_proxy();
-            __syncwarp();
-            const int row = (int)job.tile.row + warp * SLICE_ROWS;
-            if (leads && overwrite) start_storing(gradient, row, job.tile.column + column, slice);
-            if (leads && !overwrite) start_adding(gradient, row, job.tile.column + column, slice);
+        for (int i = 0; i < 2 * JOB_BLOCKS; i++) {
+            const int column = 8 * i;
+            char *panel = staged.panels[column / PANEL_FLOATS][0];
+            *reinterpret_cast<float2 *>(panel + (own ^ column % PANEL_FLOATS * sizeof(float))) = pair(i);
         }
-    });
-    if (leads) await_slices<0>();
-}
+        fence_async_proxy();
+        __syncwarp();
+    }
 
-/* Jobs are about equally long. Blocks that began together would all multiply, and then all wait for memory. */
-__device__ __forceinline__ void stagger(const HopperProduct &p) {
-    constexpr unsigned STEP_NANOSECONDS = 700, ADDING_NANOSECONDS = 4000, FEWEST_JOBS = 8;
-    constexpr int MOST_STEPS = 64;
-    if (p.jobs < FEWEST_JOBS * gridDim.x) return;
-    const unsigned steps = min(p.groups.starts[p.groups.experts] / p.groups.experts / BOX, MOST_STEPS);
-    __nanosleep((steps * STEP_NANOSECONDS + ADDING_NANOSECONDS) / gridDim.x * blockIdx.x);
-}
+    __device__ __forceinline__ GradientBox box_at(unsigned half, unsigned box) const {
+        return {map, first_panel + box * (BOX / PANEL_FLOATS), first_half + half};
+    }
 
-/* Over a job's last steps, each loading thread brings one row of its gradient into the L2 cache. Any earlier, and
- * the blocks' tiles would push each other out. */
-__device__ __forceinline__ void prefetch_gradient(const Matrix &gradient, const WideJob &job, int depth) {
-    constexpr int STEPS = 4;
-    const int steps = min(STEPS, (job.depth + BOX - 1) / BOX), left = (job.depth - 1 - depth) / BOX;
-    if (left != (int)(threadIdx.x % WARP) * steps / WARP || (int)threadIdx.x >= job.tile.rows) return;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-                 :
-                 : "l"(element_at<float>(gradient, job.tile.row + threadIdx.x, job.tile.column)),
-                   "r"(job.tile.columns * (int)sizeof(float)));
-}
+    __device__ __forceinline__ void take(const JobSums &c, const ResultTile &tile) {
+        first_panel = (unsigned)tile.column / PANEL_FLOATS;
+        first_half = (unsigned)tile.row / HALF_ROWS;
+        boxes = (unsigned)tile.columns / BOX;
+        left = 2 * HALF_TICKS;
+        if (!OVERWRITE && is_elected()) {
+#pragma unroll
+            for (int box = 0; box < BOXES; box++) {
+                if (box < boxes) box_at(0, box).prefetch();
+            }
+        }
+        __syncwarp();
+        stage([&](int i) { return make_float2(c[i / 2].halves[i % 2][0], c[i / 2].halves[i % 2][1]); });
+#pragma unroll
+        for (int i = 0; i < 2 * JOB_BLOCKS;
+             i++) { /* ptxas would merge a plain copy with the sums, and serialise wgmma */
+            held[i] = make_float2(c[i / 2].halves[i % 2][2] + 0.0F, c[i / 2].halves[i % 2][3] + 0.0F);
+        }
+    }
 
-template <typename T, Gathers GATHERS>
-__global__ void __launch_bounds__(THREADS, 1)
-    hopper_weights_kernel(const __grid_constant__ HopperProduct p, const __grid_constant__ CUtensorMap map,
-                          Matrix gradient, bool overwrite) {
+    __device__ __forceinline__ int ticks_left() const {
+        return left;
+    }
+
+    __device__ __forceinline__ void tick() {
+        if (left == HALF_TICKS) stage([&](int i) { return held[i]; });
+        const unsigned half = left <= HALF_TICKS, box = (2 - half) * HALF_TICKS - left;
+        left--;
+        if (box >= boxes) return commit_boxes();
+        if (is_elected()) {
+            const char *source = staged.panels[box * (BOX / PANEL_FLOATS)][0];
+            if (!OVERWRITE && half == 0) box_at(1, box).prefetch();
+            if (OVERWRITE) box_at(half, box).start_storing(source);
+            if (!OVERWRITE) box_at(half, box).start_adding(source);
+        }
+        __syncwarp();
+    }
+
+    __device__ __forceinline__ void finish() const {
+        await_boxes();
+    }
+};
+
+template <typename T, Gathers GATHERS, bool OVERWRITE>
+__global__ void __launch_bounds__(HOPPER_THREADS, 1)
+    hopper_weights_kernel(const __grid_constant__ HopperProduct p, const __grid_constant__ CUtensorMap gradient) {
     if constexpr (HOPPER_CODE) {
         auto &shared = swizzled_shared<Shared<T, GATHERS>>();
-        if (threadIdx.x == 0) {
-            shared.pipeline.start();
-            fence_async_proxy();
-        }
-        __syncthreads();
-        const int group = warpgroup_index();
-        if (group == 0) {
-            stagger(p);
-            shared.pipeline.load(p, [&](const WideJob &job, int depth) {
-                if (!overwrite) prefetch_gradient(gradient, job, depth);
-            });
-        } else {
-            multiply_jobs(shared, map, overwrite, group - 1);
-        }
+        shared.pipeline.run(p, [&](int warp) { return Backlog<OVERWRITE>{gradient, shared.halves[warp]}; });
     }
 }
 
@@ -128,15 +142,11 @@ __global__ void __launch_bounds__(THREADS, 1)
 template <typename T, Form FORM, Gathers GATHERS, typename Epilogue>
 bool HopperGrouped<T, FORM, GATHERS, Epilogue>::run(Launch *launch, const GroupedProduct &p, const Epilogue &epilogue) {
     const Matrix &gradient = epilogue.gradient;
-    /* With few pairs the work is moving the gradient, which the portable form's loads and stores do faster. */
-    constexpr int64_t FEW_PAIRS = 512, CACHED_ELEMENTS = 1 << 24;
-    const int64_t pairs = (GATHERS == GATHERS_A ? p.b : p.a).matrix.rows;
-    if (!epilogue.overwrite && pairs < FEW_PAIRS * p.groups.experts && gradient.rows * gradient.cols > CACHED_ELEMENTS)
-        return false;
-    return has_whole_boxes(gradient, gradient.rows) &&
-           launch_hopper_product<FORM>(launch, hopper_weights_kernel<T, GATHERS>, WARPGROUPS,
-                                       sizeof(Shared<T, GATHERS>), p, floats_map(launch, gradient, SLICE_ROWS),
-                                       gradient, epilogue.overwrite);
+    if (!has_whole_boxes(gradient, gradient.rows) || p.a.matrix.cols % BOX != 0) return false;
+    const auto kernel =
+        epilogue.overwrite ? hopper_weights_kernel<T, GATHERS, true> : hopper_weights_kernel<T, GATHERS, false>;
+    return launch_hopper_product<FORM>(launch, kernel, DEPTH, sizeof(Shared<T, GATHERS>), p,
+                                       floats_map(launch, gradient, BOX));
 }
 
 template struct HopperGrouped<__nv_bfloat16, Form::WEIGHT_GRADIENT, GATHERS_A, AddToGradient>;

@@ -46,10 +46,13 @@ CUtensorMap panels_map(Launch *launch, const Matrix &m, int rows, int columns) {
     return encode_map(launch, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, m.data, sizes, strides, box);
 }
 
-CUtensorMap floats_map(Launch *launch, const Matrix &m, int rows) {
+CUtensorMap floats_map(Launch *launch, const Matrix &m, int columns) {
     if (launch->measuring) return {};
-    REQUIRE(m.dtype == DTYPE_F32 && rows_aligned(m) && m.rows < INT32_MAX);
-    const cuuint64_t sizes[] = {(cuuint64_t)m.cols, (cuuint64_t)m.rows}, strides[] = {m.stride * sizeof(float)};
-    const cuuint32_t box[] = {PANEL_ROW_BYTES / sizeof(float), (cuuint32_t)rows};
-    return encode_map(launch, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2, m.data, sizes, strides, box);
+    constexpr cuuint32_t ACROSS = PANEL_ROW_BYTES / sizeof(float);
+    REQUIRE(m.dtype == DTYPE_F32 && rows_aligned(m) && m.rows % 8 == 0 && m.cols % ACROSS == 0 && m.rows < INT32_MAX);
+    const cuuint64_t row_bytes = m.stride * sizeof(float);
+    const cuuint64_t sizes[] = {ACROSS, 2, 4, (cuuint64_t)m.cols / ACROSS, (cuuint64_t)m.rows / 8};
+    const cuuint64_t strides[] = {4 * row_bytes, row_bytes, PANEL_ROW_BYTES, 8 * row_bytes};
+    const cuuint32_t box[] = {ACROSS, 2, 4, columns / ACROSS, 1};
+    return encode_map(launch, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 5, m.data, sizes, strides, box);
 }

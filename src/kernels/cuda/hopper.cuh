@@ -200,8 +200,9 @@ constexpr int MAP_SPAN = 1 << 30; /* see panels_map */
  * A kernel takes the map in a `const __grid_constant__` parameter. */
 CUtensorMap panels_map(Launch *launch, const Matrix &m, int rows, int columns);
 
-/* The same for an fp32 matrix, in swizzled tiles of `rows` rows of PANEL_ROW_BYTES, placed by (column, row). */
-CUtensorMap floats_map(Launch *launch, const Matrix &m, int rows);
+/* The same for an fp32 matrix, in tiles of 8 rows and `columns`, placed by (0, 0, 0, column / 32, row / 8). In each
+ * swizzled panel of 32 columns the rows lie in the order 0 4 1 5 2 6 3 7, in which a warp's sums meet no bank twice. */
+CUtensorMap floats_map(Launch *launch, const Matrix &m, int columns);
 
 /* By one thread: starts to copy the tile whose corner is at `row` and `column`, a multiple of 64. Only `rows` rows, at
  * least 1, are read, and the rest become zeros. `landed` must expect sizeof tile bytes. */
