@@ -100,6 +100,7 @@ static const AttentionCase cache_cases[] = {
 #define STEP .lengths = {1, 1, 1, 1}, .slot_count = 4, .slots = {2, 0, -1, 3}, .past = {64, 0, 0, 149}
     {{"64, one step", STEP}, 4, 2, 64, 64, .capacity = 150},
     {{"128, one step, 16 heads on 1", LAYOUT_DENSE, STEP}, 16, 1, 128, 128, .capacity = 150},
+    {{"64, one step, two runs of heads on 1", STEP}, 20, 1, 64, 64, .capacity = 150},
     {{"256, one step", STEP}, 4, 1, 256, 256, .capacity = 150},
     {{"192x128, one step", STEP}, 2, 2, 192, 128, .capacity = 150},
     {{"8, one step, sinks and a window", STEP}, 6, 2, 8, 8, .window = 20, .sinks = true, .capacity = 150},

@@ -122,6 +122,8 @@ static const ScanCase cases[] = {
     {{"gdn 128, one step in place", STEP}, GDN, 128, 128, 1, 2, .forward_only = true},
     {{"kda 24x40, one step in place", LAYOUT_MISALIGNED, STEP}, KDA, 24, 40, 2, 2, .forward_only = true},
     {{"mamba 128x64, one step in place", STEP}, MAMBA, 128, 64, 2, 4, .forward_only = true},
+    {{"kda 20x72, one step, with rows and columns that end early", STEP}, KDA, 20, 72, 2, 2, .forward_only = true},
+    {{"gdn 136x6, one step in the general form", STEP}, GDN, 136, 6, .forward_only = true},
     {{"gdn 64, one step with gradients", STEP}, GDN, 64, 64},
 #define DECODING .lengths = {80, 80}, .slot_count = 3, .slots = {2, 0}, .steps = 4
     {{"gdn 128, decoding", DECODING, .prompt = 60}, GDN, 128, 128, .forward_only = true},

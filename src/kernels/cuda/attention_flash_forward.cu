@@ -5,6 +5,7 @@
  * The output fills half of the registers, which leaves a fragment of keys one or two uses. Shared memory's bandwidth
  * therefore limits the speed, with the exponentials, during which a warp multiplies nothing. */
 #include "kernels/cuda/attention_softmax.cuh"
+#include "kernels/cuda/cache_attention_step.cuh"
 
 namespace {
 
@@ -69,17 +70,14 @@ __global__ void __launch_bounds__(F::WARPS *WARP, F::BLOCKS)
         });
 
         softmax.finish(o, op, parts, job, first_row);
-        if (job.part >= 0) {
-            store_rows(part_outputs(op, parts, job).from(first_row), o);
-        } else {
-            store_rows(owned_rows<T>(job, op.o, job.head, op.value_dim).from(first_row), o, own.tile);
-        }
+        store_rows(owned_rows<T>(job, op.o, job.head, op.value_dim).from(first_row), o, own.tile);
     }
 }
 
 } // namespace
 
 void flash_forward(Launch *launch, const Attention &op, Owner owner, const DecodedParts &parts) {
+    if (owner == Owner::DECODED_HEADS) return flash_decode(launch, op, parts);
     dispatch_head(op, [&](auto head) {
         using F = Forward<decltype(head)>;
         const Schedule schedule = schedule_jobs(launch, op, owner, F::HEIGHT);

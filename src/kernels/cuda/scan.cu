@@ -1,6 +1,7 @@
 /* The scan's entries: the choice between its two forms, and the memory of the chunked one (scan_chunks.cuh). */
 #include "base/log.h"
 #include "kernels/cuda/scan_chunks.cuh"
+#include "kernels/cuda/scan_step.cuh"
 
 namespace {
 
@@ -112,6 +113,7 @@ size_t cuda_scan_kept_bytes(const Scan *op) {
 }
 
 void cuda_scan(Launch *launch, const Scan *op) {
+    if (scan_step(launch, *op)) return;
     warn_once_of_slow_heads(*op);
     if (!on_tensor_cores(*op)) return general_scan(launch, *op);
     Scan aligned = with_aligned_inputs(launch, *op);

@@ -4,6 +4,7 @@
  * the weights and their gradients in registers. That leaves room for few threads, so each has its next rows on their
  * way into shared memory. Wider filters, and the few tokens that see a history, go one element at a time. */
 #include "kernels/cuda/activate.cuh"
+#include "kernels/cuda/scan_step.cuh"
 #include "kernels/cuda/table.cuh"
 #include "kernels/cuda/walk.cuh"
 #include "kernels/operands/scan.h"
@@ -274,6 +275,7 @@ Spans spans_for(const Launch *launch, const ShortConv &op, int warps_per_multipr
 } // namespace
 
 void cuda_short_conv(Launch *launch, const ShortConv *op) {
+    if (short_conv_step(launch, *op)) return;
     const Spans spans = spans_for(launch, *op, FORWARD_WARPS);
     dispatch_dtype(op->x.dtype, [&](auto element) {
         using T = decltype(element);
