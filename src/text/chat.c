@@ -133,7 +133,8 @@ static Json *list_learnt(const Conversation *conversation) {
     Json *learnt = json_object_new_array();
     for (size_t i = (size_t)conversation->first_learnt; i < json_object_array_length(conversation->messages); i++) {
         const Json *message = message_at(conversation, i);
-        if (!bytes_equal(bytes_of("assistant"), string_bytes(json_get(message, "role")))) continue;
+        const char *role = json_get_string(message, "role");
+        if (!role || strcmp(role, "assistant") != 0) continue;
         if (is_switched_off(message, "weight") || is_switched_off(message, "step_loss_mask")) continue;
         json_object_array_add(learnt, json_object_new_int64((int64_t)i));
     }

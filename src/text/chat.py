@@ -105,7 +105,8 @@ class Rendering(NamedTuple):
 
 def render(template: jinja2.Template, messages: Messages, variables: dict[str, Any], prompt: bool) -> Rendering:
     indices = {id(message): index for index, message in enumerate(messages)}
-    pieces, turns, marked = [], {}, []
+    pieces, turns = [], {}
+    marked: list[tuple[int | None, Span]] = []
     length, turn_start, block_start, current = 0, 0, 0, None
     for piece in template.generate(variables, messages=messages, add_generation_prompt=prompt):
         if not isinstance(piece, Mark):

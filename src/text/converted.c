@@ -214,7 +214,7 @@ static bool fill_vocabulary(Arena *arena, const Options *options, StringList spe
     const int64_t most = specials.count + tokens.count, least = specials.count + UINT8_MAX + 1;
     const int64_t size =
         options_has(options, "vocab-size") ? options_int(options, "vocab-size") : min_i64(most, TIKTOKEN_SIZE);
-    if (size > most || size < least) {
+    if (!tokens.items || size > most || size < least) {
         return user_error(err,
                           "its %lld tokens and %lld special ones cannot make %lld ids, which hold all 256 bytes.\n"
                           "Mend --vocab-size or --tiktoken-num-special-tokens.",

@@ -163,8 +163,8 @@ static Bytes make_config(Arena *arena, const SpmFile *file, int32_t unknown) {
 bool directory_has_sentencepiece(Arena *arena, const char *directory) {
     Error ignored;
     const Json *config = json_read_object(arena, path_join(arena, directory, "tokenizer_config.json"), &ignored);
-    return bytes_equal(bytes_of(saved_class), string_bytes(json_get(config, "tokenizer_class"))) &&
-           path_exists(path_join(arena, directory, model_name));
+    const char *name = json_get_string(config, "tokenizer_class");
+    return name && strcmp(name, saved_class) == 0 && path_exists(path_join(arena, directory, model_name));
 }
 
 Tokenizer *tokenizer_sentencepiece(Arena *arena, const char *path, Error *err) {
