@@ -32,9 +32,9 @@ void braid_set_interrupt(bool (*asked)(void *context), void *context);
 bool braid_train(const char *const *flags, int count, bool (*observer)(const char *metrics, void *context),
                  void *context, braid_error *error);
 
-/* Under mpirun, braid_train and braid_open join the other processes, and this says which one the caller is. Tensor
- * and context ranks make the same calls with the same whole batches, and all get the whole results. Data ranks have
- * tokens of their own, and braid_step sums their gradients. */
+/* Under mpirun, braid_train and braid_open join the other processes, and this says which one the caller is. Tensor and
+ * context and context ranks make the same calls with the same whole batches, and all get the whole results. Data ranks
+ * have tokens of their own, and braid_step sums their gradients. */
 typedef struct braid_place {
     int32_t rank, ranks;
 } braid_place;

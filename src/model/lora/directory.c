@@ -45,13 +45,8 @@ static bool open_base(Model *model, const Options *options, HubFiles files, Erro
     if (!name && !path_exists(file)) {
         return user_error(err, "%s names no base_model_name_or_path.\nPass --base-model.", lora->directory);
     }
-    if (name && !model_source_open(arena, name, files, &model->source, err)) {
-        char cause[sizeof err->message];
-        snprintf(cause, sizeof cause, "%s", err->message + (text_starts_with(err->message, "--model: ") ? 9 : 0));
-        error_set(err, err->kind, "the model under the adapter %s: %.1500s\nName it with --base-model.",
-                  lora->directory, cause);
-        return false;
-    }
+    if (name && !model_source_open(arena, name, files, &model->source, err))
+        return error_context(err, "the model under the adapter %s, which --base-model can name", lora->directory);
     if (name) lora->base_name = lasting_name(arena, name, &model->source);
     if (!name) model->source.path = file;
     if (path_exists(path_join(arena, lora->directory, "tokenizer.json"))) {

@@ -112,15 +112,17 @@ typedef struct Reading {
     Arena *arena;
     TensorSet tensors;
     bool *used;
+    const char *prefix; /* that the decoder's had, as the config's patterns know them */
 } Reading;
 
 static Reading reading_new(Arena *arena, const Lora *lora, const TensorSet *tensors) {
-    Reading reading = {arena, .used = ARENA_ARRAY(arena, bool, tensors->count)};
+    Reading reading = {arena, .used = ARENA_ARRAY(arena, bool, tensors->count), .prefix = ""};
     for (int64_t i = 0; i < tensors->count; i++) {
         StoredTensor tensor = tensors->items[i];
         const char *prefix;
         if (text_starts_with(tensor.name, PEFT_KEY_PREFIX)) tensor.name += strlen(PEFT_KEY_PREFIX);
         tensor.name = module_path(arena, lora->modules.family, tensor.name, &prefix);
+        if (*prefix) reading.prefix = prefix;
         LIST_PUSH(arena, reading.tensors, tensor);
     }
     tensor_set_sort(&reading.tensors);
@@ -149,6 +151,10 @@ static const char *expert_module(const Reading *reading, const LinearModule *mod
     return NULL;
 }
 
+static const char *name_in_config(const Reading *reading, const LinearModule *module, const char *name) {
+    return arena_printf(reading->arena, "%s%s", *module->prefix ? reading->prefix : "", name);
+}
+
 /* Adds a part to `adapted`, as large as the lora_A of `name` says. */
 static bool add_part(const Reading *reading, const Lora *lora, const char *name, int64_t experts, const char *sections,
                      AdaptedModule *adapted, Error *err) {
@@ -165,10 +171,7 @@ static bool add_part(const Reading *reading, const Lora *lora, const char *name,
     const LinearModule *module = adapted->module;
     if (experts == expert_count(module)) name = module_full_name(reading->arena, module);
     double scale;
-    const char *prefix = *module->prefix && strcmp(module->prefix, "backbone.") != 0 ? module->prefix : "model.";
-    if (!peft_config_scale(lora->config, arena_printf(reading->arena, "%s%s", *module->prefix ? prefix : "", name),
-                           rank, &scale, err))
-        return false;
+    if (!peft_config_scale(lora->config, name_in_config(reading, module, name), rank, &scale, err)) return false;
     if (adapted->part_count > 0 && scale != adapted->alpha / (double)adapted_rank(adapted))
         return user_error(err, "the gates and the ups of %s have different scales.", module->name);
     adapted->parts[adapted->part_count].sections = sections;
@@ -197,10 +200,8 @@ static const char *find_module(const Reading *reading, const Lora *lora, const L
     if (module->weight->spec.stacked == 0 || !has_outer) return has_outer ? module->name : NULL;
     const char *inner = wrapper_name(arena, module, true);
     if (take_factor(reading, inner, FACTOR_A)) return module->weight->spec.rows.count > 0 ? inner : module->name;
-    const char *full = module_full_name(arena, module);
-    const bool wrapped = peft_config_wraps(lora->config, arena_printf(arena, "model.%s", full)) ||
-                         peft_config_wraps(lora->config, arena_printf(arena, "%s%s", module->prefix, full));
-    return wrapped ? module->name : NULL;
+    const char *full = name_in_config(reading, module, module_full_name(arena, module));
+    return peft_config_wraps(lora->config, full) ? module->name : NULL;
 }
 
 bool adapters_of_directory(Arena *arena, const Lora *lora, AdaptedList *adapted, Error *err) {
