@@ -71,5 +71,11 @@ def planned_bytes(braid, *run_flags):
     return braid.json_lines("plan", *run_flags, "--seq-length", 16384, "--json")[0]["peak_memory_bytes"]
 
 
+def saves_memory(device, recompute):
+    """Whether these recomputation flags keep less than the default. A GPU never keeps some parts."""
+    named = set(recompute[recompute.index("--recompute-modules") + 1 :]) if "--recompute-modules" in recompute else None
+    return device == "cpu" or named is None or not named <= {"mlp_act", "gdn_norm_out"}
+
+
 def files_of(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -11,8 +11,7 @@ static Gain random_gain(Timing *t, int64_t count) {
     return (Gain){timing_floats(t, count, 0.5F, 1.5F), timing_floats(t, count, 0, 0), .eps = 1e-6F};
 }
 
-/* As often as words in a text: the chance of an id falls with its rank. */
-static const int32_t *random_ids(Timing *t, int64_t limit) {
+const int32_t *random_ids(Timing *t, int64_t limit) {
     int32_t *ids = ARENA_ARRAY(t->arena, int32_t, t->tokens);
     for (int64_t i = 0; i < t->tokens; i++) ids[i] = (int32_t)pow((double)limit, random_uniform(1, (uint64_t)i)) - 1;
     return timing_upload(t, ids, (size_t)t->tokens * sizeof *ids);

@@ -39,12 +39,17 @@ void use_batch(Timing *t, Batch batch);
 /* The backward pass of a product is two more of the same size. */
 void count_flops(Timing *t, double forward);
 
+/* As often as words in a text: the chance of an id falls with its rank. */
+const int32_t *random_ids(Timing *t, int64_t limit);
+
 void time_scan(Timing *t, const Problem *p);
 void time_gates(Timing *t, const Problem *p);
 void time_conv(Timing *t, const Problem *p);
 void time_attention(Timing *t, const Problem *p);
 void time_rope(Timing *t, const Problem *p);
 void time_linear(Timing *t, const Problem *p);
+void time_linear_swiglu(Timing *t, const Problem *p);
+void time_linear_loss(Timing *t, const Problem *p);
 void time_norm(Timing *t, const Problem *p);
 void time_gated_norm(Timing *t, const Problem *p);
 void time_swiglu(Timing *t, const Problem *p);

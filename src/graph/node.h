@@ -4,6 +4,9 @@
 
 #include "graph/graph.h"
 
+/* The operations that fuse.h looks for. Their operands are a Matmul and an Activate. */
+typedef enum OpKind { OP_OTHER, OP_PRODUCT, OP_ACTIVATE, OP_ACTIVATE_BACKWARD } OpKind;
+
 typedef struct Op {
     const char *name;
     void (*run)(Launch *launch, const void *operands);
@@ -24,6 +27,8 @@ typedef struct Op {
      * node has no `run`. The nodes of a loop never overwrite gradients. */
     bool (*repeats)(const void *operands);
     bool closes_loop;
+
+    OpKind kind;
 } Op;
 
 /* What a node sends, for predicting a layout's speed. */

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "graph/adjoint.h"
+#include "graph/fuse.h"
 #include "graph/overwrite.h"
 #include "graph/plan.h"
 #include "graph/sharding.h"
@@ -64,6 +65,7 @@ static size_t buffer_bytes(const Graph *graph) {
 
 Program *program_compile(Graph *graph) {
     graph_finish(graph);
+    graph_fuse(graph);
     graph_add_sharding(graph);
     const MemoryPlan plan = graph_plan(graph);
     Program *program = ARENA_NEW(graph->arena, Program);

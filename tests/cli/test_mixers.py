@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from files import Stored, read_values, write_documents, write_tensors
 from mixer_formulas import attention, kda, logprobs, mamba, mla, plain_frequencies, yarn_frequencies
+from models import saves_memory
 
 WORDS = 128
 SMALL = f"""--preset modern --hidden-size 24 --vocab-size {WORDS} --seq-length 128 --num-attention-heads 4
@@ -188,7 +189,8 @@ def test_recomputation_saves_memory_and_changes_no_bit(braid, device, tmp_path, 
     recomputed = train(braid, tmp_path / "recomputed", *model, "--mock-data", *recompute)
     assert all(np.array_equal(values, recomputed[name]) for name, values in stored.items())
     before, after = (braid.json_lines("plan", *model, *more, "--json")[0] for more in ((), recompute))
-    assert after["peak_memory_bytes"] < before["peak_memory_bytes"]
+    saved = before["peak_memory_bytes"] - after["peak_memory_bytes"]
+    assert saved > 0 if saves_memory(device, recompute) else saved == 0
 
 
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16"])

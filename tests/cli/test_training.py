@@ -141,7 +141,8 @@ def test_recomputation_saves_memory_and_changes_no_bit(braid, device, tmp_path, 
     stored = models.train(braid, tmp_path / "stored", *run)
     again = models.train(braid, tmp_path / "again", *run, "--recompute-granularity", *recompute)
     assert read_tensors(tmp_path / "again/hf") == read_tensors(tmp_path / "stored/hf")
-    assert again[0]["peak_memory_bytes"] < stored[0]["peak_memory_bytes"]
+    saved = stored[0]["peak_memory_bytes"] - again[0]["peak_memory_bytes"]
+    assert saved > 0 if models.saves_memory(device, recompute) else saved == 0
 
 
 def test_fine_tuning_defaults_to_one_pass(braid, tmp_path):

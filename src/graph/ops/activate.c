@@ -10,7 +10,8 @@ static void activate_backward_run(Launch *launch, const void *operands) {
     launch->device->kernels->activate_backward(launch, operands);
 }
 
-static const Op op_activate_backward = {.name = "activate_backward", .run = activate_backward_run};
+static const Op op_activate_backward = {
+    .name = "activate_backward", .run = activate_backward_run, .kind = OP_ACTIVATE_BACKWARD};
 
 /* Reading x again is cheaper than keeping f(x). */
 static void activate_adjoint(Scope *s, const Node *forward) {
@@ -25,7 +26,8 @@ static void activate_adjoint(Scope *s, const Node *forward) {
     node_add(node);
 }
 
-static const Op op_activate = {.name = "activate", .run = activate_run, .adjoint = activate_adjoint};
+static const Op op_activate = {
+    .name = "activate", .run = activate_run, .adjoint = activate_adjoint, .kind = OP_ACTIVATE};
 
 Tensor *activate(Scope *s, Activation function, Tensor *x, Tensor *up, float clamp) {
     REQUIRE(!up || width(up) % width(x) == 0);

@@ -17,7 +17,7 @@ static void matmul_set_overwrite(void *operands, bool overwrite) {
     ((Matmul *)operands)->accumulate = !overwrite;
 }
 
-static const Op op_input_gradient = {.name = "linear_input_gradient", .run = matmul_run};
+static const Op op_input_gradient = {.name = "linear_input_gradient", .run = matmul_run, .kind = OP_PRODUCT};
 static const Op op_weight_gradient = {
     .name = "linear_weight_gradient", .run = matmul_run, .set_overwrite = matmul_set_overwrite};
 static const Op op_bias_gradient = {.name = "linear_bias_gradient", .run = column_sum_run};
@@ -54,7 +54,7 @@ static void linear_adjoint(Scope *s, const Node *forward) {
     }
 }
 
-static const Op op_linear = {.name = "linear", .run = matmul_run, .adjoint = linear_adjoint};
+static const Op op_linear = {.name = "linear", .run = matmul_run, .adjoint = linear_adjoint, .kind = OP_PRODUCT};
 static const Op op_logits = {.name = "logits", .run = matmul_run, .adjoint = linear_adjoint};
 
 static Tensor *product(Scope *s, const Op *op, Tensor *x, Tensor *weight, Tensor *bias, Tensor *y) {

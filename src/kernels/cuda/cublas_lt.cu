@@ -1,5 +1,6 @@
 /* Matrix products, by cuBLASLt. Its matrices are column-major, so it is asked for c^T = op(b)^T op(a)^T.
- * The algorithm is the first of its heuristic, never a timed one, so that every run gives the same bits. */
+ * The algorithm is chosen from its heuristic's list by the shapes, never by timing, so that every run gives the same
+ * bits. */
 #include <cublasLt.h>
 
 #include <array>
@@ -15,6 +16,7 @@ namespace {
 
 constexpr size_t WORKSPACE_BYTES = 32 << 20; /* what NVIDIA advises for Hopper */
 constexpr uintptr_t BEST_ALIGNMENT = 16;     /* no algorithm gains from more */
+constexpr int CANDIDATES = 8;
 
 struct Plan {
     cublasLtMatmulDesc_t product;
@@ -41,9 +43,11 @@ struct MatmulLibrary {
     decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference;
     decltype(&cublasLtMatmulPreferenceDestroy) destroy_preference;
     decltype(&cublasLtMatmulAlgoGetHeuristic) heuristic;
+    decltype(&cublasLtMatmulAlgoConfigGetAttribute) get_algorithm;
     decltype(&cublasLtMatmul) multiply;
 
     cublasLtHandle_t handle;
+    bool is_on_hopper;
     std::map<PlanKey, Plan> plans;
 };
 
@@ -69,6 +73,7 @@ bool open_library(MatmulLibrary *lt, Error *err) {
         {"cublasLtMatmulPreferenceSetAttribute", &lt->set_preference},
         {"cublasLtMatmulPreferenceDestroy", &lt->destroy_preference},
         {"cublasLtMatmulAlgoGetHeuristic", &lt->heuristic},
+        {"cublasLtMatmulAlgoConfigGetAttribute", &lt->get_algorithm},
         {"cublasLtMatmul", &lt->multiply},
     };
     if (!library_load(&library, symbols, COUNT(symbols), err)) return false;
@@ -109,6 +114,20 @@ void set_attribute(MatmulLibrary *lt, const Plan &plan, cublasLtMatmulDescAttrib
     lt->set_product(plan.product, name, &value, sizeof value);
 }
 
+/* The head's weight gradient is a short sum added to a huge fp32 matrix, which takes much of its time. On Hopper tiles
+ * of 128 x 160 then beat the heuristic's first choice by a tenth. */
+int best_candidate(MatmulLibrary *lt, const Matmul &op, const cublasLtMatmulHeuristicResult_t *candidates, int count) {
+    constexpr int64_t SHORT_SUM = 4096, HUGE_RESULT = 1 << 25;
+    const bool mostly_adds =
+        op.transpose_a && op.a.dtype != op.c.dtype && op.a.rows <= SHORT_SUM && op.c.rows * op.c.cols >= HUGE_RESULT;
+    for (int i = 0; mostly_adds && lt->is_on_hopper && i < count; i++) {
+        uint32_t tile = CUBLASLT_MATMUL_TILE_UNDEFINED;
+        lt->get_algorithm(&candidates[i].algo, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof tile, nullptr);
+        if (tile == CUBLASLT_MATMUL_TILE_128x160) return i;
+    }
+    return 0;
+}
+
 bool choose_algorithm(MatmulLibrary *lt, const Matmul &op, Plan *plan) {
     cublasLtMatmulPreference_t preference = nullptr;
     if (lt->create_preference(&preference) != CUBLAS_STATUS_SUCCESS) return false;
@@ -123,12 +142,12 @@ bool choose_algorithm(MatmulLibrary *lt, const Matmul &op, Plan *plan) {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(addend_of(op)));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(op.c));
 
-    cublasLtMatmulHeuristicResult_t best = {};
+    cublasLtMatmulHeuristicResult_t candidates[CANDIDATES] = {};
     int count = 0;
-    const cublasStatus_t status =
-        lt->heuristic(lt->handle, plan->product, plan->b, plan->a, plan->addend, plan->c, preference, 1, &best, &count);
+    const cublasStatus_t status = lt->heuristic(lt->handle, plan->product, plan->b, plan->a, plan->addend, plan->c,
+                                                preference, CANDIDATES, candidates, &count);
     lt->destroy_preference(preference);
-    plan->algorithm = best.algo;
+    plan->algorithm = candidates[best_candidate(lt, op, candidates, count)].algo;
     return status == CUBLAS_STATUS_SUCCESS && count > 0;
 }
 
@@ -168,6 +187,7 @@ bool library_matmul(Launch *launch, const Matmul &op, const void *bias) {
     if (launch->measuring || device->failure.kind != ERROR_NONE) return false;
     if (!device->matmul_library) {
         device->matmul_library = new MatmulLibrary();
+        device->matmul_library->is_on_hopper = device->capability == 90;
         if (!open_library(device->matmul_library, &device->failure)) return false;
     }
     MatmulLibrary *lt = device->matmul_library;

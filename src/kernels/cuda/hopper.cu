@@ -56,3 +56,11 @@ CUtensorMap floats_map(Launch *launch, const Matrix &m, int columns) {
     const cuuint32_t box[] = {ACROSS, 2, 4, columns / ACROSS, 1};
     return encode_map(launch, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 5, m.data, sizes, strides, box);
 }
+
+CUtensorMap boxes_map(Launch *launch, const Matrix &m, int rows) {
+    if (launch->measuring || !m.data) return {};
+    REQUIRE(dtype_size(m.dtype) == 2 && rows_aligned(m));
+    const cuuint64_t sizes[] = {(cuuint64_t)m.cols, (cuuint64_t)m.rows}, strides[] = {2 * (cuuint64_t)m.stride};
+    const cuuint32_t box[] = {PANEL_COLUMNS, (cuuint32_t)rows};
+    return encode_map(launch, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, m.data, sizes, strides, box);
+}

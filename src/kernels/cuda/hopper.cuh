@@ -204,6 +204,10 @@ CUtensorMap panels_map(Launch *launch, const Matrix &m, int rows, int columns);
  * swizzled panel of 32 columns the rows lie in the order 0 4 1 5 2 6 3 7, in which a warp's sums meet no bank twice. */
 CUtensorMap floats_map(Launch *launch, const Matrix &m, int columns);
 
+/* For boxes of `rows` rows of one panel, placed by (column, row), in a 16-bit matrix of any size with aligned rows.
+ * Beyond the matrix the engine reads zeros and writes nothing. */
+CUtensorMap boxes_map(Launch *launch, const Matrix &m, int rows);
+
 /* By one thread: starts to copy the tile whose corner is at `row` and `column`, a multiple of 64. Only `rows` rows, at
  * least 1, are read, and the rest become zeros. `landed` must expect sizeof tile bytes. */
 template <typename T, int ROWS, int COLUMNS>

@@ -63,6 +63,13 @@ struct Backward {
     }
 };
 
+} // namespace
+
+template <typename T>
+constexpr bool normalising::is_lean<Backward<T, T>> = sizeof(T) == 2;
+
+namespace {
+
 template <template <typename, typename> class Steps>
 void norm(Launch *launch, const Norm &op, DType activations) {
     REQUIRE(op.x.dtype == activations || op.x.dtype == DTYPE_F32);

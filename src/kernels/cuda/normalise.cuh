@@ -42,9 +42,13 @@ __device__ __forceinline__ Floats load_gains(const Gain &gain, int64_t first, in
 
 namespace normalising {
 
-/* A kernel is compiled for a number of threads on a multiprocessor, which leaves each 64 or 128 registers. The
+/* A kernel is compiled for a number of threads on a multiprocessor, which leaves each 64, 80 or 128 registers. The
  * backward pass spills with 64, so it takes those only for runs that need as many threads. */
-constexpr int MOST_THREADS = 1024, ROOMY_THREADS = 512, SMALL_TEAMS_BLOCK = 128;
+constexpr int MOST_THREADS = 1024, LEAN_THREADS = 768, ROOMY_THREADS = 512, SMALL_TEAMS_BLOCK = 128;
+
+/* Steps whose backward pass fits 80 registers say so, and have more rows in flight. */
+template <typename Steps>
+constexpr bool is_lean = false;
 
 /* With x the centred input and g = gain * output_gradient: the sums of x^2, g x and g. */
 struct Sums {
@@ -202,7 +206,8 @@ template <typename Steps>
 auto choose_kernel(int64_t packs) {
     if constexpr (Steps::TUNED) {
         if constexpr (Steps::BACKWARD) {
-            if (packs <= ROOMY_THREADS) return std::pair(&held_kernel<Steps, ROOMY_THREADS>, ROOMY_THREADS);
+            constexpr int THREADS = is_lean<Steps> ? LEAN_THREADS : ROOMY_THREADS;
+            if (packs <= THREADS) return std::pair(&held_kernel<Steps, THREADS>, THREADS);
         }
         if (packs <= MOST_THREADS) return std::pair(&held_kernel<Steps, MOST_THREADS>, MOST_THREADS);
     }

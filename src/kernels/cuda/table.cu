@@ -20,6 +20,11 @@ static Kernels filled_table() {
     table.norm_backward = cuda_norm_backward;
     table.gated_norm = cuda_gated_norm;
     table.gated_norm_backward = cuda_gated_norm_backward;
+#ifdef __NVCC__
+    table.linear_activate = cuda_linear_activate;
+    table.linear_activate_backward = cuda_linear_activate_backward;
+    table.linear_loss = cuda_linear_loss;
+#endif
 
     /* Hyper-connections and compressed attention */
     table.stream_weights = cuda_stream_weights;
