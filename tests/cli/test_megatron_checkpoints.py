@@ -1,5 +1,7 @@
 """Reading Megatron's checkpoints, going on from them, and writing them."""
 
+import shlex
+
 import models
 import numpy as np
 import pytest
@@ -21,6 +23,10 @@ def trained(braid, tmp_path, *flags):
     return read_lines(tmp_path / "metrics.jsonl")
 
 
+def planned_tensors(braid, *flags):
+    return braid.json_lines("plan", *flags, "--json")[0]["tensors"]
+
+
 def assert_follows(steps, expected):
     assert [step["iteration"] for step in steps] == [step["iteration"] for step in expected]
     for key, bound in {"lm_loss": 1e-4, "validation_loss": 1e-4, "learning_rate": 1e-14, "grad_norm": 2e-3}.items():
@@ -39,6 +45,14 @@ def test_tensors_and_scores_are_megatrons(braid, tmp_path, name):
     logprobs, _ = models.score(braid, tmp_path, ("--model", checkpoint, "--fp32"), [d["input_ids"] for d in documents])
     for own, document in zip(logprobs, documents, strict=True):
         assert own == pytest.approx(document["logprobs"], abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["hybrid", "moe_trained", "ling"])
+def test_the_script_that_saved_a_checkpoint_does_not_contradict_it(braid, tmp_path, model):
+    flags = (LING / "flags.txt").read_text().split() if model == "ling" else facts(model)["flags"]
+    assert planned_tensors(braid, "--model", unpacked(f"{model}_dist", tmp_path), *flags) == planned_tensors(
+        braid, *flags
+    )
 
 
 def test_ling_scores_as_megatron_does(braid, tmp_path):
@@ -216,6 +230,8 @@ def test_a_gpt_model_comes_back_and_needs_no_flag_that_megatron_lacks(braid, tmp
     source, output = models.fresh_weights(braid, tmp_path, model), tmp_path / "megatron"
     log = braid("convert", "--model", source, "--to", "megatron", "--megatron-model", "gpt", "--output", output).stderr
     assert "pretrain_gpt.py" in log and "warning" not in log
+    printed = shlex.split(log.partition("log_unexpected")[2])
+    assert planned_tensors(braid, *printed) == planned_tensors(braid, "--model", output, *printed)
     ids = models.documents([12])
     assert models.score(braid, tmp_path, ("--model", output), ids) == models.score(
         braid, tmp_path, ("--model", source), ids

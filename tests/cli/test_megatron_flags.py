@@ -147,7 +147,8 @@ def test_what_would_change_the_result_is_refused_by_name(braid, flags, words):
 
 
 def test_a_refused_flag_may_ask_for_nothing_and_ignored_ones_share_a_line(braid):
-    idle = ["--glu-linear-offset", "0.0", "--use-mup=false", "--tp-comm-overlap", "--tp-comm-overlap-cfg", "x", "--use-flash-attn"]
+    idle = ("--glu-linear-offset", "0.0", "--use-mup=false", "--use-flash-attn")
+    idle += ("--tp-comm-overlap", "--tp-comm-overlap-cfg", "x")
     assert plan(braid, *GPT, *idle)["tensors"] == plan(braid, *GPT)["tensors"]
     listed = "implementation: --use-flash-attn, --tp-comm-overlap, --tp-comm-overlap-cfg\n"
     assert listed in braid("plan", *GPT, *idle).stderr

@@ -97,7 +97,7 @@ static void unflatten_run(Arena *arena, const StoredBlock *run, int rank, const 
     }
     for (int64_t next = run->offsets[rank], left = run->sizes[rank]; left > 0;) {
         int cut = 0; /* the first axis along which whole slices can be taken */
-        while (next % box.strides[cut] != 0 || left < box.strides[cut]) cut++;
+        while (cut < rank - 1 && (next % box.strides[cut] != 0 || left < box.strides[cut])) cut++;
         for (int axis = 0; axis < rank; axis++) {
             const int64_t index = next / box.strides[axis] % cell[axis];
             box.offsets[axis] = run->offsets[axis] * cell[axis] + index;

@@ -174,6 +174,9 @@ static const char *command_line(Arena *arena, Json *flags, const Json *defaults)
         const char *flag = is_truncation ? "no-yarn-correction-range-round-to-int" : name;
         const bool is_switch = json_object_is_type(value, json_type_boolean);
         const char *text = json_object_get_string(value), *quote = strpbrk(text, "*[( ") ? "'" : "";
+        /* Megatron reads some of braid's numbers, such as --rotary-base, as integers. */
+        if (json_object_is_type(value, json_type_double) && text_ends_with(text, ".0"))
+            text = arena_strndup(arena, text, strlen(text) - strlen(".0"));
         LIST_PUSH(arena, words,
                   is_switch ? arena_printf(arena, "--%s%s", flag, json_object_get_boolean(value) ? "" : "=false")
                             : arena_printf(arena, "--%s %s%s%s", flag, quote, text, quote));
@@ -185,9 +188,11 @@ void pickle_megatron_args(Pickler *p, const ModelConfig *config, MegatronTarget 
     Arena *arena = p->arena;
     Json *flags = megatron_flags(arena, config, target), *own = unstated_options(arena, config, flags, dtype);
     put_args(p, flags, own, dtype);
+    Json *defaults = json_owned(arena, options_to_json(options_new(arena), TRAIT_MODEL));
+    json_object_object_add(defaults, "embedding-init-method-std", json_object_get(json_get(flags, "init-method-std")));
+    json_object_object_add(defaults, "original-max-position-embeddings", json_object_new_int(4096));
     log_info("Megatron's %s loads it with --load DIR --finetune --dist-ckpt-strictness log_unexpected %s",
-             target.gpt ? "pretrain_gpt.py" : "pretrain_hybrid.py",
-             command_line(arena, flags, json_owned(arena, options_to_json(options_new(arena), TRAIT_MODEL))));
+             target.gpt ? "pretrain_gpt.py" : "pretrain_hybrid.py", command_line(arena, flags, defaults));
     if (own) {
         log_warning(
             "Megatron has no flag for %s, so it would not compute this model. braid reads the checkpoint as it is.",
