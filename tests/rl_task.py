@@ -1,5 +1,6 @@
 """A small task for runs of reinforcement learning."""
 
+import json
 import shlex
 import sys
 
@@ -50,7 +51,7 @@ class Task:
         return [{key: value for key, value in line.items() if key not in TIMES} for line in lines]
 
     def asked(self):
-        return read_lines(self.log)
+        return [json.loads(line) for line in self.log.read_bytes().splitlines()]
 
 
 def assert_metrics_match(found, expected):

@@ -6,8 +6,10 @@ import string
 from collections.abc import Callable
 from pathlib import Path
 
-WORDS = """tree cat dog red blue green house water book fish bird star moon sun rain fire wood stone road car ship door
-hand head king city rock wind ball box bed gold ring wall farm leaf game night light paper glass table horse""".split()
+WORDS = (
+    "tree cat dog red blue green house water book fish bird star moon sun rain fire wood stone road car ship "
+    "door hand head king city rock wind ball box bed gold ring wall farm leaf game night light paper glass table horse"
+)
 
 
 def digit(generator: random.Random, row: int) -> dict[str, object]:
@@ -18,7 +20,7 @@ def digit(generator: random.Random, row: int) -> dict[str, object]:
 
 
 def last_word(generator: random.Random, row: int) -> dict[str, object]:
-    words = generator.sample(WORDS, 3)
+    words = generator.sample(WORDS.split(), 3)
     phrase = " ".join(words)
     return {"prompt": f'The last word of "{phrase}" is "', "label": words[-1]}
 

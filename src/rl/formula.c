@@ -59,9 +59,9 @@ static Value raised(Value base, Value exponent) {
     return creall(exponent) < 0 ? 1 / result : result;
 }
 
-/* Adding 0 turns an imaginary part of -0 into +0, which picks the root above the axis. */
+/* An imaginary part of -0 would pick the root below the axis. */
 static Value root(Value x) {
-    return csqrtl(CMPLXL(creall(x), cimagl(x) + 0.0L));
+    return csqrtl(cimagl(x) == 0 ? creall(x) : x);
 }
 
 static Value factorial(Parser *p, Value x) {

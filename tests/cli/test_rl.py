@@ -220,7 +220,22 @@ def test_the_reference_is_the_starting_model(braid, task, tmp_path):
     own = task.run("own", *run, model=("--model", start))
     assert own[0]["kl"] < 1e-10 < 1e-4 < own[2]["kl"]
     assert_metrics_match(task.run("copy", *run, "--ref-load", f"{start}/", model=("--model", start)), own)
-    assert (tmp_path / "own/adapter/adapter_config.json").exists()
+    assert max(line["logprob_gap_max"] for line in own) < 1e-4  # so every adapter acts in sampling too
+    sample = (
+        "generate",
+        "--model",
+        tmp_path / "own/adapter",
+        "--prompt",
+        "7",
+        "--num-samples",
+        7,
+        "--max-new-tokens",
+        5,
+        "--json",
+        "--device",
+        "cpu",
+    )
+    assert braid.json_lines(*sample, "--max-batch-size", 1) == braid.json_lines(*sample)
 
     moving = task.run("moving", *run[:2], *run[4:], "--ref-update-interval", 2)
     assert [line["kl"] < 1e-10 for line in moving] == [True, False, True]
@@ -255,6 +270,45 @@ def test_a_reward_command_that_fails_stops_the_run_and_loses_nothing(braid, task
     assert (tmp_path / "run/latest_checkpointed_iteration.txt").read_text() == "2"
     braid(*run, "--reward-command", python(script.replace("{}", "0")))
     assert [line["iteration"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == [1, 2, 3]
+
+
+def test_the_reward_sees_a_stop_string_but_no_end_token(task):
+    task.stops = ("--rollout-stop", *"aeiou")
+    prompts = ("--prompt-data", f"{task.prompts}@[-2:]")
+    task.run("run", *prompts, "--n-samples-per-prompt", 64, "--rollout-max-response-len", 40, model=flags("*-"))
+    by_finish = {
+        reason: [s for s in task.asked() if s["finish_reason"] == reason] for reason in ("end", "stop", "length")
+    }
+    assert all(by_finish.values()) and {sample["label"] for sample in task.asked()} == {4, 5}
+    assert all(s["response"] == bytes(s["output_ids"][:-1]).decode(errors="replace") for s in by_finish["end"])
+    assert all(s["response"][-1] in "aeiou" and not set(s["response"][:-1]) & set("aeiou") for s in by_finish["stop"])
+    assert all(len(s["output_ids"]) == 40 for s in by_finish["length"])
+
+
+def test_special_tokens_can_be_kept_from_the_reward(task):
+    tokenizer = DATA / "tokenizers/smollm2.json"
+    task.stops = ()
+
+    def responses(name, *more):
+        task.run(
+            name,
+            "--num-rollout",
+            1,
+            "--rollout-max-response-len",
+            200,
+            *more,
+            model=(*flags("*-"), "--tokenizer-model", tokenizer),
+        )
+        return "".join(sample["response"] for sample in task.asked())
+
+    shown, skipped = responses("shown"), responses("skipped", "--rollout-skip-special-tokens")
+    assert "<pad>" in shown and "<pad>" not in skipped and "<unk>" in skipped
+
+
+def test_the_export_keeps_every_tensor_of_its_source(task, tmp_path):
+    source = DATA / "models/deepseek_v3_mtp"
+    task.run("run", "--num-rollout", 1, "--lr", 0, "--moe-router-bias-update-rate", 0, model=("--model", source))
+    assert read_tensors(tmp_path / "run/hf") == read_tensors(source)
 
 
 def test_prompts_take_the_chat_template(braid, task):

@@ -11,7 +11,7 @@ MODEL = (*HYBRID, "--mamba-num-groups", 2, "--moe-router-score-function", "sigmo
 RUN = (
     *("--num-rollout", 3, "--rollout-batch-size", 3, "--num-steps-per-rollout", 2, "--use-rollout-routing-replay"),
     *("--enable-mtp-training", "--use-kl-loss", "--kl-loss-coef", 0.1, "--ref-update-interval", 2, "--lr", 1e-3),
-    *("--normalize-advantages", "--calculate-per-token-loss", "--max-batch-size", 6),
+    *("--normalize-advantages", "--calculate-per-token-loss", "--moe-aux-loss-coeff", 0.01, "--max-batch-size", 6),
 )
 
 

@@ -124,8 +124,8 @@ static void check_case(Arena *arena, const Json *file, const Json *expected) {
     const int64_t count = length_of(stored), group = json_object_get_int(json_get(file, "n_samples_per_prompt"));
     const Options *options = read_flags(arena, json_get(expected, "flags"));
     const double temperature = options_number(options, "rollout-temperature");
-    PolicyLoss loss;
-    AdvantageRule rule;
+    PolicyLoss loss = {0};
+    AdvantageRule rule = {0};
     Error err;
     assert_ok(policy_loss_resolve(options, &loss, &err) && advantage_rule_resolve(options, &rule, &err), &err);
 

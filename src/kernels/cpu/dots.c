@@ -7,7 +7,7 @@
 #if defined(__AVX512F__) || defined(__aarch64__)
 enum { BLOCK_ROWS = 6, BLOCK_COLS = 4 }; /* 32 registers */
 #else
-enum { BLOCK_ROWS = 2, BLOCK_COLS = 4 }; /* 16 registers */
+enum { BLOCK_ROWS = 3, BLOCK_COLS = 4 }; /* 16 registers */
 #endif
 
 enum { PANEL_FLOATS = 1 << 16 }; /* so much of `a` stays in the second cache while all of `b` passes */
@@ -20,14 +20,14 @@ typedef struct Block {
 } Block;
 
 SPECIALISED void add_products(const Block *block, int rows, int64_t k, int64_t left, Vec sums[][BLOCK_COLS]) {
-    Vec b[BLOCK_COLS];
-#pragma GCC unroll 4
-    for (int j = 0; j < BLOCK_COLS; j++) b[j] = vec_load_part(block->b[j] + k, left);
+    Vec a[BLOCK_ROWS];
 #pragma GCC unroll 8
-    for (int i = 0; i < rows; i++) {
-        const Vec a = vec_load_part(block->a + i * block->a_stride + k, left);
+    for (int i = 0; i < rows; i++) a[i] = vec_load_part(block->a + i * block->a_stride + k, left);
 #pragma GCC unroll 4
-        for (int j = 0; j < BLOCK_COLS; j++) sums[i][j] += a * b[j];
+    for (int j = 0; j < BLOCK_COLS; j++) {
+        const Vec b = vec_load_part(block->b[j] + k, left);
+#pragma GCC unroll 8
+        for (int i = 0; i < rows; i++) sums[i][j] += a[i] * b;
     }
 }
 
@@ -59,10 +59,10 @@ static void multiply_columns(const Matmul *p, int64_t first, int64_t end, int64_
                    .depth = p->a.cols,
                    .cols = min_i64(BLOCK_COLS, p->c.cols - col),
                    .accumulate = p->accumulate};
-    for (int j = 0; j < BLOCK_COLS; j++) block.b[j] = float_row(p->b, min_i64(col + j, p->c.cols - 1));
+    for (int j = 0; j < BLOCK_COLS; j++) block.b[j] = matrix_row(p->b, min_i64(col + j, p->c.cols - 1));
     for (int64_t row = first; row < end;) {
-        block.a = float_row(p->a, row);
-        block.c = float_row(p->c, row) + col;
+        block.a = matrix_row(p->a, row);
+        block.c = (float *)matrix_row(p->c, row) + col;
         if (end - row >= BLOCK_ROWS) {
             multiply_block(&block, BLOCK_ROWS);
             row += BLOCK_ROWS;

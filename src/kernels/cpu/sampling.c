@@ -84,7 +84,7 @@ static void draw_one(const void *arguments, const Task *task) {
     op->logprobs[task->index] = 0;
     if (draw->row < 0) return;
 
-    Logits row = {float_row(op->logits, draw->row), op->logits.cols, ceil_div(op->logits.cols, SEGMENT)};
+    Logits row = {matrix_row(op->logits, draw->row), op->logits.cols, ceil_div(op->logits.cols, SEGMENT)};
     row.token_weights = task->workspace;
     row.maxima = row.token_weights + SEGMENT;
     row.weights = row.maxima + row.segments;
