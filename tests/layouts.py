@@ -14,7 +14,8 @@ SIZES = (
     *("--csa-window-size", 9, "--hca-compress-ratio", 7, "--dsa-indexer-n-heads", 16, "--dsa-indexer-head-dim", 8),
     *("--dsa-indexer-topk", 5, "--mamba-head-dim", 16, "--mamba-state-dim", 8, "--mamba-num-groups", 2),
     *("--num-experts", 4, "--moe-ffn-hidden-size", 16, "--moe-shared-expert-intermediate-size", 16, "--qk-layernorm"),
-    *("--moe-router-score-function", "sigmoid", "--moe-router-enable-expert-bias", "--moe-z-loss-coeff", 0.01),
+    *("--moe-router-score-function", "sigmoid", "--moe-router-enable-expert-bias", "--moe-z-loss-coeff", 0.1),
+    *("--moe-aux-loss-coeff", 1),  # large, so that a wrong weight would show in the norm
 )
 RUN = ("--sft", "--seq-length", 75, "--global-batch-size", 8, "--train-iters", 5, "--lr", 1e-3, "--split", "80,20,0")
 COMPARED = ("lm_loss", "grad_norm", "mtp_loss", "load_balancing_loss", "z_loss", "validation_loss", "tokens_seen")
