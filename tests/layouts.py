@@ -17,7 +17,7 @@ SIZES = (
     *("--moe-router-score-function", "sigmoid", "--moe-router-enable-expert-bias", "--moe-z-loss-coeff", 0.1),
     *("--moe-aux-loss-coeff", 1),  # large, so that a wrong weight would show in the norm
 )
-RUN = ("--sft", "--seq-length", 75, "--global-batch-size", 8, "--train-iters", 5, "--lr", 1e-3, "--split", "80,20,0")
+RUN = ("--sft", "--seq-length", 75, "--global-batch-size", 8, "--train-iters", 5, "--lr", 1e-3, "--split", "95,5,0")
 COMPARED = ("lm_loss", "grad_norm", "mtp_loss", "load_balancing_loss", "z_loss", "validation_loss", "tokens_seen")
 
 

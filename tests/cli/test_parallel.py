@@ -11,6 +11,11 @@ from files import assert_gradients_match, read_lines, read_tensors, read_values,
 from layouts import MODES, PAIRS, assert_same_metrics, layout
 
 
+def on(device, precision="--fp32"):
+    """Ranks that share a GPU take turns on it, which makes each exchange slow, so there a step has fewer rows."""
+    return ("--device", device, precision, *(("--global-batch-size", 4) if device == "cuda" else ()))
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return layouts.ragged_documents(tmp_path_factory.mktemp("data"))
@@ -30,13 +35,13 @@ def alone(braid, data, tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODES)
 def test_each_mode_gives_the_numbers_of_one_process(braid, device, alone, data, tmp_path, name):
-    more = ("--device", device, "--fp32")
+    more = on(device)
     assert_same_metrics(layouts.train(braid, tmp_path, layout(name), data, *more), alone(*more)[1])
 
 
 @pytest.mark.parametrize("name", [*PAIRS, "sequence+interleaved+chunkwise+expert", "fsdp+sequence+pipeline+expert"])
 def test_modes_combine(braid, alone, data, tmp_path, name):
-    more = ("--device", "cpu", "--fp32")
+    more = on("cpu")
     assert_same_metrics(layouts.train(braid, tmp_path, layout(name), data, *more), alone(*more)[1])
 
 
@@ -91,7 +96,7 @@ FEATURES = [
 @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.why)
 def test_features_hold_under_a_layout(braid, device, data, tmp_path, feature):
     """The exported weights are compared too, which takes in clipping, router biases and merged adapters."""
-    more = ("--device", device, "--fp32", *feature.flags)
+    more = (*on(device, "--bf16" if "--bf16" in feature.flags else "--fp32"), *feature.flags)
     if device == "cuda" and "--bf16" in more:
         pytest.skip("a GPU rounds activations too, and so differently in each layout")
     one, many = (layout(name, feature.segments, feature.block) for name in ("one", feature.layout))
@@ -114,7 +119,7 @@ def test_fresh_weights_are_the_same_bits(braid, alone, data, tmp_path, name, pre
 
 def test_a_run_goes_on_under_other_layouts(braid, alone, data, tmp_path):
     """Each step is taken under another, so wrong moments or a wrong place in the data would show in the next."""
-    more = ("--device", "cpu", "--fp32")
+    more = on("cpu")
     for name in ("optimiser+sequence", "interleaved+expert", "fsdp+chunkwise", "one", "tensor+pipeline"):
         metrics = layouts.train(braid, tmp_path, layout(name), data, *more, "--exit-interval", 1)
     folder, expected = alone(*more)
@@ -124,7 +129,7 @@ def test_a_run_goes_on_under_other_layouts(braid, alone, data, tmp_path):
 
 
 def test_a_resumed_run_has_the_bits_of_one_that_never_stopped(braid, device, data, tmp_path):
-    where, more = layout("fsdp"), ("--device", device, "--bf16")
+    where, more = layout("fsdp"), on(device, "--bf16")
     layouts.train(braid, tmp_path / "whole", where, data, *more)
     layouts.train(braid, tmp_path / "halves", where, data, *more, "--exit-interval", 3)
     layouts.train(braid, tmp_path / "halves", where, data, *more)
