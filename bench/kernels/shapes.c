@@ -6,6 +6,7 @@
 /* clang-format off */
 #define GDN_QWEN .heads = 16, .key_heads = 16, .key_dim = 128, .value_dim = 128
 #define KDA_LING GDN_QWEN, .mixer = MIXER_KDA
+#define WIDE_HEADS .heads = 8, .key_heads = 8, .key_dim = 256, .value_dim = 256
 #define MAMBA_NANO .heads = 64, .key_heads = 8, .key_dim = 128, .value_dim = 64, .mixer = MIXER_MAMBA
 #define GQA_NANO .heads = 32, .key_heads = 2, .key_dim = 128, .value_dim = 128
 #define GQA_NEXT .heads = 16, .key_heads = 2, .key_dim = 256, .value_dim = 256
@@ -17,11 +18,16 @@ const Problem problems[] = {
     {"scan/gdn/16x128/even", time_scan, BATCH_EVEN, GDN_QWEN, .peer = {"FLA", 1.22, 4.70}},
     {"scan/gdn/16x128/ragged", time_scan, BATCH_RAGGED, GDN_QWEN, .peer = {"FLA", 1.37, 5.19}},
     {"scan/gdn/16x128/long", time_scan, BATCH_LONG, GDN_QWEN, .peer = {"FLA", 2.05, 7.33}},
+    {"scan/gdn/16x128/half", time_scan, BATCH_HALF, GDN_QWEN},
     {"scan/gdn/32on16x128/even", time_scan, BATCH_EVEN, .heads = 32, .key_heads = 16, .key_dim = 128, .value_dim = 128,
      .peer = {"FLA", 2.17, 9.25}},
+    {"scan/gdn/8x192/even", time_scan, BATCH_EVEN, .heads = 8, .key_heads = 8, .key_dim = 192, .value_dim = 192},
+    {"scan/gdn/8x256/even", time_scan, BATCH_EVEN, WIDE_HEADS},
+    {"scan/kda/8x256/even", time_scan, BATCH_EVEN, WIDE_HEADS, .mixer = MIXER_KDA},
     {"scan/kda/16x128/even", time_scan, BATCH_EVEN, KDA_LING, .peer = {"FLA", 2.14, 8.31}},
     {"scan/kda/16x128/ragged", time_scan, BATCH_RAGGED, KDA_LING, .peer = {"FLA", 2.26, 8.64}},
     {"scan/kda/16x128/long", time_scan, BATCH_LONG, KDA_LING, .peer = {"FLA", 2.86, 9.82}},
+    {"scan/kda/16x128/half", time_scan, BATCH_HALF, KDA_LING},
     {"scan/mamba/64x64/even", time_scan, BATCH_EVEN, MAMBA_NANO, .peer = {"mamba_ssm", 1.48, 6.91}},
     {"scan/mamba/64x64/ragged", time_scan, BATCH_RAGGED, MAMBA_NANO, .peer = {"mamba_ssm", 1.51, 7.69}},
     {"scan/mamba/64x64/long", time_scan, BATCH_LONG, MAMBA_NANO, .peer = {"mamba_ssm", 1.53, 7.79}},

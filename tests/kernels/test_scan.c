@@ -10,6 +10,7 @@ typedef enum Decay {
     DECAY_MIXED,     /* from nearly 0 to -20, or to the bound */
     DECAY_STRONGEST, /* -30, or the bound */
     DECAY_NONE,      /* nearly 0 */
+    DECAY_STRIPED,   /* blocks of 16 tokens at -5, between blocks that keep some 1% */
 } Decay;
 
 typedef struct ScanCase {
@@ -42,6 +43,7 @@ static const ScanCase cases[] = {
     {{"gdn 16x12, 300 documents of one token", .lengths = {1}, .repeat = 300, .longest = 300}, GDN, 16, 12},
     {{"kda 16x12, 200 documents of one token, longest 1", .lengths = {1}, .repeat = 200}, KDA, 16, 12},
     {{"mamba 16x12, 210 tiny documents", .lengths = {1, 1, 2}, .repeat = 70}, MAMBA, 16, 12},
+    {{"gdn 128, pairs of chunks from odd and even places", .lengths = {64, 129, 128, 3, 260}}, GDN, 128, 128},
     {{"gdn 128, tiny documents among longer", .lengths = {1, 1, 66, 1, 2, 65}, .longest = 4096}, GDN, 128, 128},
     {{"gdn 16x8, 100 tiny documents on tensor cores", .lengths = {1, 2}, .repeat = 50}, GDN, 16, 8},
     {{"kda 16x8, 100 tiny documents on tensor cores", .lengths = {1, 2}, .repeat = 50}, KDA, 16, 8},
@@ -61,6 +63,7 @@ static const ScanCase cases[] = {
     {{"kda 128, three chunks", LAYOUT_DENSE, .lengths = {150, 37}}, KDA, 128, 128},
     {{"bounded kda 128, three chunks", .lengths = {150, 37}}, KDA_BOUNDED, 128, 128},
     {{"gdn 128, grouped", .lengths = {70, 9}}, GDN, 128, 128, 1, 2},
+    {{"gdn 128, three heads in a group, three chunks in a job", .lengths = {3, 66}}, GDN, 128, 128, 1, 3},
     {{"kda 128, two heads", .lengths = {70, 9}}, KDA, 128, 128, 2, 2},
     {{"mamba 128x64, grouped, three chunks", .lengths = {135, 9}}, MAMBA, 128, 64, 2, 4},
     {{"mamba 128", .lengths = {70, 9}}, MAMBA, 128, 128},
@@ -71,10 +74,14 @@ static const ScanCase cases[] = {
     {{"gdn 256", .lengths = {70}}, GDN, 256, 256},
     {{"kda 256", .lengths = {70}}, KDA, 256, 256},
     {{"mamba 256x64", .lengths = {70}}, MAMBA, 256, 64},
+    {{"gdn 192x16, grouped, nearly equal keys", .lengths = {130}}, GDN, 192, 16, 2, 4, DECAY_NONE, .equal_keys = true},
+    {{"kda 192x16, grouped, mixed decays", .lengths = {130, 9}}, KDA, 192, 16, 2, 4, DECAY_MIXED},
 
     /* Options. */
     {{"gdn 64, keys as they come", .lengths = {70, 30}}, GDN, 64, 64, .raw_qk = true},
     {{"kda 64, keys as they come", .lengths = {70, 30}}, KDA, 64, 64, .raw_qk = true},
+    {{"gdn 128, keys as they come, and a skip", .lengths = {70, 30}}, GDN, 128, 128, .raw_qk = true,
+     .other_skip = true},
     {{"gdn 64, with a skip", .lengths = {70}}, GDN, 64, 64, 1, 2, .other_skip = true},
     {{"gdn 64, a bounded scalar gate", .lengths = {70}}, GDN, 64, 64, .decay = DECAY_MIXED, .bounded = true},
     {{"mamba 64, no skip", .lengths = {70}}, MAMBA, 64, 64, .other_skip = true},
@@ -91,6 +98,8 @@ static const ScanCase cases[] = {
     {{"kda 128, mixed decays", .lengths = {130}}, KDA, 128, 128, .decay = DECAY_MIXED},
     {{"bounded kda 64, mixed decays", .lengths = {130}}, KDA_BOUNDED, 64, 64, .decay = DECAY_MIXED},
     {{"mamba 128x64, mixed decays", .lengths = {130}}, MAMBA, 128, 64, .decay = DECAY_MIXED},
+    {{"gdn 128, log-decay -30", .lengths = {130}}, GDN, 128, 128, .decay = DECAY_STRONGEST},
+    {{"kda 64, a flat block between steep ones", .lengths = {130}}, KDA, 64, 64, .decay = DECAY_STRIPED},
     {{"gdn 64, no decay", .lengths = {200}}, GDN, 64, 64, .decay = DECAY_NONE},
     {{"kda 64, no decay", .lengths = {200}}, KDA, 64, 64, .decay = DECAY_NONE},
     {{"mamba 64, no decay", .lengths = {200}}, MAMBA, 64, 64, .decay = DECAY_NONE},
@@ -115,6 +124,10 @@ static const ScanCase cases[] = {
     {{"kda 64, states", STATES}, KDA, 64, 64, 2, 2},
     {{"bounded kda 128, states", STATES}, KDA_BOUNDED, 128, 128},
     {{"mamba 128x64, states", STATES}, MAMBA, 128, 64, 1, 2},
+    {{"gdn 128, grouped, states at both ends of pairs", .lengths = {130, 128}, .slot_count = 2, .slots = {1, 0},
+      .past = {9, 70}}, GDN, 128, 128, 1, 2},
+    {{"kda 136x8, states in two panels", STATES}, KDA, 136, 8, 2, 2},
+    {{"mamba 256x72, states in two panels", STATES}, MAMBA, 256, 72, 1, 2},
     {{"gdn 16x12, states", STATES}, GDN, 16, 12, 2, 4},
     {{"gdn 64, states without their gradients", STATES}, GDN, 64, 64, .no_state_gradients = true},
     {{"gdn 64x128, states in place", STATES}, GDN, 64, 128, .forward_only = true},
@@ -146,6 +159,10 @@ static const ScanCase cases[] = {
     {{"gdn 128, 16 key and 32 value heads", .large = true, .lengths = {300, 66, 1, 145}}, GDN, 128, 128, 16, 32},
     {{"bounded kda 128, 16 heads", .large = true, .lengths = {300, 66, 1, 145}}, KDA_BOUNDED, 128, 128, 16, 16},
     {{"mamba 128x64, 64 heads in 8 groups", .large = true, .lengths = {300, 66, 1, 145}}, MAMBA, 128, 64, 8, 64},
+    {{"gdn 128, several pairs of chunks a block", .large = true, .lengths = {66, 1, 2, 3, 1}, .repeat = 4}, GDN,
+     128, 128, 16, 16},
+    {{"kda 128, several chunks a block, grouped", .large = true, .lengths = {66, 1, 2, 3, 1}, .repeat = 3}, KDA,
+     128, 128, 8, 16},
     {{"gdn 128, 4100 tokens", .large = true, .lengths = {4100}}, GDN, 128, 128, 2, 2, DECAY_NONE},
     {{"gdn 128, 300 documents of one token", .large = true, .lengths = {1}, .repeat = 300, .longest = 300}, GDN, 128,
      128, 2, 2},
@@ -168,6 +185,7 @@ static float fill_log_decay(const Case *row, uint64_t key, int64_t r, int64_t co
         [DECAY_NONE] = {1e-7, 1e-5},
     };
     const ScanCase *c = (const ScanCase *)row;
+    if (c->decay == DECAY_STRIPED) return r / 16 % 2 ? (float)(-0.6 * uniform_at(key, r, column)) : -5;
     const double *range = ranges[c->decay];
     const double size = range[0] * pow(range[1] / range[0], uniform_at(key, r, column));
     return (float)-(is_bounded(c) ? fmin(size, 5) : size);

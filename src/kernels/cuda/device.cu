@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "kernels/cuda/cublas_lt.cuh"
-#include "kernels/cuda/table.cuh"
+#include "kernels/cuda/scan.cuh"
 #include "kernels/host.h"
+#include "kernels/kernels.h"
 
 namespace {
 
@@ -24,6 +25,7 @@ struct StagingRing {
 };
 
 struct Gpu : Device, CudaDevice {
+    Kernels table;
     StagingRing ring;
     std::vector<cudaEvent_t> marks, events;
     std::vector<cudaStream_t> further_queues;
@@ -276,6 +278,7 @@ bool choose_forms(Gpu *gpu, Error *err) {
     }
 #ifdef __NVCC__
     gpu->hopper = !portable && gpu->capability == 90 && (!gpu->stream || hopper_code_runs(gpu));
+    if (gpu->hopper) gpu->table.scan_kept_bytes = hopper_scan_kept_bytes;
 #endif
     return wait(gpu, err);
 }
@@ -314,7 +317,8 @@ bool cuda_device_present(void) {
 Device *cuda_device_open(const DeviceRequest *request, Error *err) {
     Gpu *gpu = new Gpu();
     gpu->kind = "cuda";
-    gpu->kernels = cuda_kernels();
+    gpu->table = *cuda_kernels();
+    gpu->kernels = &gpu->table;
     gpu->threads = host_threads(request);
     gpu->allocate = allocate;
     gpu->release = release;

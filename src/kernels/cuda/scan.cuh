@@ -62,6 +62,9 @@ struct KeptParts {
     }
 };
 
+/* The entry of the table where CudaDevice.hopper is set. */
+size_t hopper_scan_kept_bytes(const Scan *op);
+
 size_t general_scan_kept_bytes(const Scan &op);
 void general_scan(Launch *launch, const Scan &op);
 void general_scan_backward(Launch *launch, const Scan &op);

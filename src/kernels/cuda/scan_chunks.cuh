@@ -24,11 +24,22 @@ constexpr int CHUNK = CHUNK_TOKENS;
 constexpr int SIDE = 16, BLOCKS = CHUNK / SIDE; /* a chunk's tokens go in blocks of a fragment's side */
 constexpr int SLICE = 64;                       /* value columns go in slices, which are independent */
 constexpr int FRAGMENT_WORDS = 4 * WARP;
-constexpr int MOST_KEYS = 128;
+constexpr int PANEL_KEYS = 128, MOST_KEYS = 2 * PANEL_KEYS; /* the gradients take a panel of key channels at a time */
+constexpr int HOPPER_KEYS = 128;                            /* the heads of scan_hopper.cuh */
 
 /* Heads are padded with zeros to this many key channels: the KEYS of the kernels. */
 inline int padded_keys(const Scan &op) {
-    return op.key_dim <= 64 ? 64 : MOST_KEYS;
+    return op.key_dim <= 64 ? 64 : op.key_dim <= PANEL_KEYS ? PANEL_KEYS : MOST_KEYS;
+}
+
+template <int KEYS>
+constexpr int PANEL_OF = KEYS < PANEL_KEYS ? KEYS : PANEL_KEYS;
+
+constexpr size_t LEAST_SHARED_LIMIT = 99 << 10; /* of the GPUs from sm_80 on */
+
+/* No block of the portable kernels needs more. */
+constexpr size_t shared_bytes_needed(int keys, int form) {
+    return keys > PANEL_KEYS && form == CHANNEL_DELTA ? 136 << 10 : LEAST_SHARED_LIMIT;
 }
 
 inline int slice_count(const Scan &op) {
@@ -51,27 +62,40 @@ struct alignas(16) Gate {
  * scalar gate and beta are aligned to 16 bytes and less than 2^32 bytes apart, and heads are whole packs wide. */
 struct Chunked {
     Scan op;
-    int members, slices; /* heads_per_key and slice_count */
-    Gate *gates;         /* [value_heads, tokens] */
+    int members, slices, panels; /* heads_per_key, slice_count, and those of padded_keys */
+    /* Whether only the first chunk of each pair in a document has a saved state, at half its place, and R is not kept.
+     * scan_hopper_gradients.cu finds both again. */
+    bool paired;
+    Gate *gates; /* [value_heads, tokens] */
     /* [tokens, value_heads * CHUNK]: of each chunk, T below the diagonal and M^T on and above it. Under the additive
      * rule it is [tokens, key_heads * CHUNK], and lacks E and beta, which cost less to apply than to move. */
     Matrix mixing;
     Matrix residuals, low_residuals; /* R and the delta rule's low part of it, like v. Optional in the forward pass. */
-    /* S^T and its gradient between chunks, as fragments of a: [border places, value_heads, slices, SLICE / SIDE,
-     * KEYS / SIDE, FRAGMENT_WORDS]. Optional in the forward pass. */
+    /* S^T and its gradient between chunks, as fragments of a: [border places, value_heads, slices, panels,
+     * SLICE / SIDE, a panel's keys / SIDE, FRAGMENT_WORDS]. Optional in the forward pass. */
     uint32_t *states, *d_states;
     /* Of a channel gate: Q+, K+ and W-, [tokens, value_heads * key_dim]. W- lacks beta and the norm, so that a channel
      * which does not decay is not rounded again. */
     Matrix queries, read_keys, write_keys;
     float *decays;        /* of a channel gate: D, [border places, value_heads, key_dim] */
     float *skip_products; /* optional, of the additive rule: v . d_o, [tokens, value_heads] */
+    /* With several panels: the one whose gradients are being found, and dq and dk in fp32 with the norms held fixed. */
+    int panel;
+    Matrix wide_dq, wide_dk;
 };
 
-/* With `mix` false, only a channel gate's operands are made again. */
-void prepare_chunks(Launch *launch, const Chunked &scan, bool mix);
+void prepare_chunks(Launch *launch, const Chunked &scan);
 void walk_chunks(Launch *launch, const Chunked &scan, bool backward);
 void scalar_gradients(Launch *launch, const Chunked &scan);
 void channel_gradients(Launch *launch, const Chunked &scan);
+void pass_norms(Launch *launch, const Chunked &scan);
+void hopper_walk(Launch *launch, const Chunked &scan, bool backward);
+void hopper_gradients(Launch *launch, const Chunked &scan);
+
+/* Whether a chunk is the second of a pair. */
+__device__ __forceinline__ bool follows(const Chunk &chunk) {
+    return chunk.offset & CHUNK;
+}
 
 template <int VALUE>
 using Constant = std::integral_constant<int, VALUE>;
@@ -82,6 +106,8 @@ void dispatch_keys(const Scan &op, Body body) {
     dispatch_half_dtype(op.v.dtype, [&](auto element) {
         if (padded_keys(op) == 64) {
             body(element, Constant<64>());
+        } else if (padded_keys(op) == PANEL_KEYS) {
+            body(element, Constant<PANEL_KEYS>());
         } else {
             body(element, Constant<MOST_KEYS>());
         }
@@ -167,7 +193,8 @@ template <int KEYS>
 __device__ __forceinline__ uint32_t *slice_state(const Chunked &scan, uint32_t *states, int token, int head,
                                                  int slice) {
     const unsigned slices = scan.op.value_heads * scan.slices, own = head * scan.slices + slice;
-    return states + ((uint64_t)(border_place(token)) * slices + own) * (KEYS * SLICE / 2);
+    const uint64_t panel = ((uint64_t)border_place(token) * slices + own) * scan.panels + scan.panel;
+    return states + panel * (PANEL_OF<KEYS> * SLICE / 2);
 }
 
 __device__ __forceinline__ Gate *head_gates(const Chunked &scan, const Chunk &chunk, int head) {
@@ -187,7 +214,7 @@ struct alignas(128) ChunkTile {
 struct alignas(16) Factors {
     float y[CHUNK], beta[CHUNK], q_norm[CHUNK], k_norm[CHUNK];
     float query[CHUNK], read[CHUNK], write[CHUNK], written[CHUNK];
-    float decay[MOST_KEYS]; /* D: one, or one a channel */
+    float decay; /* D */
 };
 
 /* One token's gate on its way to Factors. The first CHUNK threads of a block carry one each, so that nobody waits
@@ -196,15 +223,14 @@ struct PendingGate {
     Gate gate;
     float last_y;
 
-    __device__ __forceinline__ void fetch(const Chunked &scan, const Chunk &chunk, int head) {
-        if (threadIdx.x >= CHUNK) return;
+    __device__ __forceinline__ void fetch(const Chunked &scan, const Chunk &chunk, int head, unsigned t = threadIdx.x) {
+        if (t >= CHUNK) return;
         const Gate *gates = head_gates(scan, chunk, head);
-        gate = (int)threadIdx.x < chunk.length ? gates[threadIdx.x] : Gate{};
+        gate = (int)t < chunk.length ? gates[t] : Gate{};
         last_y = gates[chunk.length - 1].y;
     }
 
-    __device__ __forceinline__ void publish(Factors &factors, float scale) const {
-        const unsigned t = threadIdx.x;
+    __device__ __forceinline__ void publish(Factors &factors, float scale, unsigned t = threadIdx.x) const {
         if (t >= CHUNK) return;
         const float from_start = exp2_approx(gate.y);
         factors.y[t] = gate.y;
@@ -216,7 +242,7 @@ struct PendingGate {
         const float write = gate.k_norm * decay_between(last_y, gate.y);
         factors.write[t] = write;
         factors.written[t] = write * gate.beta;
-        if (t == 0) factors.decay[0] = exp2_approx(last_y);
+        if (t == 0) factors.decay = exp2_approx(last_y);
     }
 };
 
@@ -306,6 +332,22 @@ __device__ __forceinline__ Fragment masked(Fragment b, Keep keep) {
     return b;
 }
 
+template <typename T>
+__device__ __forceinline__ Pack<T> add_packs(const Pack<T> &a, const Pack<T> &b) {
+    Floats sum = unpack(a);
+    const Floats other = unpack(b);
+#pragma unroll
+    for (int i = 0; i < PACK; i++) sum[i] += other[i];
+    return to_pack<T>(sum);
+}
+
+/* Writes one block of tokens of the warp's SIDE columns of a tile, from a fragment of a[column, token]. */
+template <typename T, int COLUMNS>
+__device__ __forceinline__ void stage_columns(Tile<T, COLUMNS> tile, int block, const Fragment &a) {
+    const int lane = lane_index();
+    stmatrix_x4_trans(tile.in_block(SIDE * block, SIDE * warp_index(), lane % 8 + lane / 16 * 8, lane & 8), a.words);
+}
+
 /* Writes, or adds, the warp's SIDE columns of `destination` from their transpose: fragments of a[column, token].
  * They pass through the same columns of `staging`. */
 template <typename T, int COLUMNS>
@@ -314,9 +356,7 @@ __device__ __forceinline__ void store_columns(const ChunkRows<T> &destination, T
     const int lane = lane_index(), first = SIDE * warp_index(), row = lane / 2, column = lane % 2 * PACK;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < BLOCKS; i++) {
-        stmatrix_x4_trans(staging.in_block(SIDE * i, first, lane % 8 + lane / 16 * 8, lane & 8), blocks[i].words);
-    }
+    for (int i = 0; i < BLOCKS; i++) stage_columns(staging, i, blocks[i]);
     __syncwarp();
     Pack<T> packs[BLOCKS];
 #pragma unroll
@@ -325,13 +365,6 @@ __device__ __forceinline__ void store_columns(const ChunkRows<T> &destination, T
     for (int i = 0; i < BLOCKS; i++) {
         if (!destination.has(SIDE * i + row, first + column)) continue;
         T *target = destination.at(SIDE * i + row, first + column);
-        if (add) {
-            Floats sum = unpack(load_aligned_pack(target));
-            const Floats own = unpack(packs[i]);
-#pragma unroll
-            for (int j = 0; j < PACK; j++) sum[j] += own[j];
-            packs[i] = to_pack<T>(sum);
-        }
-        store_aligned_pack(target, packs[i]);
+        store_aligned_pack(target, add ? add_packs(load_aligned_pack(target), packs[i]) : packs[i]);
     }
 }

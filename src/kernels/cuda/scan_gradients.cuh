@@ -7,9 +7,8 @@
  * and d_log_decay_t is the sum of dy from t on. Most of dy cancels in that sum, so both kernels see to it that the
  * terms which cancel are rounded alike. Under the delta rule, R and dP have low parts.
  *
- * One block stays on each multiprocessor, and takes a chunk of a key head at a time: its value heads in order, and
- * their slices in order, each fetched while the one before is worked on. A warp holds 16 key channels of all the
- * chunk's tokens, as sums of [channel, token]. */
+ * A warp holds 16 key channels of all the chunk's tokens, as sums of [channel, token]. Wide heads take a launch for
+ * each panel: only d_beta, a scalar gate's dy and the norms (scan_norms.cu) join channels. */
 #pragma once
 
 #include "kernels/cuda/scan_chunks.cuh"
@@ -50,183 +49,44 @@ struct Stages {
     Extra extra;
 };
 
-/* A block's items in turn. Item i is key head i % key_heads of chunk i / key_heads, and they are dealt out in order. */
-struct ItemWalk {
-    int chunks, index, key_head;
-    int count = 0; /* of the items before this one; its parity chooses a KeyStage */
+/* A chunk's rows of a head's key channels, from the panel on. */
+template <typename T>
+__device__ __forceinline__ ChunkRows<T> panel_rows(const Chunked &scan, const Matrix &m, const Chunk &chunk, int head) {
+    return head_rows<T>(m, chunk, head, scan.op.key_dim, PANEL_KEYS * scan.panel);
+}
 
-    __device__ __forceinline__ explicit ItemWalk(const Scan &op)
-        : chunks(op.borders.counts->chunks), index((int)blockIdx.x / op.key_heads),
-          key_head((int)blockIdx.x % op.key_heads) {}
-    __device__ __forceinline__ bool exists() const {
-        return index < chunks;
-    }
-    __device__ __forceinline__ int next_index(const Scan &op) const {
-        return index + (int)((key_head + gridDim.x) / op.key_heads);
-    }
-    __device__ __forceinline__ void advance(const Scan &op) {
-        index = next_index(op);
-        key_head = (int)((key_head + gridDim.x) % op.key_heads);
-        count++;
-    }
-};
-
-/* Fills a stage's state from the saved one, else from the caller's fp32 `given`, else with zeros. */
-template <typename T, int KEYS>
-__device__ __forceinline__ void load_state(const Scan &op, uint32_t *words, const uint32_t *saved, const float *given,
-                                           int slice) {
-    constexpr int WORDS = KEYS * SLICE / 2, THREADS = 2 * KEYS;
-    if (!given) {
-        const uint32_t *source = saved ? saved + 4 * threadIdx.x : static_cast<const uint32_t *>(op.kept);
+/* Calls visit(value's index in a block, its element of the fp32 `m`) for the warp's part of a block that is not
+ * padding. */
+template <typename Visit>
+__device__ __forceinline__ void each_channel(const Chunked &scan, const Matrix &m, const Chunk &chunk, int head,
+                                             int block, Visit visit) {
+    const ChunkRows<float> rows = panel_rows<float>(scan, m, chunk, head);
+    const int column = SIDE * warp_index() + sum_row(0);
 #pragma unroll
-        for (int i = 0; i < WORDS; i += 4 * THREADS) cp_async_16(words + i + 4 * threadIdx.x, source + i, saved);
-        return;
-    }
-#pragma unroll 1
-    for (int i = threadIdx.x; i < WORDS; i += THREADS) {
-        const int fragment = i / FRAGMENT_WORDS, value = i / WARP % 4 * 2;
-        const int channel = fragment % (KEYS / SIDE) * SIDE + sum_column(value);
-        const int column = SLICE * slice + fragment / (KEYS / SIDE) * SIDE + sum_row(value);
-        const auto at = [&](int c) {
-            return c < op.key_dim && column < op.value_dim ? given[c * op.value_dim + column] : 0.0F;
-        };
-        words[i] = pack_pair<T>(at(channel), at(channel + 1));
+    for (int i = 0; i < Sums::VALUES; i++) {
+        const int t = SIDE * block + sum_column(i), further = i / 2 % 2 * 8;
+        if (rows.has(t, column + further)) visit(i, rows.at(t, column)[further]);
     }
 }
 
-/* Feeds a block its slices. `ahead` is 1 if there are two Stages, and 0 if there is room for only one. Under the delta
- * rule, two Stages are followed by a tile for each, with the low part of R. */
-template <typename T, int KEYS, int FORM, typename Extra>
-struct Feed {
-    const Chunked &scan;
-    const int ahead;
-    int slices_taken = 0; /* its parity chooses a SliceStage */
-    /* The slice to fetch next. Its chunk was read an item earlier, so that nobody waits for it. */
-    ItemWalk item;
-    int member = 0, slice = 0;
-    /* To spare registers, a lane holds one word of that Chunk and the one after it, and the same of the next item's. */
-    int32_t word, next_word;
-    PendingGate gate;
+/* That part, with zeros for the padding. */
+__device__ __forceinline__ Sums load_channels(const Chunked &scan, const Matrix &m, const Chunk &chunk, int head,
+                                              int block) {
+    Sums x = {};
+    each_channel(scan, m, chunk, head, block, [&](int i, float element) { x[i] = element; });
+    return x;
+}
 
-    __device__ __forceinline__ Feed(const Chunked &work, int stages_ahead)
-        : scan(work), ahead(stages_ahead), item(work.op) {
-        look_up(item.index);
-        enter_item();
-        if (ahead) fetch(0);
-        __syncthreads();
-    }
+__device__ __forceinline__ void store_channels(const Chunked &scan, const Matrix &m, const Chunk &chunk, int head,
+                                               int block, const Sums &x) {
+    each_channel(scan, m, chunk, head, block, [&](int i, float &element) { element = x[i]; });
+}
 
-    __device__ __forceinline__ Stages<T, KEYS, Extra> &stages(int count) const {
-        return dynamic_shared<Stages<T, KEYS, Extra>>()[count & ahead];
-    }
-
-    /* The chunk of the slice that `take` will give. */
-    __device__ __forceinline__ Chunk upcoming() const {
-        return ahead ? stages(slices_taken).slice.chunk : described(0);
-    }
-
-    /* Waits for the next slice. All threads have then left the one before. */
-    __device__ __forceinline__ Stages<T, KEYS, Extra> &take() {
-        Stages<T, KEYS, Extra> &taken = stages(slices_taken);
-        if (ahead) arrive(taken.slice);
-        __syncthreads();
-        fetch(slices_taken + ahead);
-        if (!ahead) {
-            arrive(taken.slice);
-            __syncthreads();
-        }
-        slices_taken++;
-        return taken;
-    }
-
-    /* The low part of the taken slice's R. With one stage it comes only now, and takes the place of S. */
-    __device__ __forceinline__ Tile<T, SLICE> take_low_residuals(int head, int taken_slice) const {
-        if (FORM == ADDITIVE) return {};
-        if (ahead) return low_residuals(slices_taken - 1);
-        SliceStage<T, KEYS> &stage = stages(0).slice;
-        const Tile<T, SLICE> tile = {reinterpret_cast<char *>(stage.in.states[0])};
-        __syncthreads();
-        load_chunk<2 * KEYS>(tile, slice_rows<T>(scan.op, scan.low_residuals, stage.chunk, head, taken_slice));
-        cp_async_commit();
-        cp_async_wait<0>();
-        __syncthreads();
-        return tile;
-    }
-
-  private:
-    static constexpr int CHUNK_WORDS = sizeof(Chunk) / sizeof(int32_t);
-
-    __device__ __forceinline__ Tile<T, SLICE> low_residuals(int count) const {
-        return reinterpret_cast<ChunkTile<T, SLICE> *>(&stages(0) + 2)[count & 1].tile();
-    }
-
-    __device__ __forceinline__ void look_up(int index) {
-        const int place = lane_index() % (2 * CHUNK_WORDS);
-        const int32_t *words = reinterpret_cast<const int32_t *>(scan.op.borders.chunks + index);
-        next_word = index + place / CHUNK_WORDS < item.chunks ? words[place] : 0;
-    }
-
-    __device__ __forceinline__ Chunk described(int which) const {
-        const auto field = [&](int i) { return __shfl_sync(ALL_LANES, word, CHUNK_WORDS * which + i); };
-        return {field(0), field(1), field(2), field(3)};
-    }
-
-    __device__ __forceinline__ void enter_item() {
-        word = next_word;
-        look_up(item.next_index(scan.op));
-    }
-
-    __device__ __forceinline__ void arrive(SliceStage<T, KEYS> &stage) const {
-        gate.publish(stage.factors, scan.op.scale);
-        cp_async_wait<0>();
-    }
-
-    __device__ __forceinline__ void fetch_state(uint32_t *words, const Chunk &chunk, int head, bool gradient) const {
-        const Scan &op = scan.op;
-        const uint32_t *saved = nullptr;
-        const float *given = nullptr;
-        if ((gradient ? described(1) : chunk).offset > 0) {
-            saved = slice_state<KEYS>(scan, gradient ? scan.d_states : scan.states,
-                                      chunk.start + (gradient ? CHUNK : 0), head, slice);
-        } else if (gradient ? op.d_final_state : op.initial_state) {
-            given = first_state(op, op.borders.documents[chunk.document], head, gradient);
-        }
-        load_state<T, KEYS>(op, words, saved, given, slice);
-    }
-
-    __device__ __forceinline__ void fetch(int count) {
-        if (!item.exists()) return;
-        const Scan &op = scan.op;
-        const int head = item.key_head * scan.members + member;
-        SliceStage<T, KEYS> &stage = stages(count).slice;
-        const Chunk chunk = described(0);
-        gate.fetch(scan, chunk, head);
-        if (threadIdx.x == 0) stage.chunk = chunk;
-        if (member == 0 && slice == 0) {
-            KeyStage<T, KEYS> &key = stages(item.count).key;
-            load_chunk<2 * KEYS>(key.q.tile(), head_rows<T>(op.q, chunk, item.key_head, op.key_dim));
-            load_chunk<2 * KEYS>(key.k.tile(), head_rows<T>(op.k, chunk, item.key_head, op.key_dim));
-        }
-        load_chunk<2 * KEYS>(stage.in.d_o.tile(), slice_rows<T>(op, op.d_o, chunk, head, slice));
-        load_chunk<2 * KEYS>(stage.in.r.tile(), slice_rows<T>(op, scan.residuals, chunk, head, slice));
-        if (FORM != ADDITIVE) {
-            load_chunk<2 * KEYS>(stage.in.dv.tile(), slice_rows<T>(op, op.dv, chunk, head, slice));
-        }
-        if (FORM != ADDITIVE && ahead) {
-            load_chunk<2 * KEYS>(low_residuals(count), slice_rows<T>(op, scan.low_residuals, chunk, head, slice));
-        }
-        fetch_state(stage.in.states[0], chunk, head, false);
-        fetch_state(stage.in.states[1], chunk, head, true);
-        cp_async_commit();
-
-        if (++slice < scan.slices) return;
-        slice = 0;
-        if (++member < scan.members) return;
-        member = 0;
-        item.advance(op);
-        enter_item();
-    }
-};
+/* Writes the first panel's part of a token's sum over the channels, and adds a later one's. */
+__device__ __forceinline__ void store_head_sum(const Chunked &scan, const Matrix &m, int token, int head, float part) {
+    float &sum = *element_at<float>(m, token, head);
+    sum = scan.panel > 0 ? sum + part : part;
+}
 
 /* The warp's channels of S or dS, as the a of a product over one block of a slice's columns. */
 template <int KEYS>
@@ -306,9 +166,41 @@ __device__ __forceinline__ void store_pairs(SliceStage<T, KEYS> &stage, const Pa
 
 /* The delta rule's d_beta, from a token's k . dw and R . dV, which is beta times that. The first is a sum over later
  * tokens that cancels where keys repeat. The second is not, but a tiny beta can make dV underflow. */
-__device__ __forceinline__ float beta_gradient(float beta, float k_dw, float r_dv) {
+__device__ __forceinline__ float beta_gradient(const Chunked &scan, float beta, float k_dw, float r_dv) {
     constexpr float LEAST_DIVISOR = 1.0F / 16;
-    return beta >= LEAST_DIVISOR ? r_dv * reciprocal_approx(beta) : k_dw;
+    if (beta < LEAST_DIVISOR) return k_dw;
+    return scan.panel == 0 ? r_dv * reciprocal_approx(beta) : 0.0F;
+}
+
+/* Writes a scalar gate's gradients, by a warp whose lanes hold tokens `lane` and WARP + lane, and parts of dy_last. */
+__device__ __forceinline__ void store_gate_gradients(const Chunked &scan, const Chunk &chunk, int head, float (&dy)[2],
+                                                     float dy_last, const float (&d_beta)[2]) {
+    const int lane = lane_index();
+    dy_last = warp_sum(dy_last);
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+#pragma unroll
+        for (float &sum : dy) {
+            const float later = __shfl_down_sync(ALL_LANES, sum, distance);
+            if (lane + distance < WARP) sum += later;
+        }
+    }
+    dy[0] += __shfl_sync(ALL_LANES, dy[1], 0);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const int t = WARP * i + lane;
+        if (t >= chunk.length) continue;
+        store_head_sum(scan, scan.op.d_log_decay, chunk.start + t, head, dy[i] + dy_last);
+        store_head_sum(scan, scan.op.d_beta, chunk.start + t, head, d_beta[i]);
+    }
+}
+
+/* The sum of a block's diagonal. */
+__device__ __forceinline__ float trace_of(const Sums &x) {
+    float trace = 0;
+#pragma unroll
+    for (int i : {0, 1, 6, 7}) trace += sum_row(i) == sum_column(i) ? x[i] : 0.0F;
+    return warp_sum(trace);
 }
 
 /* Of two values, this lane keeps the one that its bit `distance` names, and adds its partner's to it. */
@@ -336,9 +228,9 @@ __device__ __forceinline__ void store_column_sums(float *of_x, const Sums &x, fl
     (threadIdx.x & 4 ? of_y : of_x)[folded_column()] = fold(fold_columns(x), fold_columns(y), 4);
 }
 
-__device__ __forceinline__ void store_column_sums(float *of_x, const Sums &x) {
+__device__ __forceinline__ void store_column_sums(float *of_x, const Sums &x, bool add = false) {
     const float half = fold_columns(x), sum = half + __shfl_xor_sync(ALL_LANES, half, 4);
-    if (!(threadIdx.x & 4)) of_x[folded_column()] = sum;
+    if (!(threadIdx.x & 4)) of_x[folded_column()] = add ? of_x[folded_column()] + sum : sum;
 }
 
 /* The warp's channels of one block of tokens. */
@@ -347,12 +239,29 @@ __device__ __forceinline__ Fragment own_channels(ChunkTile<T, KEYS> &rows, int b
     return load_a_transposed(rows.tile(), SIDE * warp_index(), SIDE * block);
 }
 
+__device__ __forceinline__ void store_wide(const Chunked &scan, const Matrix &m, const Chunk &chunk, int key_head,
+                                           const Sums (&gradient)[BLOCKS], bool add) {
+#pragma unroll
+    for (int block = 0; block < BLOCKS; block++) {
+        const Sums earlier = add ? load_channels(scan, m, chunk, key_head, block) : Sums{};
+        store_channels(scan, m, chunk, key_head, block, earlier + gradient[block]);
+    }
+}
+
 /* Writes, or adds to, op.dq and op.dk. `dq` and `dk` are gradients of the raw q and k with their norms held fixed;
  * what passes through the norms takes away their parts along q and k. Has at least one barrier. */
 template <typename T, int KEYS>
-__device__ __forceinline__ void store_key_gradients(const Scan &op, SliceStage<T, KEYS> &stage, KeyStage<T, KEYS> &key,
-                                                    int key_head, Sums (&dq)[BLOCKS], Sums (&dk)[BLOCKS], bool add) {
+__device__ __forceinline__ void store_key_gradients(const Chunked &scan, SliceStage<T, KEYS> &stage,
+                                                    KeyStage<T, KEYS> &key, int key_head, Sums (&dq)[BLOCKS],
+                                                    Sums (&dk)[BLOCKS], bool add) {
+    const Scan &op = scan.op;
     const int warp = warp_index();
+    if (KEYS == PANEL_KEYS && scan.panels > 1) {
+        store_wide(scan, scan.wide_dq, stage.chunk, key_head, dq, add);
+        store_wide(scan, scan.wide_dk, stage.chunk, key_head, dk, add);
+        __syncthreads();
+        return;
+    }
     if (op.normalise_qk) {
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) {
@@ -384,17 +293,4 @@ __device__ __forceinline__ void store_key_gradients(const Scan &op, SliceStage<T
     const Chunk chunk = stage.chunk;
     store_columns(head_rows<T>(op.dq, chunk, key_head, op.key_dim), stage.room.staging[0].tile(), rounded_dq, add);
     store_columns(head_rows<T>(op.dk, chunk, key_head, op.key_dim), stage.room.staging[1].tile(), rounded_dk, add);
-}
-
-/* `kernel` takes (Chunked, ahead). */
-template <typename T, int KEYS, typename Extra, typename Kernel>
-void launch_gradients(Launch *launch, Kernel kernel, const Chunked &scan) {
-    constexpr size_t BYTES = sizeof(Stages<T, KEYS, Extra>), STATIC_BYTES = 640;
-    static_assert(BYTES + STATIC_BYTES <= 99 << 10, "the least that a GPU from sm_80 on lets a block have");
-    const CudaDevice *device = cuda_device(launch);
-    const size_t two_stages = 2 * (BYTES + (form_of(scan.op) == ADDITIVE ? 0 : sizeof(ChunkTile<T, SLICE>)));
-    const int ahead = two_stages + STATIC_BYTES <= device->shared_limit ? 1 : 0;
-    const size_t bytes = ahead ? two_stages : BYTES;
-    const int resident = KEYS < MOST_KEYS && 2 * bytes < device->shared_limit ? 2 : 1;
-    launch_kernel(launch, kernel, device->multiprocessors * resident, 2 * KEYS, bytes, scan, ahead);
 }

@@ -225,13 +225,14 @@ template <int KEYS>
 __device__ __forceinline__ void sum_channels(const Chunked &scan, const Chunk &chunk, int head,
                                              float (*y)[KEYS + Y_PADDING]) {
     const Scan &op = scan.op;
-    const int channel = (int)threadIdx.x;
-    if (channel >= op.key_dim) return;
-    float sum = 0;
+    const int64_t first = ((int64_t)border_place(chunk.start) * op.value_heads + head) * op.key_dim;
+#pragma unroll 1
+    for (int channel = (int)threadIdx.x; channel < op.key_dim; channel += THREADS) {
+        float sum = 0;
 #pragma unroll
-    for (int t = 0; t < CHUNK; t++) y[t][channel] = sum += base_two(y[t][channel]);
-    if (chunk.offset == 0) return;
-    scan.decays[((int64_t)border_place(chunk.start) * op.value_heads + head) * op.key_dim + channel] = exp2_approx(sum);
+        for (int t = 0; t < CHUNK; t++) y[t][channel] = sum += base_two(y[t][channel]);
+        if (chunk.offset > 0) scan.decays[first + channel] = exp2_approx(sum);
+    }
 }
 
 /* Writes Q+, K+ and W-. */
@@ -265,7 +266,8 @@ __device__ __forceinline__ void write_operands(const Chunked &scan, Shared<T, KE
 
 /* Grid: (groups of value heads that share their products, chunks). */
 template <typename T, int KEYS, int FORM>
-__global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA ? 3 : 4) prepare(const Chunked scan, bool mix) {
+__global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA || KEYS > PANEL_KEYS ? 3 : 4)
+    prepare(const Chunked scan) {
     auto &shared = *dynamic_shared<Shared<T, KEYS, FORM>>();
     const Scan &op = scan.op;
     const int members = FORM == CHANNEL_DELTA ? 1 : scan.members, first_head = blockIdx.x * members;
@@ -278,13 +280,13 @@ __global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA ? 3 : 4) prepar
     const unsigned chunks = op.borders.counts->chunks;
     for (unsigned index = blockIdx.y; index < chunks; index += gridDim.y) {
         const Chunk chunk = op.borders.chunks[index];
-        LaneGates gates = load_gates<FORM>(op, chunk, first_head + min(first_member, members - 1));
         load_chunk<THREADS>(q, head_rows<T>(op.q, chunk, key_head, op.key_dim));
         load_chunk<THREADS>(k, head_rows<T>(op.k, chunk, key_head, op.key_dim));
         if constexpr (FORM == CHANNEL_DELTA) {
             load_channels<KEYS>(head_rows<float>(op.log_decay, chunk, first_head, op.key_dim), shared.in.y);
         }
         cp_async_commit();
+        LaneGates gates = load_gates<FORM>(op, chunk, first_head + min(first_member, members - 1));
         spread_gates(gates, shared.y[warp], shared.beta[warp]);
         cp_async_wait<0>();
         __syncthreads();
@@ -296,12 +298,11 @@ __global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA ? 3 : 4) prepar
             sum_channels<KEYS>(scan, chunk, first_head, shared.in.y);
             __syncthreads();
             write_operands(scan, shared, chunk, first_head);
-            if (mix) products = channel_products(q, k, shared.in.y);
+            products = channel_products(q, k, shared.in.y);
         } else {
             products = scalar_products(q, k, own_keys);
         }
         __syncthreads();
-        if (!mix) continue;
 
         normalise(products, shared.q_norm, shared.k_norm, op.scale);
         if (FORM == ADDITIVE) {
@@ -324,13 +325,14 @@ __global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA ? 3 : 4) prepar
 
 } // namespace
 
-void prepare_chunks(Launch *launch, const Chunked &scan, bool mix) {
+void prepare_chunks(Launch *launch, const Chunked &scan) {
     /* Some spare rows for the short chunks that end documents. */
     const int64_t rows = min_i64(border_places(scan.op) * 9 / 8 + 1, 65535);
     dispatch_form(scan.op, [&](auto element, auto keys, auto form) {
         using T = decltype(element);
         constexpr int KEYS = decltype(keys)::value, FORM = decltype(form)::value;
+        static_assert(sizeof(Shared<T, KEYS, FORM>) <= shared_bytes_needed(KEYS, FORM));
         const dim3 grid(FORM == CHANNEL_DELTA ? scan.op.value_heads : scan.op.key_heads, (unsigned)rows);
-        launch_kernel(launch, prepare<T, KEYS, FORM>, grid, THREADS, sizeof(Shared<T, KEYS, FORM>), scan, mix);
+        launch_kernel(launch, prepare<T, KEYS, FORM>, grid, THREADS, sizeof(Shared<T, KEYS, FORM>), scan);
     });
 }

@@ -6,7 +6,7 @@
  * memory, and the last warp finishes them while the others start on the next slice.
  * The sums fill the registers, so few warps are resident, and their latency limits the speed. Memory traffic, most of
  * it S and dS, would take two thirds of the time. */
-#include "kernels/cuda/scan_gradients.cuh"
+#include "kernels/cuda/scan_feed.cuh"
 
 namespace {
 
@@ -65,28 +65,12 @@ __device__ __forceinline__ void finish_slice(const Chunked &scan, const Parts<KE
         }
         dy[i] = reads - parts.beta[t] * writes;
         d_beta[i] = writes + parts.own[t];
-        if (FORM != ADDITIVE) d_beta[i] = beta_gradient(parts.beta[t], d_beta[i], parts.along_r[t]);
-    }
-    if (!last) return;
-    dy_last = warp_sum(dy_last);
-#pragma unroll
-    for (int distance = 1; distance < WARP; distance *= 2) {
-#pragma unroll
-        for (float &sum : dy) {
-            const float later = __shfl_down_sync(ALL_LANES, sum, distance);
-            if (lane + distance < WARP) sum += later;
+        if (FORM != ADDITIVE) d_beta[i] = beta_gradient(scan, parts.beta[t], d_beta[i], parts.along_r[t]);
+        if (scan.skip_products && t < parts.chunk.length) {
+            scan.skip_products[(int64_t)(parts.chunk.start + t) * scan.op.value_heads + parts.head] = parts.along_r[t];
         }
     }
-    dy[0] += __shfl_sync(ALL_LANES, dy[1], 0);
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const Scan &op = scan.op;
-        const int t = WARP * i + lane, token = parts.chunk.start + t;
-        if (t >= parts.chunk.length) continue;
-        *element_at<float>(op.d_log_decay, token, parts.head) = dy[i] + dy_last;
-        *element_at<float>(op.d_beta, token, parts.head) = d_beta[i];
-        if (scan.skip_products) scan.skip_products[(int64_t)token * op.value_heads + parts.head] = parts.along_r[t];
-    }
+    if (last) store_gate_gradients(scan, parts.chunk, parts.head, dy, dy_last, d_beta);
 }
 
 /* The warp's channels of a slice's S and dS. */
@@ -105,11 +89,8 @@ __device__ __forceinline__ StateBlocks load_states(SliceStage<T, KEYS> &stage, P
         states.ds[j] = load_state_block<KEYS>(stage.in.states[1], j);
         multiply_add<T>(across, states.s[j], as_b(states.ds[j]));
     }
-    float trace = 0;
-#pragma unroll
-    for (int i : {0, 1, 6, 7}) trace += sum_row(i) == sum_column(i) ? across[i] : 0.0F;
-    trace = warp_sum(trace);
-    if (lane_index() == 0) parts.across[warp_index()] = stage.factors.decay[0] * trace;
+    const float trace = trace_of(across);
+    if (lane_index() == 0) parts.across[warp_index()] = stage.factors.decay * trace;
     return states;
 }
 
@@ -265,7 +246,7 @@ __global__ void __launch_bounds__(2 * KEYS, 1) gradients(const Chunked scan, int
         }
         __syncthreads();
         apply_weights<T, KEYS, FORM>(stage, key, sums.dq, sums.dk);
-        store_key_gradients(op, stage, key, item.key_head, sums.dq, sums.dk, false);
+        store_key_gradients(scan, stage, key, item.key_head, sums.dq, sums.dk, false);
     }
     if (is_finisher<KEYS>() && feed.slices_taken > 0) {
         finish_slice<KEYS, FORM>(scan, feed.stages(feed.slices_taken - 1).extra, total);
@@ -277,7 +258,7 @@ __global__ void __launch_bounds__(2 * KEYS, 1) gradients(const Chunked scan, int
 void scalar_gradients(Launch *launch, const Chunked &scan) {
     dispatch_keys(scan.op, [&](auto element, auto keys) {
         using T = decltype(element);
-        constexpr int KEYS = decltype(keys)::value;
+        constexpr int KEYS = PANEL_OF<decltype(keys)::value>;
         const auto kernel =
             form_of(scan.op) == ADDITIVE ? gradients<T, KEYS, ADDITIVE> : gradients<T, KEYS, SCALAR_DELTA>;
         launch_gradients<T, KEYS, Parts<KEYS>>(launch, kernel, scan);

@@ -6,7 +6,7 @@
  * operand of the next product. Warps share only the tiles, which are fetched a chunk ahead. A scalar gate's factors
  * multiply sums, so its tiles are the raw q and k. Memory traffic limits the speed, or with fewer blocks than
  * multiprocessors, the rate at which one warp issues products. */
-#include "kernels/cuda/scan_chunks.cuh"
+#include "kernels/cuda/scan_walk.cuh"
 
 namespace {
 
@@ -18,7 +18,7 @@ struct Stage {
     ChunkTile<T, KEYS> q, keys[FORM == CHANNEL_DELTA ? 2 : 1];
     ChunkTile<T, SLICE> values; /* v or d_o, and then the way out for results */
     ChunkTile<T, CHUNK> mixing;
-    Factors factors;
+    Scaling<FORM, KEYS> scaling;
 
     __device__ __forceinline__ Tile<T, KEYS> read_keys() {
         return keys[0].tile();
@@ -26,57 +26,7 @@ struct Stage {
     __device__ __forceinline__ Tile<T, KEYS> write_keys() {
         return keys[FORM == CHANNEL_DELTA ? 1 : 0].tile();
     }
-    /* Multiplies the tokens of a block by a scalar gate's factors. A channel gate's are in the tiles, but for the
-     * beta and the norm of W-. */
-    __device__ __forceinline__ Sums as_query(const Sums &x, int block) const {
-        return FORM == CHANNEL_DELTA ? x : x * by_column(factors.query, block);
-    }
-    __device__ __forceinline__ Sums as_read(const Sums &x, int block) const {
-        return FORM == CHANNEL_DELTA ? x : x * by_column(factors.read, block);
-    }
-    __device__ __forceinline__ Sums as_written(const Sums &x, int block) const {
-        return x * by_column(factors.written, block);
-    }
-    __device__ __forceinline__ Sums decayed(const Sums &state, int block) const {
-        return FORM == CHANNEL_DELTA ? state * by_column(factors.decay, block) : factors.decay[0] * state;
-    }
 };
-
-/* A block's part of the work. */
-struct Place {
-    int head, key_head, slice;
-    float skip;
-};
-
-/* A warp's rows of S^T or dS^T. */
-template <int KEYS>
-struct State {
-    Sums blocks[KEYS / SIDE];
-
-    /* Calls visit(value, its index in a head's [key_dim, value_dim]) for all but the padding. */
-    template <typename Visit>
-    __device__ __forceinline__ void each(const Scan &op, int slice, Visit visit) {
-#pragma unroll
-        for (int j = 0; j < KEYS / SIDE; j++) {
-#pragma unroll
-            for (int i = 0; i < Sums::VALUES; i++) {
-                const int channel = SIDE * j + sum_column(i), column = SLICE * slice + SIDE * warp_index() + sum_row(i);
-                if (channel < op.key_dim && column < op.value_dim) visit(blocks[j][i], channel * op.value_dim + column);
-            }
-        }
-    }
-};
-
-/* Rounds one block of the state, and saves it unless `saved` is NULL. */
-template <typename T, int KEYS>
-__device__ __forceinline__ Fragment state_operand(const State<KEYS> &state, int block, uint32_t *saved) {
-    const Fragment operand = to_fragment<T>(state.blocks[block]);
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        if (saved) saved[FRAGMENT_WORDS * block + WARP * i] = operand.words[i];
-    }
-    return operand;
-}
 
 /* Completes the additive rule's P^T, by multiplying it with E and beta. A barrier has to follow. */
 template <typename T>
@@ -87,11 +37,7 @@ __device__ __forceinline__ void weigh_mixing(Tile<T, CHUNK> mixing, const Factor
 #pragma unroll
     for (int first = 0; first < CHUNK; first += THREADS / ACROSS) {
         T *pack = mixing.from(first).at(row, t);
-        Floats p = unpack(load_aligned_pack(pack));
-        const float own_y = factors.y[first + row], beta = factors.beta[first + row];
-#pragma unroll
-        for (int i = 0; i < PACK; i++) p[i] *= beta * decay_between(y[i], own_y);
-        store_aligned_pack(pack, to_pack<T>(p));
+        store_aligned_pack(pack, weighed(load_aligned_pack(pack), factors, first + row, y));
     }
 }
 
@@ -151,27 +97,28 @@ __device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, KEYS
     Sums r[BLOCKS] = {}, o[BLOCKS] = {};
 #pragma unroll
     for (int j = 0; j < KEYS / SIDE; j++) {
-        const Fragment s = state_operand<T>(state, j, saved);
+        const Fragment s = to_fragment<T>(state.blocks[j]);
+        save_block(saved, j, s);
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) {
             if (FORM != ADDITIVE) multiply_add<T>(r[i], s, load_b(stage.read_keys(), SIDE * i, SIDE * j));
             multiply_add<T>(o[i], s, load_b(stage.q.tile(), SIDE * i, SIDE * j));
         }
-        state.blocks[j] = stage.decayed(state.blocks[j], j);
+        state.blocks[j] = stage.scaling.decayed(state.blocks[j], j);
     }
     Fragment rounded[BLOCKS];
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) {
         rounded[i] = load_a_transposed(stage.values.tile(), SIDE * warp_index(), SIDE * i);
         const Sums v = to_sums<T>(rounded[i]);
-        r[i] = FORM == ADDITIVE ? v : v - stage.as_read(r[i], i);
-        o[i] = stage.as_query(o[i], i) + place.skip * v;
+        r[i] = FORM == ADDITIVE ? v : v - stage.scaling.as_read(r[i], i);
+        o[i] = stage.scaling.as_query(o[i], i) + place.skip * v;
     }
     if (FORM != ADDITIVE) solve<T, false>(r, rounded, stage.mixing.tile());
     if (FORM == ADDITIVE) __syncthreads(); /* after weigh_mixing */
     mix<T, false, false>(o, rounded, stage.mixing.tile());
 #pragma unroll
-    for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.as_written(r[i], i), stage.write_keys(), i);
+    for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.scaling.as_written(r[i], i), stage.write_keys(), i);
 
     const auto store = [&](const Matrix &m) {
         store_columns(slice_rows<T>(op, m, chunk, place.head, place.slice), stage.values.tile(), rounded);
@@ -195,57 +142,45 @@ __device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, KEY
     Sums dv[BLOCKS] = {};
 #pragma unroll
     for (int j = 0; j < KEYS / SIDE; j++) {
-        const Fragment s = state_operand<T>(state, j, saved);
+        const Fragment s = to_fragment<T>(state.blocks[j]);
+        save_block(saved, j, s);
 #pragma unroll
         for (int i = 0; i < BLOCKS; i++) multiply_add<T>(dv[i], s, load_b(stage.write_keys(), SIDE * i, SIDE * j));
-        state.blocks[j] = stage.decayed(state.blocks[j], j);
+        state.blocks[j] = stage.scaling.decayed(state.blocks[j], j);
     }
     Fragment d_o[BLOCKS], rounded[BLOCKS];
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) {
         d_o[i] = load_a_transposed(stage.values.tile(), SIDE * warp_index(), SIDE * i);
-        dv[i] = stage.as_written(dv[i], i);
+        dv[i] = stage.scaling.as_written(dv[i], i);
     }
     if (FORM != ADDITIVE) solve<T, true>(dv, rounded, stage.mixing.tile());
     if (FORM == ADDITIVE) __syncthreads(); /* after weigh_mixing */
     mix<T, true, false>(dv, d_o, stage.mixing.tile());
 #pragma unroll
-    for (int i = 0; i < BLOCKS; i++) write_tokens(state, stage.as_query(to_sums<T>(d_o[i]), i), stage.q.tile(), i);
+    for (int i = 0; i < BLOCKS; i++)
+        write_tokens(state, stage.scaling.as_query(to_sums<T>(d_o[i]), i), stage.q.tile(), i);
 #pragma unroll
     for (int i = 0; i < BLOCKS; i++) {
-        if (FORM != ADDITIVE) write_tokens(state, -1.0F * stage.as_read(dv[i], i), stage.read_keys(), i);
+        if (FORM != ADDITIVE) write_tokens(state, -1.0F * stage.scaling.as_read(dv[i], i), stage.read_keys(), i);
         /* The delta rule's gradients read dv back, so its skip is added after them. */
         rounded[i] = to_fragment<T>(FORM == ADDITIVE ? dv[i] + place.skip * to_sums<T>(d_o[i]) : dv[i]);
     }
     store_columns(slice_rows<T>(scan.op, scan.op.dv, chunk, place.head, place.slice), stage.values.tile(), rounded);
 }
 
-/* D of this thread's channel. That of a document's first chunk is not stored, and matters only if it has a past. */
-__device__ __forceinline__ float channel_decay(const Chunked &scan, const Chunk &chunk, int head, bool has_past) {
-    const Scan &op = scan.op;
-    const int column = head * op.key_dim + (int)threadIdx.x;
-    if ((int)threadIdx.x >= op.key_dim) return 0.0F;
-    if (chunk.offset > 0) return scan.decays[(int64_t)border_place(chunk.start) * op.value_heads * op.key_dim + column];
-    float y = 0;
-#pragma unroll 1
-    for (int t = 0; has_past && t < chunk.length; t++) {
-        y += base_two(*element_at<float>(op.log_decay, chunk.start + t, column));
-    }
-    return exp2_approx(y);
-}
-
 /* Brings a chunk into a Stage. */
 template <typename T, int KEYS, int FORM>
 struct Loader {
     PendingGate gate;
-    float decay;
+    float4 decays;
 
     __device__ __forceinline__ void fetch(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
                                           const Chunk &chunk, const Matrix &values, bool has_past) {
         const Scan &op = scan.op;
         gate.fetch(scan, chunk, place.head);
         if (FORM == CHANNEL_DELTA) {
-            decay = channel_decay(scan, chunk, place.head, has_past);
+            decays = channel_decays(scan, chunk, place.head, threadIdx.x, has_past);
             load_chunk<THREADS>(stage.q.tile(), head_rows<T>(scan.queries, chunk, place.head, op.key_dim));
             load_chunk<THREADS>(stage.read_keys(), head_rows<T>(scan.read_keys, chunk, place.head, op.key_dim));
             load_chunk<THREADS>(stage.write_keys(), head_rows<T>(scan.write_keys, chunk, place.head, op.key_dim));
@@ -261,8 +196,10 @@ struct Loader {
 
     /* The stage is whole after this and a barrier. */
     __device__ __forceinline__ void arrive(const Scan &op, Stage<T, KEYS, FORM> &stage) const {
-        gate.publish(stage.factors, op.scale);
-        if (FORM == CHANNEL_DELTA) stage.factors.decay[threadIdx.x] = decay;
+        gate.publish(stage.scaling.factors, op.scale);
+        if (FORM == CHANNEL_DELTA && threadIdx.x < KEYS / 4) {
+            reinterpret_cast<float4 *>(stage.scaling.decays)[threadIdx.x] = decays;
+        }
         cp_async_wait<0>();
     }
 };
@@ -273,19 +210,15 @@ __device__ __forceinline__ void walk_document(const Chunked &scan, const Place &
                                               State<KEYS> &state, int ahead) {
     auto *stages = dynamic_shared<Stage<T, KEYS, FORM>>();
     const Scan &op = scan.op;
-    const int count = (int)((unsigned)(document.length + CHUNK - 1) / CHUNK);
-    const auto chunk_at = [&](int step) {
-        const int offset = CHUNK * (BACKWARD ? count - 1 - step : step);
-        return Chunk{document.start + offset, min(CHUNK, document.length - offset), offset, 0};
-    };
+    const int count = chunk_count(document);
     Loader<T, KEYS, FORM> loader = {};
     for (int step = -ahead; step < count; step++) {
         Stage<T, KEYS, FORM> &stage = stages[step & ahead];
         if (ahead && step >= 0) loader.arrive(op, stage);
         __syncthreads();
         if (step + ahead < count) {
-            loader.fetch(scan, stages[(step + ahead) & ahead], place, chunk_at(step + ahead), BACKWARD ? op.d_o : op.v,
-                         document.past > 0);
+            loader.fetch(scan, stages[(step + ahead) & ahead], place, chunk_at<BACKWARD>(document, step + ahead),
+                         BACKWARD ? op.d_o : op.v, document.past > 0);
         }
         if (!ahead) {
             loader.arrive(op, stage);
@@ -293,13 +226,9 @@ __device__ __forceinline__ void walk_document(const Chunked &scan, const Place &
         }
         if (step < 0) continue;
 
-        const Chunk chunk = chunk_at(step);
-        uint32_t *saved = step == 0 ? nullptr : BACKWARD ? scan.d_states : scan.states;
-        if (saved) {
-            saved = slice_state<KEYS>(scan, saved, chunk.start + (BACKWARD ? CHUNK : 0), place.head, place.slice);
-            saved += warp_index() * (KEYS / SIDE) * FRAGMENT_WORDS + lane_index();
-        }
-        if (FORM == ADDITIVE) weigh_mixing(stage.mixing.tile(), stage.factors);
+        const Chunk chunk = chunk_at<BACKWARD>(document, step);
+        uint32_t *saved = step == 0 ? nullptr : saved_words<KEYS, BACKWARD>(scan, place, chunk);
+        if (FORM == ADDITIVE) weigh_mixing(stage.mixing.tile(), stage.scaling.factors);
         if constexpr (BACKWARD) {
             backward_chunk(scan, stage, place, chunk, state, saved);
         } else {
@@ -312,18 +241,13 @@ __device__ __forceinline__ void walk_document(const Chunked &scan, const Place &
 template <typename T, int KEYS, int FORM, bool BACKWARD>
 __global__ void __launch_bounds__(THREADS, 2) walk(const Chunked scan, int ahead) {
     const Scan &op = scan.op;
-    const int head = blockIdx.x / scan.slices, slice = blockIdx.x % scan.slices;
-    const Place place = {head, head / scan.members, slice, op.skip ? op.skip[head] : 0.0F};
+    const Place place = place_of_block(scan);
     for (int d = blockIdx.y; d < op.borders.counts->documents; d += gridDim.y) {
         const Document document = op.borders.documents[d];
         State<KEYS> state = {};
-        if (const float *first = first_state(op, document, head, BACKWARD)) {
-            state.each(op, slice, [&](float &value, int index) { value = first[index]; });
-        }
+        state.read(op, place, first_state(op, document, place.head, BACKWARD));
         walk_document<T, KEYS, FORM, BACKWARD>(scan, place, document, state, ahead);
-        if (float *last = last_state(op, document, head, BACKWARD)) {
-            state.each(op, slice, [&](float value, int index) { last[index] = value; });
-        }
+        state.write(op, place, last_state(op, document, place.head, BACKWARD));
     }
 }
 
@@ -331,14 +255,12 @@ __global__ void __launch_bounds__(THREADS, 2) walk(const Chunked scan, int ahead
 
 void walk_chunks(Launch *launch, const Chunked &scan, bool backward) {
     const Scan &op = scan.op;
-    /* The GPU hands out blocks as others end, which evens out the documents. A spare block costs little. */
-    const int64_t across = (int64_t)op.value_heads * slice_count(op);
-    const int64_t rows = ceil_div((int64_t)cuda_device(launch)->multiprocessors * 24, across);
-    const dim3 grid((unsigned)across, (unsigned)min_i64(rows, op.borders.tokens));
+    const dim3 grid = walk_grid(launch, op, 24);
     dispatch_form(op, [&](auto element, auto keys, auto form) {
         using T = decltype(element);
         constexpr int KEYS = decltype(keys)::value, FORM = decltype(form)::value;
         constexpr size_t BYTES = sizeof(Stage<T, KEYS, FORM>);
+        static_assert(BYTES <= shared_bytes_needed(KEYS, FORM));
         const int ahead = 2 * BYTES <= cuda_device(launch)->shared_limit ? 1 : 0;
         launch_kernel(launch, backward ? walk<T, KEYS, FORM, true> : walk<T, KEYS, FORM, false>, grid, THREADS,
                       (1 + ahead) * BYTES, scan, ahead);
