@@ -82,7 +82,8 @@ static Tensor *place_heads(Scope *s, const AttentionConfig *c, Tensor *x, const 
         norm = norm_weights(s, norm_prefix, c->head_dim, c->norm);
         inputs.norm = &norm;
     }
-    return rope(s, x, &inputs, batch);
+    /* The projection is kept in any case, and a GPU has more speed than memory to spare. */
+    return rope(scope_transient(s, !s->graph->params->device->is_host), x, &inputs, batch);
 }
 
 static Tensor *sink_logits(Scope *s, const AttentionConfig *c) {
