@@ -33,7 +33,7 @@ bool braid_train(const char *const *flags, int count, bool (*observer)(const cha
                  void *context, braid_error *error);
 
 /* Under mpirun, braid_train and braid_open join the other processes, and this says which one the caller is. Tensor and
- * context and context ranks make the same calls with the same whole batches, and all get the whole results. Data ranks
+ * context ranks make the same calls with the same whole batches, and all get the whole results. Data ranks
  * have tokens of their own, and braid_step sums their gradients. */
 typedef struct braid_place {
     int32_t rank, ranks;

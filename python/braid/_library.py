@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -130,6 +131,8 @@ def library() -> c.CDLL:
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as cause:
         raise Error(f"{cause}\nRun scripts/build, or name libbraid.so in BRAID_LIBRARY.") from cause
+    if sys.executable:  # chat templates run in a Python child, and this one has the dependencies
+        os.environ.setdefault("BRAID_PYTHON", sys.executable)
     loaded.braid_set_log(_log, None)
     return loaded
 
