@@ -19,7 +19,7 @@ from typing import Any
 HYBRID = """--preset modern --hybrid-layer-pattern MEM*EMEM*E --hidden-size 512 --num-attention-heads 8
 --mamba-state-dim 128 --num-experts 16 --moe-router-topk 4 --moe-ffn-hidden-size 256
 --moe-shared-expert-intermediate-size 512 --moe-router-score-function sigmoid --moe-router-enable-expert-bias
---seq-length 1024 --micro-batch-size 16 --global-batch-size 16 --train-iters 300 --eval-iters 0 --split 100,0,0"""
+--seq-length 1024 --micro-batch-size 16 --global-batch-size 16 --train-iters 150 --eval-iters 0 --split 100,0,0"""
 ROLLOUT = """--reward exact --num-rollout 1 --lr 0 --rollout-batch-size 32 --n-samples-per-prompt 4
 --rollout-max-response-len 300"""
 PROMPTS, PROMPT_CHARACTERS = 32, 400
