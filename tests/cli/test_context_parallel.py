@@ -180,7 +180,7 @@ def test_at_tuned_head_sizes_a_cut_errs_little_more_than_bf16_does(braid, device
     exact = scored(braid, tmp_path, flags, "--fp32")[1]
     alone = gradient_errors(scored(braid, tmp_path, flags, "--bf16")[1], exact)
     found = gradient_errors(scored(braid, tmp_path, flags, "--bf16", *cut(3, mode), ranks=3)[1], exact)
-    assert not {name: error for name, error in found.items() if not error <= 2 * alone[name] + 0.02}
+    assert not {name: error for name, error in found.items() if not error <= 2 * max(alone.values())}
 
 
 @pytest.mark.parametrize(
