@@ -96,7 +96,7 @@ def ranks_of(job):
     ids=["stalls", "dies"],
 )
 def test_a_rank_that_is_lost_ends_the_job(braid, tmp_path, stroke, message):
-    run = ("--train-iters", 10**6, "--save", tmp_path, "--save-interval", 2, "--keep-last", 1, "--log-interval", 10**6)
+    run = ("--train-iters", 10**4, "--save", tmp_path, "--save-interval", 2, "--keep-last", 1, "--log-interval", 10**4)
     start = [word for word in launcher(2) if word != "--quiet"]
     command = (*start, braid.path, "train", *models.flags("G-*-"), *RUN, *run, "--distributed-timeout-minutes", 0.05)
     with running_job(command, tmp_path) as job:
@@ -114,9 +114,15 @@ def two_hosts(tmp_path):
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode != 0:
         pytest.skip("making network namespaces needs root and iproute2")
     try:
-        set_up = [f"netns add {names[1]}", f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
+        set_up = [
+            f"netns add {names[1]}",
+            f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}",
+        ]
         for number, name in enumerate(names, 1):
-            set_up += [f"-n {name} {words}" for words in (f"address add 10.213.0.{number}/24 dev cable", "link set cable up", "link set lo up")]
+            set_up += [
+                f"-n {name} {words}"
+                for words in (f"address add 10.213.0.{number}/24 dev cable", "link set cable up", "link set lo up")
+            ]
         for words in set_up:
             subprocess.run(["ip", *words.split()], check=True)
         agent = tmp_path / "log-in"  # stands for ssh

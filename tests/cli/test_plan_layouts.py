@@ -40,7 +40,9 @@ def test_the_layouts_fit_and_come_fastest_first(braid, model, gpus):
 def test_a_slow_network_is_spared(braid):
     """With one GPU to a node and a hundredth of the speed, only a pipeline's borders are worth sending."""
     model = ("--preset", "ling-v3-tiny", "--gpus", 8, "--gpu-memory", 200, "--global-batch-size", 64)
-    near, far = (plan(braid, *model, *more)["layouts"][0] for more in ((), ("--gpus-per-node", 1, "--network-speed", 0.5)))
+    near, far = (
+        plan(braid, *model, *more)["layouts"][0] for more in ((), ("--gpus-per-node", 1, "--network-speed", 0.5))
+    )
     assert near["pipeline_model_parallel_size"] < far["pipeline_model_parallel_size"] == 8
     assert near["step_seconds"] < far["step_seconds"]
 
@@ -74,9 +76,15 @@ def test_a_fully_sharded_rank_holds_a_quarter_and_what_plan_says(braid, tmp_path
     """Saving and exporting are part of the run. The process itself and MPI are measured with a tiny model."""
     settings = ("--device", "cpu", "--threads", 1, "--seq-length", 16, "--global-batch-size", 4, "--use-megatron-fsdp")
     run = (*settings, "--mock-data", "--train-iters", 1, "--eval-iters", 0)
-    model = models.flags("*-" * 40, "--ffn-hidden-size", 1024, hidden=512)
+    model = models.flags("*-" * 24, "--ffn-hidden-size", 1024, hidden=1024)
     planned, alone = plan(braid, *model, *settings, "--gpus", 4), plan(braid, *model, *settings)
     assert planned["state_memory_bytes"] == pytest.approx(alone["state_memory_bytes"] / 4, rel=0.01)
     idle = max(resident_bytes(braid, *models.flags("*-"), *run))
     measured = resident_bytes(braid, *model, *run, "--save", tmp_path)
     assert [size - idle for size in measured] == pytest.approx([planned["peak_memory_bytes"]] * 4, rel=0.1)
+
+
+def test_the_slurm_example_fits(braid):
+    planned = plan(braid, "examples/slurm/ling-16-gpus.yaml", "--gpus", 16, "--device", "cpu")
+    assert planned["ranks"] == 16
+    assert planned["peak_memory_bytes"] < 80e9
