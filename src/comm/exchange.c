@@ -123,7 +123,8 @@ void reduce_scatter(Group *group, void *own, const void *whole, int64_t count, D
 
 /* NCCL is fastest with one call for equal parts. MPI has no such sum in place, so there each part moves by itself. */
 static void move_parts(Group *group, bool gathers, char *data, const int64_t *cuts, DType dtype, Ticket *ticket) {
-    if (group->size == 1) return;
+    const int ranks = group->size;
+    if (ranks <= 1) return;
     bool even = !group->mesh->device->is_host;
     for (int r = 0; r <= group->size; r++) even &= cuts[r] == r * cuts[1];
     const Element element = element_of(dtype);
@@ -133,12 +134,12 @@ static void move_parts(Group *group, bool gathers, char *data, const int64_t *cu
                        ticket);
         return;
     }
-    Move moves[group->size];
-    for (int r = 0; r < group->size; r++) {
+    Move moves[ranks];
+    for (int r = 0; r < ranks; r++) {
         char *part = data + (size_t)cuts[r] * dtype_size(dtype);
         moves[r] = (Move){gathers ? MOVE_BROADCAST : MOVE_SUM_TO, element, part, cuts[r + 1] - cuts[r], r};
     }
-    move_on_device(group, moves, group->size, ticket);
+    move_on_device(group, moves, ranks, ticket);
 }
 
 void gather_parts(Group *group, void *data, const int64_t *cuts, DType dtype, Ticket *ticket) {
@@ -161,7 +162,7 @@ static void copy_own_messages(const Group *group, const Message *messages, int64
 
 void exchange_messages(Group *group, const Message *messages, int64_t count) {
     copy_own_messages(group, messages, count);
-    if (count == 0 || group->size == 1) return;
+    if (count <= 0 || group->size == 1) return;
     Move moves[count];
     for (int64_t i = 0; i < count; i++) {
         const Message *m = &messages[i];

@@ -38,6 +38,7 @@ static void merge_in_stage(Arena *arena, const BufferStore *store, Mesh *mesh, M
         LIST_PUSH(arena, chosen, buffer);
         for (int64_t i = 0; i < value_count(buffer); i++) LIST_PUSH(arena, values, get_value(buffer, i));
     }
+    if (!values.items) return;
     Group *group = mesh_group(mesh, merging == MERGE_COUNTS ? AXES_TOKENS : AXES_STAGE);
     (merging == MERGE_MAXIMA ? host_max : host_sum)(group, values.items, values.count);
     for (int64_t b = 0, next = 0; b < chosen.count; b++) {

@@ -129,10 +129,9 @@ static bool cut_evenly(Cutting *c, Error *err) {
         int64_t length = rest / max_i64(1, middle);
         if (has_first && i % c->stages == 0) length = first;
         if (has_last && i % c->stages == c->stages - 1) length = last;
-        LIST_PUSH(c->arena, c->lengths, (int)(length / chunks));
+        LIST_PUSH(c->arena, c->lengths,
+                  (int)(length / chunks) - (i == 0) * before - (i == chunks * c->stages - 1) * after);
     }
-    c->lengths.items[0] -= before;
-    c->lengths.items[c->lengths.count - 1] -= after;
     return true;
 }
 
@@ -175,6 +174,7 @@ bool segments_resolve(Arena *arena, const Options *options, const ModelConfig *c
     c.layers = config->layer_count / c.step;
     if (stages == 1) LIST_PUSH(arena, c.lengths, c.layers);
     if (stages > 1 && !cut(&c, err)) return false;
+    REQUIRE(c.lengths.items);
     *segments = (Segments){(int)c.lengths.count, ARENA_ARRAY(arena, int, c.lengths.count + 1)};
     static const char group_flag[] = "microbatch-group-size-per-virtual-pipeline-stage";
     segments->group = options_has(options, group_flag) ? options_int(options, group_flag) : stages;

@@ -55,6 +55,7 @@ GPT = (
 FULL = ("--recompute-granularity", "full")
 ONE_KV_HEAD = ("--group-query-attention", "--num-query-groups", 1, "--softmax-type", "learnable")
 ROW_LOSS = ("--micro-batch-size", 2, "--moe-router-load-balancing-type", "seq_aux_loss")
+INSTANCES = ("--num-distributed-optimizer-instances", 2)
 STRATEGY = ("--data-parallel-sharding-strategy", "optim_grads")
 
 
@@ -76,7 +77,9 @@ FEATURES = [
     Feature("clipped heads on several ranks and stages", "tensor+pipeline", MUON, PLAIN),
     Feature("biases, dropout, learned positions, an odd vocabulary", "fsdp+sequence", GPT, PLAIN, ""),
     Feature("the same, with experts cut", "tensor+expert", GPT, PLAIN, ""),
-    Feature("an untied head, and MTP's own embedding", "optimiser+pipeline", ("--untie-embeddings-and-output-weights",)),
+    Feature(
+        "an untied head, and MTP's own embedding", "optimiser+pipeline", ("--untie-embeddings-and-output-weights",)
+    ),
     Feature("recomputation repeats exchanges", "sequence+expert", FULL),
     Feature("recomputation gathers weights again", "fsdp+interleaved", (*FULL, "--recompute-num-layers", 2)),
     Feature("several streams cross a border", "sequence+pipeline", ("--enable-hyper-connections",)),
@@ -84,13 +87,13 @@ FEATURES = [
     Feature("whole experts beside cut layers", "sequence", (), only_here=("--expert-tensor-parallel-size", 1)),
     Feature("rows keep their own balance loss", "data+sequence", ROW_LOSS),
     Feature("gradients sharded, weights not", "fsdp", (), only_here=STRATEGY),
-    Feature("two instances of the sharded state", "fsdp+expert", (), only_here=("--num-distributed-optimizer-instances", 2)),
+    Feature("two instances of the sharded state", "fsdp+expert", (), only_here=INSTANCES),
     Feature("the data axis last", "expert+pipeline", (), only_here=("--use-tp-pp-dp-mapping",)),
     Feature("groups of micro-batches left unfilled", "interleaved", ("--global-batch-size", 3)),
     Feature("rounded working weights", "optimiser", ("--bf16",)),
     Feature("adapters, also on experts elsewhere", "sequence+expert", ("--lora-rank", 4), PLAIN),
     Feature("adapters on sharded, frozen weights", "fsdp+pipeline", ("--lora-rank", 4), PLAIN),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.why)

@@ -21,12 +21,20 @@ LAYOUT = "--pipeline-model-parallel-layout"
 @pytest.mark.parametrize(
     ("pattern", "flags", "message"),
     [
-        ("*-", (TENSOR, 3), f"{TENSOR} is 3, which does not divide --num-attention-heads, 2.\n       This model can take 1 or 2."),
+        (
+            "*-",
+            (TENSOR, 3),
+            f"{TENSOR} is 3, which does not divide --num-attention-heads, 2.\n       This model can take 1 or 2.",
+        ),
         ("M-", (TENSOR, 2), "does not divide --mamba-num-groups, 1.\n       This model can take only 1."),
         ("G-", (TENSOR, 4), "does not divide --linear-num-key-heads, 2"),
         ("*E", ("--expert-model-parallel-size", 3), "--num-experts, 8.\n       This model can take 1, 2, 4 or 8."),
         ("*E", ("--expert-tensor-parallel-size", 3), "does not divide --moe-ffn-hidden-size, 256"),
-        ("*-*-", (STAGES, 3), "3 stages cannot divide 4 layers evenly.\n       So many layers can go to 1, 2 or 4 stages"),
+        (
+            "*-*-",
+            (STAGES, 3),
+            "3 stages cannot divide 4 layers evenly.\n       So many layers can go to 1, 2 or 4 stages",
+        ),
         ("*|-*|-", (STAGES, 2), "makes 3 segments, so it can only be 1 or 3"),
         ("*-|*-", (STAGES, 2, "--decoder-last-pipeline-num-layers", 1), "does not go with the | in the pattern"),
         ("*-*-", (STAGES, 2, "--decoder-last-pipeline-num-layers", 5), "all the rest of the model's 4 layers"),
@@ -38,7 +46,7 @@ LAYOUT = "--pipeline-model-parallel-layout"
         ("*-", (TENSOR, 2, "--gpus", 3), f"{TENSOR} is 2, but on 3 processes it can only be 1 or 3."),
         ("*-", ("--num-distributed-optimizer-instances", 2), "needs --use-distributed-optimizer"),
     ],
-)  # fmt: skip
+)
 def test_a_layout_that_cannot_work_is_refused(braid, pattern, flags, message):
     assert message in braid.refused("plan", *models.flags(pattern), *flags, "--device", "cpu")
 

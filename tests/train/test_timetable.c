@@ -6,9 +6,9 @@ enum { MOST_STAGES = 6, MOST_BUFFERS = 32, MOST_SLOTS = 64, MOST_CHUNKS = 3, MOS
 
 typedef struct Player {
     Timetable table;
-    int64_t phase;               /* three for each turn: its first batch, its pass, its second batch */
-    bool done[MOST_BATCH];       /* of the batch in hand */
-    int64_t held[MOST_BUFFERS];  /* the pass that is to use what a buffer holds */
+    int64_t phase;                          /* three for each turn: its first batch, its pass, its second batch */
+    bool done[MOST_BATCH];                  /* of the batch in hand */
+    int64_t held[MOST_BUFFERS];             /* the pass that is to use what a buffer holds */
     int64_t slots[MOST_CHUNKS][MOST_SLOTS]; /* 1 + the micro-batch in each */
 } Player;
 
@@ -34,8 +34,9 @@ static int first_open(const Player *player, bool sends, int peer) {
 static bool deliver(Player *players, int from, int to) {
     const int sent = first_open(&players[from], true, to), received = first_open(&players[to], false, from);
     if (sent < 0 || received < 0) return false;
-    players[to].held[batch_in_hand(&players[to]).items[received].buffer] =
-        players[from].held[batch_in_hand(&players[from]).items[sent].buffer];
+    const Transfers sends = batch_in_hand(&players[from]), receives = batch_in_hand(&players[to]);
+    REQUIRE(sends.items && receives.items);
+    players[to].held[receives.items[received].buffer] = players[from].held[sends.items[sent].buffer];
     return players[from].done[sent] = players[to].done[received] = true;
 }
 
@@ -45,8 +46,10 @@ static void run_pass(Player *player, const PipelineShape *shape, int stage) {
     const int last = shape->stages * shape->chunks - 1;
     assert_int_equal(turn->input == NO_BUFFER, segment == (way > 0 ? 0 : last));
     assert_int_equal(turn->output == NO_BUFFER, segment == (way > 0 ? last : 0));
-    if (turn->input != NO_BUFFER) assert_int_equal(player->held[turn->input], pass_name(turn->direction, segment, turn->micro_batch));
-    if (turn->output != NO_BUFFER) player->held[turn->output] = pass_name(turn->direction, segment + way, turn->micro_batch);
+    if (turn->input != NO_BUFFER)
+        assert_int_equal(player->held[turn->input], pass_name(turn->direction, segment, turn->micro_batch));
+    if (turn->output != NO_BUFFER)
+        player->held[turn->output] = pass_name(turn->direction, segment + way, turn->micro_batch);
     int64_t *slot = &player->slots[turn->chunk][turn->slot];
     assert_int_equal(*slot, way > 0 ? 0 : 1 + turn->micro_batch);
     *slot = way > 0 && shape->backward ? 1 + turn->micro_batch : 0;
