@@ -91,6 +91,12 @@ static const GatesCase gates_cases[] = {
     {{"mamba, steps near 1e-5", .lengths = {63}}, 8, 1, .mamba = true, .mean = -12, .spread = 1},
     {{"mamba, clamped steps", .lengths = {63}}, 10, 1, .mamba = true, .step_min = 0.3F, .step_max = 1.53F},
     {{"each operand misaligned", LAYOUT_EACH_MISALIGNED, .lengths = {9}}, 8, 16},
+
+    /* A GPU has another forward kernel above 128 tokens. */
+    {{"gdn, softplus far out, 130 tokens", .lengths = {130}}, 8, 1, .spread = 50},
+    {{"kda, bounded and far out, 130 tokens", .lengths = {130}}, 3, 16, .lower_bound = -5, .spread = 50},
+    {{"mamba, clamped steps, 130 tokens", .lengths = {130}}, 10, 1, .mamba = true, .step_min = 0.3F, .step_max = 1.53F},
+    {{"misaligned, 130 tokens", LAYOUT_MISALIGNED, .lengths = {130}}, 8, 16},
     {{"offsets past 2^31", LAYOUT_HUGE, .lengths = {1100}}, 4, 16},
     {{"kda, 16 heads", LAYOUT_DENSE, .large = true, .lengths = {1100}}, 16, 128, .lower_bound = -5},
 };

@@ -65,7 +65,7 @@ struct Operands {
         } else if constexpr (FORM == Form::INPUT_GRADIENT) {
             load_panels(box, p.b_map, job.expert * height + depth, BOX, column, filled);
         } else {
-            const int row = p.b.row_at ? column / BOX % 2 * (height / 2) + column / TILE_COLUMNS * BOX : column;
+            const int row = p.b.row_at ? (int)paired_row(column, height / 2) : column;
             load_panels(box, p.b_map, job.expert * height + row, BOX, depth, filled);
         }
     }

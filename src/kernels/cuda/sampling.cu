@@ -1,12 +1,15 @@
-/* A block draws one token. Its warps share the row's segments, and keep each one's largest logit and kept weight in
- * shared memory. A plain draw reads the row twice; the probes of top-k and top-p read only the segments in reach. */
+/* A row of logits is cut into segments. The whole GPU first surveys them, which is all that a plain draw needs. Then a
+ * block draws one token. It keeps each segment's largest logit and kept weight in shared memory, and the probes of
+ * top-k and top-p read only the segments in reach. */
+#include <cfloat>
+
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/sampling.cuh"
 #include "kernels/reach.h"
 
 namespace {
 
-constexpr int MOST_THREADS = 1024, MOST_SEGMENTS = 2048;
+constexpr int MOST_THREADS = 1024, MOST_SEGMENTS = 2048, SURVEY_WARPS = 8;
 constexpr int IN_FLIGHT = 16; /* loads of a lane */
 constexpr int STRETCH = IN_FLIGHT * WARP;
 
@@ -41,16 +44,48 @@ struct Logits {
     }
 };
 
-__device__ __forceinline__ void find_maxima(Logits &row) {
+/* A segment's largest logit, and its weight at a draw's two scales if that logit weighs 1. */
+struct Survey {
+    float largest, for_logprob, for_draw;
+};
+
+/* Grid: (draws, groups of segments). A warp takes a segment. */
+__global__ void __launch_bounds__(SURVEY_WARPS *WARP)
+    survey_kernel(DrawTokens op, int segment_length, int segments, Survey *surveys) {
+    const Draw draw = op.draws[blockIdx.x];
+    const int segment = blockIdx.y * SURVEY_WARPS + threadIdx.x / WARP;
+    if (draw.row < 0 || segment >= segments) return;
+    const Logits row = {(const float *)matrix_row(op.logits, draw.row), (int)op.logits.cols, segment_length};
+    float largest = -INFINITY, for_logprob = 0.0F, for_draw = 0.0F;
+    row.walk(segment, [&](float logit) { largest = fmaxf(largest, logit); });
+    largest = warp_max(largest);
+    row.walk(segment, [&](float logit) {
+        const float below = logit - fmaxf(largest, -FLT_MAX); /* not a NaN where all are -infinity */
+        for_logprob += __expf(below * draw.logprob_scale);
+        for_draw += __expf(below * draw.scale);
+    });
+    const Survey survey = {largest, warp_sum(for_logprob), warp_sum(for_draw)};
+    if (threadIdx.x % WARP == 0) surveys[(int64_t)blockIdx.x * segments + segment] = survey;
+}
+
+__device__ __forceinline__ void find_maxima(Logits &row, const Survey *surveys) {
     float largest = -INFINITY;
-    for (int segment = threadIdx.x / WARP; segment < row.segments; segment += blockDim.x / WARP) {
-        float own = -INFINITY;
-        row.walk(segment, [&](float logit) { own = fmaxf(own, logit); });
-        own = warp_max(own);
-        if (threadIdx.x % WARP == 0) row.maxima[segment] = own;
-        largest = fmaxf(largest, own);
+    for (int segment = threadIdx.x; segment < row.segments; segment += blockDim.x) {
+        row.maxima[segment] = surveys[segment].largest;
+        largest = fmaxf(largest, surveys[segment].largest);
     }
     row.largest = block_max(largest);
+}
+
+/* What weigh(row, INFINITY, scale) would give, from that scale's member of the surveys. */
+__device__ __forceinline__ Kept weigh_all(const Logits &row, const Survey *surveys, float Survey::*member,
+                                          float scale) {
+    double total = 0;
+    for (int segment = threadIdx.x; segment < row.segments; segment += blockDim.x) {
+        row.weights[segment] = surveys[segment].*member * row.weight(row.maxima[segment], INFINITY, scale);
+        total += row.weights[segment];
+    }
+    return {INFINITY, row.words, block_sum(total)};
 }
 
 __device__ __noinline__ Kept weigh(Logits row, float reach, float scale) {
@@ -108,7 +143,8 @@ __device__ __forceinline__ int item_at(int count, WeightOf weight_of, double &pl
     return item;
 }
 
-__global__ void __launch_bounds__(MOST_THREADS) draw_kernel(DrawTokens op, int segment_length, int segments) {
+__global__ void __launch_bounds__(MOST_THREADS)
+    draw_kernel(DrawTokens op, int segment_length, int segments, const Survey *surveys) {
     __shared__ float maxima[MOST_SEGMENTS], weights[MOST_SEGMENTS];
     const Draw draw = op.draws[blockIdx.x];
     if (draw.row < 0) {
@@ -118,11 +154,12 @@ __global__ void __launch_bounds__(MOST_THREADS) draw_kernel(DrawTokens op, int s
     }
     Logits row = {
         (const float *)matrix_row(op.logits, draw.row), (int)op.logits.cols, segment_length, segments, maxima, weights};
-    find_maxima(row);
-    const Kept all = weigh(row, INFINITY, draw.logprob_scale);
+    surveys += (int64_t)blockIdx.x * segments;
+    find_maxima(row, surveys);
+    const Kept all = weigh_all(row, surveys, &Survey::for_logprob, draw.logprob_scale);
     const bool greedy = draw.scale == 0.0F || !(all.weight < INFINITY);
     const float scale = greedy ? 1.0F : draw.scale;
-    Kept kept = !greedy && scale == draw.logprob_scale ? all : weigh(row, greedy ? 0.0F : INFINITY, scale);
+    Kept kept = greedy ? weigh(row, 0.0F, scale) : weigh_all(row, surveys, &Survey::for_draw, scale);
     if (!greedy && draw.top_k > 0 && draw.top_k < kept.count) kept = narrowed(row, scale, kept, draw.top_k, 0);
     if (!greedy && draw.top_p < 1.0F) kept = narrowed(row, scale, kept, 1, draw.top_p * kept.weight);
     if (threadIdx.x >= WARP) return;
@@ -154,8 +191,11 @@ void cuda_draw_tokens(Launch *launch, const DrawTokens *op) {
     REQUIRE(op->logits.dtype == DTYPE_F32 && op->logits.cols < INT32_MAX / 2);
     const int segment_length = round_up(ceil_div(op->logits.cols, MOST_SEGMENTS), STRETCH);
     const int segments = ceil_div(op->logits.cols, segment_length);
+    Survey *surveys = scratch_array<Survey>(launch, op->count * segments);
+    launch_kernel(launch, survey_kernel, dim3(op->count, ceil_div(segments, SURVEY_WARPS)), SURVEY_WARPS * WARP, 0, *op,
+                  segment_length, segments, surveys);
     launch_kernel(launch, draw_kernel, op->count, min_i64(segments * WARP, MOST_THREADS), 0, *op, segment_length,
-                  segments);
+                  segments, surveys);
 }
 
 void cuda_copy_slots(Launch *launch, const CopySlots *op) {

@@ -7,6 +7,7 @@
 namespace {
 
 constexpr int FORWARD_BLOCKS = 4, BACKWARD_BLOCKS = 3; /* on a multiprocessor */
+constexpr int FEW_ROWS = 128;
 
 /* Within 2 units in the last place of sigmoid<float>, without its division. */
 __device__ __forceinline__ float logistic(float x) {
@@ -49,6 +50,20 @@ struct Columns {
         a = make_floats([&](int i) { return i < at.count ? expf(op.a_log[((int)at.column + i) / channels]) : 0.0F; });
     }
 };
+
+/* A thread for each element. With few rows, as in decoding, a pack's functions one after another take twice as long. */
+__global__ void __launch_bounds__(WALK_THREADS) few_rows_kernel(ScanGates op) {
+    const unsigned index = blockIdx.x * WALK_THREADS + threadIdx.x, columns = (unsigned)op.raw_decay.cols;
+    const Place at = {index / columns, index % columns, 1};
+    if (at.row >= op.raw_decay.rows) return;
+    const bool takes_beta = at.column < op.heads;
+    const float a_log = op.a_log[index % columns / (columns / op.heads)], bias = op.dt_bias[at.column];
+    const float raw_beta = takes_beta && op.raw_beta.data ? load_any(op.raw_beta, at)[0] : 0.0F;
+    const Gate gate = gate_of(op, load_any(op.raw_decay, at)[0] + bias, expf(a_log));
+    *element_at<float>(op.log_decay, at.row, at.column) = gate.log_decay;
+    if (takes_beta)
+        *element_at<float>(op.beta, at.row, at.column) = op.raw_beta.data ? sigmoid<float>(raw_beta) : gate.step;
+}
 
 __global__ void __launch_bounds__(WALK_THREADS, FORWARD_BLOCKS) forward_kernel(ScanGates op) {
     Place at = first_place(op.raw_decay.cols);
@@ -110,6 +125,8 @@ __global__ void __launch_bounds__(WALK_THREADS, BACKWARD_BLOCKS)
 } // namespace
 
 void cuda_scan_gates(Launch *launch, const ScanGates *op) {
+    const int64_t blocks = ceil_div(op->raw_decay.rows * op->raw_decay.cols, WALK_THREADS);
+    if (op->raw_decay.rows <= FEW_ROWS) return launch_kernel(launch, few_rows_kernel, blocks, WALK_THREADS, 0, *op);
     const Walk walk = walk_resident(launch, op->raw_decay.rows, op->raw_decay.cols, FORWARD_BLOCKS);
     launch_kernel(launch, forward_kernel, walk.grid, walk.block, 0, *op);
 }

@@ -1,5 +1,5 @@
 /* A scan's decoding step, in fp32, by scan_general.cu's formulas. A block takes one token, one head and 64 columns of
- * the state, which pass through registers once. Moving the state limits the speed. */
+ * the state, which wait in shared memory between their two uses. Moving the state limits the speed. */
 #include "kernels/cuda/scan_step.cuh"
 #include "kernels/cuda/walk.cuh"
 
@@ -33,65 +33,78 @@ __device__ __forceinline__ void sum_down_rows(float4 (&dots)[DOTS]) {
 #pragma unroll
     for (int i = 0; i < DOTS; i++) {
         dots[i] = {};
-#pragma unroll
+#pragma unroll 4
         for (int warp = 0; warp < WARPS; warp++) dots[i] = dots[i] + of_warp[i][warp][threadIdx.x % ACROSS];
     }
 }
 
-__device__ __forceinline__ Floats decays_of(const Scan &op, int token, int head, int row, int rows) {
-    if (!has_channel_gate(op)) {
-        const float decay = expf(*element_at<float>(op.log_decay, token, head));
-        return make_floats([&](int) { return decay; });
+/* What a thread needs of its token. All is asked for before any of it is used, and ahead of the state. */
+template <typename T>
+struct Inputs {
+    Pack<T> q, k;
+    T v[VECTOR];
+    float log_decay, beta, skip;
+
+    __device__ __forceinline__ Inputs(const Scan &op, int token, int head, int row, int column)
+        : log_decay(*element_at<float>(op.log_decay, token, head)), beta(*element_at<float>(op.beta, token, head)),
+          skip(op.skip ? op.skip[head] : 0.0F) {
+        const int first_value = head * op.value_dim + min(column, op.value_dim - VECTOR);
+#pragma unroll
+        for (int i = 0; i < VECTOR; i++) v[i] = *element_at<T>(op.v, token, first_value + i);
+        const Place keys = {token, head / heads_per_key(op) * op.key_dim + row, pack_count(row, op.key_dim)};
+        q = load_pack<T>(op.q, keys);
+        k = load_pack<T>(op.k, keys);
     }
-    const Floats logs = load_floats(element_at<float>(op.log_decay, token, head * op.key_dim + row), rows);
+};
+
+__device__ __forceinline__ Floats channel_decays(const Scan &op, int token, int head, int row) {
+    const Floats logs = load_floats(element_at<float>(op.log_decay, token, head * op.key_dim + row), op.key_dim - row);
     return make_floats([&](int i) { return expf(logs[i]); });
 }
 
 /* Grid.x counts tokens, then heads, then groups of columns, which is the order of the states in memory. */
 template <typename T>
-__global__ void __launch_bounds__(THREADS, 3) step_kernel(const Scan op) {
+__global__ void __launch_bounds__(THREADS, 4) step_kernel(const Scan op) {
+    __shared__ float4 states[PACK][THREADS]; /* a thread touches only its own */
     const unsigned groups = (op.value_dim + COLUMNS - 1) / COLUMNS;
     const int token = blockIdx.x / groups / op.value_heads, head = blockIdx.x / groups % op.value_heads;
     const int column = blockIdx.x % groups * COLUMNS + threadIdx.x % ACROSS * VECTOR, row = threadIdx.x / ACROSS * PACK;
-    const int rows = pack_count(row, op.key_dim), own = row * op.value_dim + column;
-    const bool inside = column < op.value_dim;
+    const int rows = column < op.value_dim ? pack_count(row, op.key_dim) : 0, own = row * op.value_dim + column;
     const Document document = op.borders.documents[token]; /* each token is one */
+    const Inputs<T> in(op, token, head, row, column);
 
     const float *before = first_state(op, document, head, false);
-    float4 state[PACK];
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
-        const bool exists = before && inside && i < rows;
-        state[i] = exists ? __ldcs(reinterpret_cast<const float4 *>(before + own + i * op.value_dim)) : float4{};
+        cp_async_16(&states[i][threadIdx.x], before + own + i * op.value_dim, before && i < rows);
     }
-    const int key_column = head / heads_per_key(op) * op.key_dim + row, value_column = head * op.value_dim + column;
-    const Floats q = load_floats(element_at<T>(op.q, token, key_column), rows);
-    const Floats k = load_floats(element_at<T>(op.k, token, key_column), rows);
-    const auto value = [&](int i) { return inside ? to_float(*element_at<T>(op.v, token, value_column + i)) : 0.0F; };
-    const float4 v = make_float4(value(0), value(1), value(2), value(3));
-    const float beta = *element_at<float>(op.beta, token, head), skip = op.skip ? op.skip[head] : 0.0F;
-    const Floats decay = decays_of(op, token, head, row, rows);
-
+    cp_async_commit();
+    const float head_decay = expf(in.log_decay);
+    const Floats decay =
+        has_channel_gate(op) ? channel_decays(op, token, head, row) : make_floats([&](int) { return head_decay; });
+    const Floats q = unpack(in.q), k = unpack(in.k);
     float4 dots[DOTS] = {{}, {}, make_float4(total(q * k), total(q * q), total(k * k), 0.0F)};
+    cp_async_wait<0>();
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
-        state[i] = decay[i] * state[i];
-        dots[WITH_Q] = dots[WITH_Q] + q[i] * state[i];
-        dots[WITH_K] = dots[WITH_K] + k[i] * state[i];
+        const float4 decayed = states[i][threadIdx.x] = decay[i] * states[i][threadIdx.x];
+        dots[WITH_Q] = dots[WITH_Q] + q[i] * decayed;
+        dots[WITH_K] = dots[WITH_K] + k[i] * decayed;
     }
     sum_down_rows(dots);
-    if (!inside) return;
 
+    const float4 v = make_float4(to_float(in.v[0]), to_float(in.v[1]), to_float(in.v[2]), to_float(in.v[3]));
     const float q_factor = op.scale * inverse_norm(op, dots[NORMS].y), k_factor = inverse_norm(op, dots[NORMS].z);
-    const float4 along_k = k_factor * beta * (op.rule == SCAN_DELTA ? v + -k_factor * dots[WITH_K] : v);
+    const float4 along_k = k_factor * in.beta * (op.rule == SCAN_DELTA ? v + -k_factor * dots[WITH_K] : v);
+    const float4 o = q_factor * (dots[WITH_Q] + dots[NORMS].x * along_k) + in.skip * v;
     float *after = last_state(op, document, head, false);
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
-        if (after && i < rows)
-            __stcs(reinterpret_cast<float4 *>(after + own + i * op.value_dim), state[i] + k[i] * along_k);
+        if (!after || i >= rows) continue;
+        __stcs(reinterpret_cast<float4 *>(after + own + i * op.value_dim), states[i][threadIdx.x] + k[i] * along_k);
     }
-    const float4 o = q_factor * (dots[WITH_Q] + dots[NORMS].x * along_k) + skip * v;
-    if (row == 0) store_floats(element_at<T>(op.o, token, value_column), {{o.x, o.y, o.z, o.w}}, VECTOR);
+    if (row > 0 || rows == 0) return;
+    store_floats(element_at<T>(op.o, token, head * op.value_dim + column), {{o.x, o.y, o.z, o.w}}, VECTOR);
 }
 
 } // namespace
