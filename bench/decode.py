@@ -30,10 +30,11 @@ def parse_options() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--steps", type=int, default=128, help=f"timed steps, after {UNTIMED_TOKENS} that are not")
     parser.add_argument("--gb-per-s", type=float, default=3000, help="the memory's speed, as measured on an H100")
     parser.add_argument("--peer", action="store_true", help="also time transformers")
+    parser.add_argument("--peer-steps", type=int, default=16, help="its timed steps")
     parser.add_argument("--braid", type=Path, default=BENCH.parent / "build/braid", help="the program")
     options, extra = parser.parse_known_args()
-    if min(options.batch_size, options.steps, options.gb_per_s, *options.prompt_length) <= 0:
-        parser.error("--batch-size, --prompt-length, --steps and --gb-per-s must be above 0")
+    if min(options.batch_size, options.steps, options.peer_steps, options.gb_per_s, *options.prompt_length) <= 0:
+        parser.error("--batch-size, --prompt-length, --steps, --peer-steps and --gb-per-s must be above 0")
     options.path = BENCH / "configs" / options.config / "config.json"
     options.sizes = json.loads(options.path.read_text())
     return options, extra
@@ -43,8 +44,9 @@ def step_seconds(arrivals: list[float], steps: int) -> float:
     return (arrivals[UNTIMED_TOKENS + steps] - arrivals[UNTIMED_TOKENS]) / steps
 
 
-def time_braid(options: argparse.Namespace, prompts: list[list[int]], tokens: int, extra: list[str]) -> float:
+def time_braid(options: argparse.Namespace, prompts: list[list[int]], extra: list[str]) -> float:
     """With this tokenizer, braid prints the first sequence's ids as they come, with spaces between them."""
+    tokens = UNTIMED_TOKENS + options.steps + 3  # the last ones' times would include the printing of the others
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
         file.writelines(json.dumps({"input_ids": prompt}) + "\n" for prompt in prompts)
         file.flush()
@@ -62,7 +64,7 @@ def time_braid(options: argparse.Namespace, prompts: list[list[int]], tokens: in
     return step_seconds(arrivals, options.steps)
 
 
-def time_peer(options: argparse.Namespace, prompts: list[list[int]], tokens: int) -> float:
+def time_peer(options: argparse.Namespace, prompts: list[list[int]]) -> float:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -81,9 +83,14 @@ def time_peer(options: argparse.Namespace, prompts: list[list[int]], tokens: int
     with torch.device(options.device):
         model: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.path.parent), dtype=dtype)
     ids = torch.tensor(prompts, device=options.device)
-    sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": tokens, "eos_token_id": None}
+    sampling = {
+        "do_sample": True,
+        "top_k": 0,
+        "max_new_tokens": UNTIMED_TOKENS + options.peer_steps,
+        "eos_token_id": None,
+    }
     model.eval().generate(ids, attention_mask=torch.ones_like(ids), streamer=Clock(), **sampling)
-    return step_seconds(arrivals, options.steps)
+    return step_seconds(arrivals, options.peer_steps)
 
 
 def step_bytes(options: argparse.Namespace, context: float) -> float:
@@ -101,12 +108,11 @@ def step_bytes(options: argparse.Namespace, context: float) -> float:
 def measure(options: argparse.Namespace, prompt_length: int, extra: list[str]) -> dict[str, Any]:
     draws = random.Random(prompt_length)
     prompts = [draws.choices(range(options.sizes["vocab_size"]), k=prompt_length) for _ in range(options.batch_size)]
-    tokens = UNTIMED_TOKENS + options.steps + 3  # the last ones' times would include the printing of the others
 
     def speed(seconds: float) -> dict[str, float]:
         return {"ms_a_step": round(seconds * 1e3, 3), "tokens_per_second": round(options.batch_size / seconds)}
 
-    seconds = time_braid(options, prompts, tokens, extra)
+    seconds = time_braid(options, prompts, extra)
     record = {"config": options.config, "batch_size": options.batch_size, "prompt_length": prompt_length}
     record["braid"] = speed(seconds)
     if options.device == "cuda" and options.sizes["model_type"] == "qwen3_5_text":
@@ -114,7 +120,7 @@ def measure(options: argparse.Namespace, prompt_length: int, extra: list[str]) -
         bound = moved / (options.gb_per_s * 1e9)
         record |= {"gb_a_step": round(moved / 1e9, 3), "bound": speed(bound), "of_bound": round(bound / seconds, 3)}
     if options.peer:
-        peer_seconds = time_peer(options, prompts, tokens)
+        peer_seconds = time_peer(options, prompts)
         record |= {"peer": speed(peer_seconds), "ratio": round(peer_seconds / seconds, 2)}
     return record
 

@@ -1,4 +1,4 @@
-/* The scan for any type and head size, token by token in fp32. It also serves the decoding step.
+/* The scan for any type and head size, token by token in fp32.
  * With q and k normalised, q scaled, a = exp(log_decay), and the terms in brackets only under the delta rule:
  *     S' = diag(a) S        r = v - [S'^T k]        o = S'^T q + (q . k) beta r        S = S' + beta k r^T
  * and from the last token to the first, with G the gradient that later tokens leave for S:
