@@ -1,4 +1,5 @@
 #include "base/log.h"
+#include "base/random.h"
 #include "model/shared_output.h"
 #include "train/megatron_resume.h"
 #include "train/run.h"
@@ -19,6 +20,29 @@ static Json *identifying_options(Arena *arena, const Options *options, OptionTra
     return chosen;
 }
 
+/* Hosts with different files under one name would otherwise train on in silence, or wait for each other. */
+static bool check_ranks_agree(const Run *run, const Checkpoint *resumed, Error *err) {
+    enum { FACTS = 5 };
+    static const char *const differences[FACTS] = {"another kind of device", "another model", "other data",
+                                                   "other flags", "another newest checkpoint"};
+    const RunIdentity *identity = &run->identity;
+    const uint64_t own[FACTS] = {
+        run->model->device->is_host, random_key(identity->start, json_line(run->model->config->description)),
+        identity->data, random_key(random_key(0, json_line(identity->run_options)), json_line(identity->data_options)),
+        resumed ? (uint64_t)resumed->position.iteration : 0};
+    uint64_t first[FACTS];
+    Group *all = mesh_group(run->model->mesh, AXES_ALL);
+    host_broadcast(all, memcpy(first, own, sizeof own), sizeof first, 0);
+    bool ok = true;
+    for (int i = 0; i < FACTS && ok; i++) {
+        ok = own[i] == first[i] || user_error(err,
+                                              "rank %d has %s than rank 0.\nGive every host the same command and "
+                                              "files, and a --save that they share.",
+                                              all->rank, differences[i]);
+    }
+    return host_agree(all, ok, err);
+}
+
 bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err) {
     const Starts *starts = &run->starts;
     run->identity = (RunIdentity){
@@ -31,6 +55,7 @@ bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err)
         .data_options = identifying_options(arena, run->options, TRAIT_DATA),
     };
     const Checkpoint *resumed = starts->saved ? starts->saved : starts->loaded;
+    if (!check_ranks_agree(run, resumed, err)) return false;
     if (!resumed) return !starts->from_megatron || megatron_resume_position(run, err);
     run->position = resumed->position;
     if (starts->fresh_optimiser) run->position.scheduled_rows = 0;

@@ -11,7 +11,7 @@ import layouts
 import models
 import pytest
 from conftest import launcher
-from files import read_lines
+from files import read_lines, write_documents
 
 RUN = ("--mock-data", "--seq-length", 32, "--eval-iters", 0, "--device", "cpu", "--threads", 1)
 TENSOR, STAGES = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
@@ -63,6 +63,18 @@ def test_all_ranks_refuse_with_one_message(braid, flags, message):
     errors = braid.refused("train", *models.flags("*-"), *RUN, "--train-iters", 1, *flags, ranks=2)
     assert message in errors
     assert errors.count("braid: ") == 1
+
+
+def test_hosts_with_different_files_under_one_name_are_refused(braid, tmp_path):
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        write_documents(tmp_path / f"{rank}/ids.jsonl", models.documents([40] * 20, seed=rank))
+    in_own_folder = ("sh", "-c", 'cd "$OMPI_COMM_WORLD_RANK" && exec "$@"', "sh")
+    run = ("train", *models.flags("*-"), "--data-path", "ids.jsonl", "--seq-length", 32, "--device", "cpu")
+    command = [str(word) for word in (*launcher(2), *in_own_folder, braid.path, *run)]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 2
+    assert "rank 1 has other data than rank 0" in result.stderr
 
 
 def test_a_launcher_of_another_mpi_is_refused(braid):
