@@ -10,4 +10,5 @@ bool command_generate(Arena *arena, Options *options, Error *err);
 bool command_prepare(Arena *arena, Options *options, Error *err);
 bool command_peek(Arena *arena, Options *options, Error *err);
 bool command_plan(Arena *arena, Options *options, Error *err);
+bool command_check(Arena *arena, Options *options, Error *err);
 bool command_convert(Arena *arena, Options *options, Error *err);

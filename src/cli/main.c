@@ -13,7 +13,10 @@ typedef struct CommandEntry {
     const char *summary, *examples;
 } CommandEntry;
 
-enum { COMMANDS_ON_ALL_RANKS = COMMAND_TRAIN | COMMAND_SCORE | COMMAND_GENERATE | COMMAND_RL | COMMAND_CONVERT };
+enum {
+    COMMANDS_ON_ALL_RANKS =
+        COMMAND_TRAIN | COMMAND_SCORE | COMMAND_GENERATE | COMMAND_RL | COMMAND_CONVERT | COMMAND_CHECK
+};
 
 static const CommandEntry commands[] = {
     {"train", COMMAND_TRAIN, command_train, "Pretrain or fine-tune a model. The same command again resumes",
@@ -35,6 +38,9 @@ static const CommandEntry commands[] = {
      "  braid peek --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path pairs.jsonl --rows 2\n"},
     {"plan", COMMAND_PLAN, command_plan, "Show a run's layers, parameters, FLOPs and memory, without data or a GPU",
      "  braid plan --preset modern --hybrid-layer-pattern 'G-G-G-*-' --hidden-size 1024 --device cuda\n"},
+    {"check", COMMAND_CHECK, command_check, "Check a run's model on this device, in about a minute and without data",
+     "  braid check --preset modern --hybrid-layer-pattern 'G-G-G-*-'\n"
+     "  braid check --model HuggingFaceTB/SmolLM2-135M-Instruct --lora-rank 8 --bf16 --json\n"},
     {"convert", COMMAND_CONVERT, command_convert, "Write a model as a Hugging Face directory or a Megatron checkpoint",
      "  braid convert --model runs/first/iter_0000100 --output first-hf --to hf\n"
      "  braid convert --model runs/first/hf --output first-megatron --to megatron\n"},

@@ -74,7 +74,7 @@ static void close_device(void *device) {
     ((Device *)device)->close(device);
 }
 
-static DType choose_precision(const Options *options, const Device *device) {
+DType model_precision(const Options *options, const Device *device) {
     if (options_switch(options, "fp32")) return DTYPE_F32;
     if (options_switch(options, "fp16")) return DTYPE_F16;
     return options_switch(options, "bf16") || !device->is_host ? DTYPE_BF16 : DTYPE_F32;
@@ -100,7 +100,7 @@ bool model_place(Model *model, const Options *options, bool measure_only, Error 
                      : !join_ranks(model, options, err)) {
         return false;
     }
-    model->params = params_new(model->arena, model->device, choose_precision(options, model->device));
+    model->params = params_new(model->arena, model->device, model_precision(options, model->device));
     model->params->mesh = model->mesh;
     model->params->muon = !options_is(options, "optimizer", "adam");
     model->params->qk_norms_decay = options_switch(options, "apply-wd-to-qk-layernorm");
@@ -127,6 +127,16 @@ static bool check_unused(Arena *arena, const Model *model, const WeightMap *map,
         return user_error(err, "%s has the tensor %s, for which the model has no place.", tensor->file, tensor->name);
     }
     return true;
+}
+
+bool model_check_weights(const Model *model, Error *err) {
+    if (model->source.weights.count == 0) return true;
+    Arena *arena = arena_new();
+    const WeightMap map = model_source_map(arena, model);
+    const bool ok =
+        map_check(&map, &model->source.weights, model->source.path, err) && check_unused(arena, model, &map, err);
+    arena_free(arena);
+    return ok;
 }
 
 static bool load_base_weights(Model *model, Error *err) {

@@ -38,6 +38,12 @@ Model *model_open(Arena *arena, const Options *options, const char *name, HubFil
  * which take no memory yet. With `measure_only` it is alone, whatever the flags say: see sketch.h. */
 bool model_place(Model *model, const Options *options, bool measure_only, Error *err);
 
+/* That which the options ask for, or else the device's usual one. */
+DType model_precision(const Options *options, const Device *device);
+
+/* Refuses what model_load_weights would, but reads no values and needs no memory. */
+bool model_check_weights(const Model *model, Error *err);
+
 /* Reads the source's weights into allocated parameters, or draws fresh ones if it has none. */
 bool model_load_weights(Model *model, Error *err);
 

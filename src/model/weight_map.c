@@ -167,6 +167,24 @@ static void load_tensor(ParamStore *store, const MappedTensor *tensor, ParamArra
     }
 }
 
+static const StoredTensor *find_stored(Arena *arena, const MappedTensor *tensor, const TensorSet *set,
+                                       const char *where, Error *err) {
+    const StoredTensor *found = tensor_set_find(set, tensor->stored.name);
+    const bool ok = found ? check_stored(arena, found, tensor, err)
+                          : user_error(err, "%s has no tensor %s, which the model's configuration calls for.", where,
+                                       tensor->stored.name);
+    return ok ? found : NULL;
+}
+
+bool map_check(const WeightMap *map, const TensorSet *set, const char *where, Error *err) {
+    Arena *arena = arena_new();
+    bool ok = true;
+    for (int64_t i = 0; i < map->count && ok; i++)
+        ok = map->items[i].is_copy || find_stored(arena, &map->items[i], set, where, err);
+    arena_free(arena);
+    return ok;
+}
+
 bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *set, const char *where,
               Error *err) {
     Arena *arena = arena_new();
@@ -175,11 +193,8 @@ bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const T
     for (int64_t i = 0; i < map->count && ok; i++) {
         const MappedTensor *tensor = &map->items[i];
         if (tensor->is_copy || !has_array(store, tensor, array)) continue;
-        const StoredTensor *found = tensor_set_find(set, tensor->stored.name);
-        ok = found ? check_stored(arena, found, tensor, err)
-                   : user_error(err, "%s has no tensor %s, which the model's configuration calls for.", where,
-                                tensor->stored.name);
-        ok = ok && !interrupted(err);
+        const StoredTensor *found = find_stored(arena, tensor, set, where, err);
+        ok = found && !interrupted(err);
         if (ok) load_tensor(store, tensor, array, found, values);
     }
     arena_free(arena);

@@ -1,6 +1,6 @@
 /* How the tensors of a file are made of parameters. One map serves loading, saving and writing gradients, so the
- * directions cannot disagree. A map is of whole parameters, whatever the layout: each rank loads only what it holds, and
- * all ranks must call what reads or saves. */
+ * directions cannot disagree. A map is of whole parameters, whatever the layout: each rank loads only what it holds,
+ * and all ranks must call what reads or saves. */
 #pragma once
 
 #include "formats/safetensors.h"
@@ -47,6 +47,9 @@ TensorSet map_tensors(Arena *arena, const WeightMap *map);
  * An array that a parameter lacks is passed over, here and in saving. `where` names the files for messages. */
 bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *set, const char *where,
               Error *err);
+
+/* Makes map_load's checks of the weights, and loads nothing. */
+bool map_check(const WeightMap *map, const TensorSet *set, const char *where, Error *err);
 
 /* One tensor's values in an array. Weights come with their adapters merged, here and in saving. */
 bool map_read(ParamStore *store, const MappedTensor *tensor, ParamArray array, float *values, Error *err);

@@ -90,7 +90,7 @@ static void write_reference_row(FILE *stream, Arena *arena, const Option *option
         description = arena_printf(arena, "%s Must be %s.", description, range_in_words(arena, option->range));
     }
     unsigned commands = option->commands;
-    if (commands & COMMAND_TRAIN) commands &= ~(unsigned)(COMMAND_PEEK | COMMAND_PLAN);
+    if (commands & COMMAND_TRAIN) commands &= ~(unsigned)(COMMAND_PEEK | COMMAND_PLAN | COMMAND_CHECK);
     fprintf(stream, "| `%s` |", usage_of(arena, option));
     write_cell(stream, default_of(option) ? default_of(option) : "");
     write_cell(stream, description);
@@ -106,7 +106,8 @@ static const char reference_introduction[] =
     "- A run file has one `name: value` a line, with dashes or underscores. A list is `[a, b]`; `null` sets nothing.\n"
     "  Quote a layer pattern, since YAML gives `*` a meaning of its own.\n"
     "- `--flag=false` turns a switch off. A whole number may be written as `1e6`. Of a repeated flag the last counts.\n"
-    "- `peek` and `plan` take every flag of `train`. Any other command refuses a flag that it has no use for, but "
+    "- `peek`, `plan` and `check` take every flag of `train`. Any other command refuses a flag that it has no use for, "
+    "but "
     "reads\n"
     "  the run file of a training run, and says which of its options it left out.\n"
     "- Megatron's other flags are ignored or refused: [megatron.md](megatron.md#flags) lists them.\n";

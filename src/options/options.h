@@ -16,6 +16,7 @@ typedef enum Command {
     COMMAND_PLAN = 1 << 5,
     COMMAND_CONVERT = 1 << 6,
     COMMAND_RL = 1 << 7,
+    COMMAND_CHECK = 1 << 8,
 } Command;
 
 /* Where a value came from. A later source wins over an earlier one. */

@@ -23,7 +23,8 @@ const char *words_joined(Arena *arena, StringList words, const char *separator) 
     return text;
 }
 
-static const char *const names_by_bit[] = {"train", "score", "generate", "prepare", "peek", "plan", "convert", "rl"};
+static const char *const names_by_bit[] = {"train", "score",   "generate", "prepare", "peek",
+                                           "plan",  "convert", "rl",       "check"};
 
 const char *command_name(Command command) {
     const size_t bit = (size_t)__builtin_ctz(command);
@@ -73,8 +74,9 @@ static void add_groups(Arena *arena, OptionTable *table, const FlagGroup *groups
 }
 
 OptionTable option_table(Arena *arena) {
-    const OptionTopic *const parts[] = {general_topics, data_topics,  training_topics, lora_topics,   inference_topics,
-                                        rl_topics,      parallel_topics, model_topics, megatron_topics, ignored_topics};
+    const OptionTopic *const parts[] = {general_topics,   data_topics,   training_topics, lora_topics,
+                                        inference_topics, rl_topics,     parallel_topics, model_topics,
+                                        megatron_topics,  ignored_topics};
     OptionTable table = {0};
     for (size_t part = 0; part < COUNT(parts); part++) {
         for (const OptionTopic *topic = parts[part]; topic->heading; topic++) {

@@ -15,7 +15,7 @@ static const Option general[] = {
     {"fp16", OPTION_SWITCH, NULL, "Compute in float16", .excludes = "fp32"},
     {"fp32", OPTION_SWITCH, NULL, "Compute in float32, the default on a CPU"},
     {"json", OPTION_SWITCH, NULL, "Print the result as JSON",
-     .commands = COMMAND_SCORE | COMMAND_GENERATE | COMMAND_PEEK | COMMAND_PLAN},
+     .commands = COMMAND_SCORE | COMMAND_GENERATE | COMMAND_PEEK | COMMAND_PLAN | COMMAND_CHECK},
 };
 
 const OptionTopic general_topics[] = {
