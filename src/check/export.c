@@ -86,7 +86,7 @@ static Model *reload(Arena *arena, const Subjects *subjects, const Subject *subj
     Options *options = subject_options(arena, &(Subject){options_new(arena)}, subjects->device_kind, DTYPE_F32);
     set_flag(options, "model", directory);
     if (options_has(subject->options, "threads"))
-        options_derive_int(options, "threads", options_int(subject->options, "threads"));
+        set_count(options, "threads", options_int(subject->options, "threads"));
     Model *model = model_load(arena, options, NEED_WEIGHTS, err);
     if (!model) error_prefix(err, "the export cannot be read back");
     return model;

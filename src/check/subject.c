@@ -17,6 +17,12 @@ void set_flag(Options *options, const char *name, const char *value) {
     if (!options_set(options, name, value, SOURCE_FLAG, &err)) requirement_failed(err.message, __FILE__, __LINE__);
 }
 
+void set_count(Options *options, const char *name, int64_t value) {
+    char text[32];
+    snprintf(text, sizeof text, "%lld", (long long)value);
+    set_flag(options, name, text);
+}
+
 /* Only options that are named here reach a check, so none can make it write to the user's files. */
 static bool serves_every_subject(const Option *option) {
     static const char *const topics[] = {"Optimiser", "Muon", "QK clip", "Memory", "Balancing experts"};
@@ -77,7 +83,7 @@ static void adapt_slice(Arena *arena, const Model *model, Options *options) {
         if (weight->adapters.count == 0) continue;
         const Adapter *adapter = &weight->adapters.items[0];
         const int64_t rank = adapter->a->spec.shape[0];
-        set_flag(options, "lora-rank", arena_printf(arena, "%lld", (long long)rank));
+        set_count(options, "lora-rank", rank);
         set_flag(options, "lora-alpha", arena_printf(arena, "%g", adapter->scale * (double)rank));
         return;
     }
@@ -90,7 +96,7 @@ static bool add_slice(Subjects *subjects, Subject slice) {
     Options *options = slice.options = options_new(arena);
     if (model->source.options) copy_options(arena, options, model->source.options, serves_every_subject);
     copy_options(arena, options, subjects->list.items[0].options, serves_every_subject);
-    if (options_int(options, "recompute-num-layers") > 1) set_flag(options, "recompute-num-layers", "1");
+    if (options_int(options, "recompute-num-layers") > 1) set_count(options, "recompute-num-layers", 1);
     adapt_slice(arena, model, options);
     Error invalid;
     json_object_object_foreach(slice.description, name, value) {

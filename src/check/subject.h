@@ -49,8 +49,9 @@ Choice subjects_choose(Subjects *subjects, CostOf cost, double seconds);
 /* A copy of its options, for that device and precision. */
 Options *subject_options(Arena *arena, const Subject *subject, const char *device_kind, DType precision);
 
-/* Sets an option, as a flag would, to a value that is known to be valid. */
+/* Set an option, as a flag would, to a value that is known to be valid. */
 void set_flag(Options *options, const char *name, const char *value);
+void set_count(Options *options, const char *name, int64_t value);
 
 /* Allocated, but without weights. */
 Model *subject_place(Arena *arena, const Options *options, ParamNeeds needs, Error *err);

@@ -93,10 +93,10 @@ static Options *run_options(Arena *arena, const Subjects *subjects, const Subjec
     for (size_t i = 0; i < COUNT(flags); i++) set_flag(options, flags[i][0], flags[i][1]);
     set_flag(options, "data-path", path_join(arena, folder, "documents.jsonl"));
     set_flag(options, "data-cache-path", path_join(arena, folder, "cache"));
-    options_derive_int(options, "seq-length", seq_length);
-    options_derive_int(options, "global-batch-size", STEP_ROWS);
-    options_derive_int(options, "train-iters", STEPS);
-    options_derive_int(options, "lr-decay-iters", 2L * STEPS);
+    set_count(options, "seq-length", seq_length);
+    set_count(options, "global-batch-size", STEP_ROWS);
+    set_count(options, "train-iters", STEPS);
+    set_count(options, "lr-decay-iters", 2L * STEPS);
     if (subjects->precision == DTYPE_F16) { /* a run's usual scale skips the first steps */
         set_flag(options, options_has(options, "loss-scale") ? "loss-scale" : "initial-loss-scale", "128");
         if (options_number(options, "min-loss-scale") > 1) set_flag(options, "min-loss-scale", "1");
@@ -146,7 +146,7 @@ bool check_training(Arena *arena, Subjects *subjects, Report *report, Error *err
     Options *straight = run_options(arena, subjects, &choice.subject, folder, seq_length);
     Options *stopping = options_copy(arena, straight), *resuming = options_copy(arena, straight);
     set_flag(stopping, "save", path_join(arena, folder, "run"));
-    options_derive_int(stopping, "exit-interval", STOP);
+    set_count(stopping, "exit-interval", STOP);
     set_flag(resuming, "load", path_join(arena, folder, "run"));
 
     const Model *model = model_open(arena, straight, options_text(straight, "model"), HUB_WITH_WEIGHTS, err);
