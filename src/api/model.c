@@ -26,6 +26,8 @@ static bool load(braid_model *handle, const char *const *flags, int count, bool 
     if (options_switch(handle->options, "qk-clip") || options_has(handle->options, "decoupled-lr")) {
         return user_error(err, "--qk-clip and --decoupled-lr act in whole runs, and not in braid_step.");
     }
+    if (options_switch(handle->options, "enable-mtp-training"))
+        return user_error(err, "--enable-mtp-training acts in braid rl. A loop of your own leaves MTP as it is.");
     handle->optimiser =
         optimiser_new(handle->arena, handle->model->params, handle->model->workspace, handle->options, err);
     return handle->optimiser != NULL;

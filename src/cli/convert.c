@@ -1,6 +1,5 @@
 #include "cli/commands.h"
 #include "cli/output.h"
-#include "comm/world.h"
 #include "model/export.h"
 #include "model/megatron/export.h"
 
@@ -9,8 +8,6 @@ bool command_convert(Arena *arena, Options *options, Error *err) {
     if (!output || !options_has(options, "model")) return user_error(err, "convert needs --model and --output.");
     if (!directory_check_unused(output, err)) return error_context(err, "--output");
     const bool to_megatron = options_is(options, "to", "megatron");
-    if (to_megatron && world()->ranks > 1)
-        return user_error(err, "--to megatron runs as one process.\nLeave mpirun out.");
     if (!to_megatron && (options_given(options, "megatron-model") || options_given(options, "mtp-spelling")))
         return user_error(err, "--megatron-model and --mtp-spelling need --to megatron.");
     if (options_switch(options, "bf16") || options_switch(options, "fp16")) {

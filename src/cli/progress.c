@@ -36,6 +36,7 @@ static void log_evaluations(const Json *metrics, int64_t step) {
         log_info("evaluation reward at step %lld: %.4f", (long long)step, metric(metrics, "eval_reward"));
     if (json_get(metrics, "validation_loss"))
         log_info("validation loss at step %lld: %.4f", (long long)step, metric(metrics, "validation_loss"));
+    if (json_get(metrics, "test_loss")) log_info("test loss: %.4f", metric(metrics, "test_loss"));
 }
 
 bool progress_show(Json *metrics, void *context) {

@@ -12,7 +12,7 @@ struct Dataset {
     Arena *arena;
     RowShape shape;
     RowRules rules;
-    Part parts[2]; /* by DataPart */
+    Part parts[PART_TEST + 1]; /* by DataPart */
     uint64_t fingerprint;
     bool has_routes;
 };
@@ -80,13 +80,29 @@ static bool report_too_small(const Dataset *dataset, const char *purpose, Source
                       dataset->shape.seq_length + 1);
 }
 
+/* The test data has no say in how the run trains, nor in its fingerprint. */
+static bool fill_test(Dataset *dataset, const Sources *sources, Split split, Error *err) {
+    if (sources->test.count == 0)
+        return fill_part(dataset, PART_TEST, sources->train, split.validation_end, split.test_end, err);
+    for (int64_t i = 0; i < sources->test.count; i++) {
+        const Corpus *corpus = sources->test.items[i].corpus;
+        const bool unmasked = corpus->has_masks && !dataset->shape.sft;
+        if (!unmasked && (corpus->route_width == 0 || dataset->has_routes)) continue;
+        return user_error(err, "--test-data-path: %s has %s, and the training data has none.\nUse braid score on it.",
+                          corpus->name, unmasked ? "prompts or loss masks" : "routed_experts");
+    }
+    return fill_part(dataset, PART_TEST, sources->test, 0, 1, err) &&
+           (dataset_epoch_rows(dataset, PART_TEST) > 0 || report_too_small(dataset, "the test", sources->test, 1, err));
+}
+
 static bool fill_parts(Dataset *dataset, const Options *options, const Sources *sources, Split split, Error *err) {
     /* Fine-tuning holds documents back only when it is told to. */
-    if (!sources->splittable || (dataset->shape.sft && !options_given(options, "split"))) split = (Split){1, 1};
+    if (!sources->splittable || (dataset->shape.sft && !options_given(options, "split"))) split = (Split){1, 1, 1};
     if (!fill_part(dataset, PART_TRAIN, sources->train, 0, split.train_end, err)) return false;
     if (dataset_epoch_rows(dataset, PART_TRAIN) == 0) {
         return report_too_small(dataset, "training", sources->train, split.train_end, err);
     }
+    if (!fill_test(dataset, sources, split, err)) return false;
     if (sources->validation.count > 0) {
         if (!fill_part(dataset, PART_VALIDATION, sources->validation, 0, 1, err)) return false;
         return dataset_epoch_rows(dataset, PART_VALIDATION) > 0 ||
@@ -141,7 +157,7 @@ int64_t dataset_epoch_tokens(const Dataset *dataset, DataPart part) {
 
 uint64_t dataset_fingerprint(const Dataset *dataset) {
     uint64_t fingerprint = dataset->fingerprint;
-    for (size_t p = 0; p < COUNT(dataset->parts); p++) {
+    for (DataPart p = PART_TRAIN; p < PART_TEST; p++) {
         const Part *part = &dataset->parts[p];
         for (int64_t s = 0; s < part->sources.count && part->weighted; s++) {
             fingerprint = XXH3_64bits_withSeed(&part->sources.items[s].weight, sizeof(double), fingerprint);
@@ -158,7 +174,7 @@ bool dataset_order_as_asked(Dataset *dataset, DataPart which, int64_t asked, int
     Part *part = &dataset->parts[which];
     if (part->epoch_rows == 0 || rows == 0) return true;
     const int64_t limit = part_row_limit(part);
-    if (which == PART_VALIDATION || rows <= limit) {
+    if (which != PART_TRAIN || rows <= limit) {
         return part_order(dataset->arena, part, min_i64(asked, limit), min_i64(rows, limit), err);
     }
     const char *mend = limit == part->epoch_rows
@@ -171,7 +187,7 @@ bool dataset_order_as_asked(Dataset *dataset, DataPart which, int64_t asked, int
 bool dataset_row(Dataset *dataset, DataPart which, int64_t index, Row *row, Error *err) {
     Part *part = &dataset->parts[which];
     REQUIRE(part->rows > 0 && row->length == dataset->shape.seq_length);
-    if (which == PART_VALIDATION) index %= part->rows; /* running out of these is no reason to end a run */
+    if (which != PART_TRAIN) index %= part->rows; /* running out of these is no reason to end a run */
     if (!part_row(part, index, row, err)) return false;
     row_rules_apply(&dataset->rules, row);
     return true;

@@ -4,7 +4,7 @@
 #include "data/records.h"
 
 typedef struct Dataset Dataset;
-typedef enum DataPart { PART_TRAIN, PART_VALIDATION } DataPart;
+typedef enum DataPart { PART_TRAIN, PART_VALIDATION, PART_TEST } DataPart;
 
 /* Finds, checks and tokenises the files that the options name, or makes --mock-data. Rows have --seq-length tokens.
  * Lives as long as `arena`. */

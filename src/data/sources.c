@@ -104,18 +104,20 @@ bool sources_open(Arena *arena, const Options *options, Vocabulary vocabulary, S
     if (!read_lists(arena, options, &lists, err)) return false;
     *sources = (Sources){.splittable = lists.train.count == 0 && lists.valid.count == 0};
     if (!check_flags(options, &lists, sources->splittable, err)) return false;
-    if (lists.test.count > 0) log_warning("a run does not read its test data; braid score measures a model on it.");
 
-    FileGroups train_groups, valid_groups; /* all paths are checked before any is tokenised */
+    FileGroups train_groups, valid_groups, test_groups; /* all paths are checked before any is tokenised */
     if (!paths_parse(arena, lists.train.count > 0 ? lists.train : lists.shared, &train_groups, err)) return false;
     if (!paths_parse(arena, lists.valid, &valid_groups, err)) return false;
+    if (!paths_parse(arena, lists.test, &test_groups, err)) return false;
     const Opener o = {arena, options, vocabulary};
     if (!open_groups(&o, train_groups, &sources->train, err)) return false;
     if (!open_groups(&o, valid_groups, &sources->validation, err)) return false;
+    if (!open_groups(&o, test_groups, &sources->test, err)) return false;
 
     /* Megatron ignores the weight of a part's only source, but not that of the only source of --data-path. */
     if (lists.train.count > 0 && sources->train.count == 1) sources->train.items[0].weight = 0;
     if (sources->validation.count == 1) sources->validation.items[0].weight = 0;
+    if (sources->test.count == 1) sources->test.items[0].weight = 0;
     if (!options_switch(options, "mock-data")) return true;
     const uint64_t seed = (uint64_t)options_int(options, "seed");
     return add_source(&o, corpus_mock(arena, vocabulary, options_int(options, "seq-length"), seed), &sources->train,
@@ -140,5 +142,6 @@ bool split_parse(const char *text, Split *split, Error *err) {
     }
     split->train_end = shares[0] / sum;
     split->validation_end = split->train_end + shares[1] / sum;
+    split->test_end = split->validation_end + shares[2] / sum;
     return true;
 }

@@ -58,9 +58,6 @@ bool generation_check_layout(const Options *options, Error *err);
 /* The settings that the options of `generate` give. */
 bool generation_resolve(Arena *arena, const Model *model, const Options *options, Generation *generation, Error *err);
 
-/* Those of the model's tokenizer and configuration files. */
-bool generation_find_end_tokens(Arena *arena, const Model *model, TokenList *tokens, Error *err);
-
 /* Sets the stop strings and tokens from the two list options of these names. */
 bool generation_read_stops(Arena *arena, const Model *model, const Options *options, const char *strings_name,
                            const char *tokens_name, Generation *generation, Error *err);

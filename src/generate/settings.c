@@ -2,30 +2,7 @@
 #include <stdlib.h>
 
 #include "generate/generator.h"
-
-static void add_end_tokens(Arena *arena, const Json *config, TokenList *tokens) {
-    const Json *stated = json_get(config, "eos_token_id");
-    const bool several = json_object_is_type(stated, json_type_array);
-    for (size_t i = 0; i < (several ? json_object_array_length(stated) : 1); i++) {
-        int64_t id;
-        if (json_as_int(several ? json_object_array_get_idx(stated, i) : stated, &id))
-            LIST_PUSH(arena, *tokens, (int32_t)id);
-    }
-}
-
-bool generation_find_end_tokens(Arena *arena, const Model *model, TokenList *tokens, Error *err) {
-    if (model->tokenizer) LIST_PUSH(arena, *tokens, tokenizer_end_token(model->tokenizer));
-    const Origin *origin = model->source.origin;
-    if (!origin) return true;
-    add_end_tokens(arena, origin->files.config, tokens);
-    add_end_tokens(arena, json_get(origin->files.config, "text_config"), tokens);
-
-    const char *path = origin->directory ? path_join(arena, origin->directory, "generation_config.json") : NULL;
-    if (!path || !path_exists(path)) return true;
-    const Json *config = json_read_object(arena, path, err);
-    add_end_tokens(arena, config, tokens);
-    return config != NULL;
-}
+#include "model/end_tokens.h"
 
 bool generation_read_stops(Arena *arena, const Model *model, const Options *options, const char *strings_name,
                            const char *tokens_name, Generation *generation, Error *err) {
@@ -70,6 +47,5 @@ bool generation_resolve(Arena *arena, const Model *model, const Options *options
     };
     return generation_check_layout(options, err) &&
            generation_read_stops(arena, model, options, "stop", "stop-token-ids", generation, err) &&
-           (options_switch(options, "ignore-eos") ||
-            generation_find_end_tokens(arena, model, &generation->end_tokens, err));
+           (options_switch(options, "ignore-eos") || model_end_tokens(arena, model, &generation->end_tokens, err));
 }

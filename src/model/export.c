@@ -1,13 +1,14 @@
 #include "model/export.h"
 
 #include "base/log.h"
+#include "model/end_tokens.h"
 #include "model/lora/lora.h"
+#include "model/shared_output.h"
 #include "model/source_types.h"
 #include "options/table.h"
-#include "model/shared_output.h"
 
 static bool save_tokenizer(const Model *model, const char *directory, Error *err) {
-    return !model->tokenizer || on_first_rank(model->mesh, tokenizer_save(model->tokenizer, directory, err), err);
+    return on_first_rank(model->mesh, model_save_tokenizer(model, directory, err), err);
 }
 
 Json *model_own_config(Arena *arena, const Model *model) {
@@ -79,7 +80,8 @@ static void recentre_gains(Arena *arena, const Model *model, const ModelConfig *
 static bool save_as_origin(Arena *arena, Model *model, const Origin *origin, const WeightMap *map,
                            const char *directory, Error *err) {
     const TensorSet carried = origin_carried(arena, origin, map);
-    return on_first_rank(model->mesh, origin_write_files(origin, directory, err), err) && save_tokenizer(model, directory, err) &&
+    return on_first_rank(model->mesh, origin_write_files(origin, directory, err), err) &&
+           save_tokenizer(model, directory, err) &&
            map_save(model->params, map, ARRAY_MASTER, &carried, path_join(arena, directory, "model.safetensors"), err);
 }
 

@@ -16,8 +16,8 @@ static const Option data[] = {
 static const Option training_data[] = {
     {"train-data-path", OPTION_LIST, NULL, "As --data-path, all of it for training", .placeholder = "PATH"},
     {"valid-data-path", OPTION_LIST, NULL, "As --data-path, all of it for validation", .placeholder = "PATH"},
-    {"test-data-path", OPTION_LIST, NULL, "Megatron's test data, which a run does not read", .placeholder = "PATH",
-     .traits = TRAIT_NONE},
+    {"test-data-path", OPTION_LIST, NULL, "Data on which the loss is measured once, after the last step",
+     .placeholder = "PATH", .traits = TRAIT_NONE},
     {"per-split-data-args-path", OPTION_TEXT, NULL,
      "A JSON file with the words of those three, as train, valid and test", .placeholder = "FILE",
      .traits = TRAIT_NONE},

@@ -11,7 +11,7 @@ static const Option lora[] = {
      .aliases = "lora-target-modules", .placeholder = "NAME"},
     {"exclude-modules", OPTION_LIST, NULL, "The maps among those to leave alone, such as '*.experts.*'",
      .aliases = "lora-exclude-modules", .placeholder = "NAME"},
-    {"lora-dropout", OPTION_NUMBER, "0", "Only 0: adapters have no dropout", .range = "[0, 0]"},
+    {"lora-dropout", OPTION_NUMBER, "0", "Only 0: adapters have no dropout", .range = RANGE_BELOW_ONE},
     {"base-model", OPTION_TEXT, NULL, "If --model is an adapter: the model under it, in place of the one that it names",
      .placeholder = "PATH", .commands = COMMANDS_WITH_MODEL, .traits = TRAIT_NONE},
 };

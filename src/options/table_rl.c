@@ -107,6 +107,9 @@ static const Option updates[] = {
 static const Option evaluation[] = {
     {"eval-prompt-data", OPTION_LIST, NULL, "Prompts to evaluate on: one file, or pairs of a name and a file",
      .placeholder = "WORD"},
+    {"eval-input-key", OPTION_TEXT, NULL, "By default --input-key", .placeholder = "KEY"},
+    {"eval-label-key", OPTION_TEXT, NULL, "By default --label-key", .placeholder = "KEY"},
+    {"eval-tool-key", OPTION_TEXT, NULL, "By default --tool-key", .placeholder = "KEY"},
     {"n-samples-per-eval-prompt", OPTION_INT, "1", "Responses to each", .range = "[1, 65536]"},
     {"eval-temperature", OPTION_NUMBER, NULL, "By default the rollouts'", .range = RANGE_NOT_NEGATIVE},
     {"eval-top-p", OPTION_NUMBER, NULL, "By default the rollouts'", .range = "(0, 1]"},
@@ -139,6 +142,60 @@ static const Option ignored[] = {
     {"rollout-num-gpus*", OPTION_LIST, NULL, no_effect},
     {"sglang-*", OPTION_LIST, NULL, no_effect},
     {"update-weight-*", OPTION_LIST, NULL, no_effect},
+    {"check-weight-update-*", OPTION_LIST, NULL, no_effect},
+    {"offload-train-*", OPTION_LIST, NULL, no_effect},
+    {"rollout-health-check-*", OPTION_LIST, NULL, no_effect},
+    {"router-*", OPTION_LIST, NULL, no_effect},
+    {"miles-router-*", OPTION_LIST, NULL, no_effect},
+    {"allgather-cp", OPTION_SWITCH, NULL, no_effect},
+    {"lora-base-cpu-backup", OPTION_SWITCH, NULL, no_effect},
+    {"rematerialize-param-from-master-weight", OPTION_SWITCH, NULL, no_effect},
+    {"data-pad-size-multiplier", OPTION_TEXT, NULL, no_effect},
+    {"log-probs-max-tokens-per-gpu", OPTION_TEXT, NULL, no_effect},
+    {"attn-implementation", OPTION_TEXT, NULL, no_effect},
+    {"model-name", OPTION_TEXT, NULL, no_effect},
+    {"train-env-vars", OPTION_TEXT, NULL, no_effect},
+    {"train-memory-margin-bytes", OPTION_TEXT, NULL, no_effect},
+    {"use-wandb", OPTION_SWITCH, NULL, "Has no effect: `wandb sync` uploads --tensorboard-dir"},
+    {"disable-wandb-random-suffix", OPTION_SWITCH, NULL, no_effect},
+    {"wandb-always-use-train-step", OPTION_SWITCH, NULL, no_effect},
+    {"wandb-group", OPTION_TEXT, NULL, no_effect},
+    {"wandb-team", OPTION_TEXT, NULL, no_effect},
+    {"wandb-host", OPTION_TEXT, NULL, no_effect},
+    {"wandb-mode", OPTION_TEXT, NULL, no_effect},
+    {"wandb-dir", OPTION_TEXT, NULL, no_effect},
+    {"wandb-run-id", OPTION_TEXT, NULL, no_effect},
+    {"wandb-key", OPTION_TEXT, NULL, "Has no effect, and is not saved with the run"},
+};
+
+static const char own_reward[] = "a reward of your own is a --reward-command";
+static const char own_loop[] = "braid runs no Python function, but a loop of your own can call braid from Python";
+static const char no_critic[] = "braid trains no critic";
+static const char no_masking[] = "of importance sampling, braid has --use-tis and icepop_function";
+static const char in_turn[] = "braid samples and trains in turn, on whole responses";
+static const char no_teacher[] = "braid has no distillation";
+
+static const Option refused[] = {
+    {"rm-url", OPTION_TEXT, NULL, own_reward},
+    {"custom-rm-path", OPTION_TEXT, NULL, own_reward},
+    {"group-rm", OPTION_SWITCH, NULL, own_reward},
+    {"custom-reward-post-process-path", OPTION_TEXT, NULL, own_reward},
+    {"rollout-function-path", OPTION_TEXT, NULL, own_loop},
+    {"eval-function-path", OPTION_TEXT, NULL, own_loop},
+    {"custom-generate-function-path", OPTION_TEXT, NULL, own_loop},
+    {"custom-loss-function-path", OPTION_TEXT, NULL, own_loop},
+    {"custom-config-path", OPTION_TEXT, NULL, no_masking},
+    {"get-mismatch-metrics", OPTION_SWITCH, NULL, no_masking},
+    {"lambd", OPTION_TEXT, NULL, no_critic, .harmless = "1"},
+    {"value-clip", OPTION_TEXT, NULL, no_critic},
+    {"critic-*", OPTION_LIST, NULL, no_critic},
+    {"partial-rollout", OPTION_SWITCH, NULL, in_turn},
+    {"fully-async", OPTION_SWITCH, NULL, in_turn},
+    {"use-opd", OPTION_SWITCH, NULL, no_teacher},
+    {"opd-*", OPTION_LIST, NULL, no_teacher},
+    {"eval-config", OPTION_TEXT, NULL, "braid takes its evaluations from --eval-prompt-data"},
+    {"lora-adapter-path", OPTION_TEXT, NULL, "braid takes an adapter as --model"},
+    {"experts-shared-outer-loras", OPTION_SWITCH, NULL, "each expert has adapters of its own"},
 };
 
 const OptionTopic rl_topics[] = {
@@ -149,5 +206,6 @@ const OptionTopic rl_topics[] = {
     {"Updates on a rollout", updates, COUNT(updates), COMMAND_RL, TRAIT_RUN},
     {"Evaluating by rewards", evaluation, COUNT(evaluation), COMMAND_RL},
     {"Accepted from miles and ignored", ignored, COUNT(ignored), COMMAND_RL, TRAIT_IGNORED},
+    {"Known from miles and refused", refused, COUNT(refused), COMMAND_RL, TRAIT_REFUSED},
     {0},
 };

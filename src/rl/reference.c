@@ -35,10 +35,12 @@ Model *reference_open(Arena *arena, Run *run, Error *err) {
         return NULL;
     }
     const bool is_start = !saved && (!named || (start && strcmp(named, start) == 0));
-    if (is_start && run->model->params->adapted && !options_has(run->options, "ref-update-interval")) return run->model;
+    const bool is_fixed = is_start && run->model->params->adapted && !options_has(run->options, "ref-update-interval");
+    if (is_fixed && run->model->source.adapter.count == 0) return run->model;
 
     const char *name = named ? named : start;
     Model *reference = model_open(arena, run->options, saved ? saved : name, HUB_WITH_WEIGHTS, err);
+    if (is_fixed && reference && reference->source.adapter.count == 0) return run->model; /* --load gave the adapters */
     if (!reference || !match_model(run, reference, err) || !model_place(reference, run->options, false, err)) {
         error_prefix(err, "the reference");
         return NULL;

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/random.h"
+#include "model/end_tokens.h"
 #include "rl/trainer.h"
 
 enum { USUAL_GROUPS = 16, USUAL_RESPONSE = 256, LARGEST_ROLLOUT = 1 << 24 };
@@ -49,7 +50,7 @@ static bool resolve_generation(Arena *arena, const Model *model, const Options *
     };
     if (generation->max_new_tokens == 0) generation->max_new_tokens = context > 0 ? context : USUAL_RESPONSE;
     if (!model_check_length(model, context, err)) return error_context(err, "--rollout-max-context-len");
-    return generation_find_end_tokens(arena, model, &generation->end_tokens, err) &&
+    return model_end_tokens(arena, model, &generation->end_tokens, err) &&
            generation_read_stops(arena, model, options, "rollout-stop", "rollout-stop-token-ids", generation, err);
 }
 
@@ -87,6 +88,18 @@ static Source evaluation_settings(const Trainer *t, const Options *options) {
     return source;
 }
 
+/* The options under which the evaluations' records are read. */
+static const Options *with_evaluation_keys(Arena *arena, const Options *options) {
+    static const char *const keys[] = {"input-key", "label-key", "tool-key"};
+    Options *copy = options_copy(arena, options);
+    for (size_t i = 0; i < COUNT(keys); i++) {
+        const char *key = options_text(options, arena_printf(arena, "eval-%s", keys[i]));
+        Error err;
+        REQUIRE(!key || options_set(copy, keys[i], key, SOURCE_FLAG, &err));
+    }
+    return copy;
+}
+
 static bool resolve_evaluations(Arena *arena, Trainer *t, const Options *options, Error *err) {
     const StringList words = options_list(options, "eval-prompt-data");
     if (words.count == 0 && options_given(options, "eval-interval"))
@@ -95,11 +108,12 @@ static bool resolve_evaluations(Arena *arena, Trainer *t, const Options *options
     if (named && words.count % 2 != 0)
         return user_error(err, "--eval-prompt-data has %lld words.\nGive one file, or pairs of a name and a file.",
                           (long long)words.count);
+    const Options *keyed = with_evaluation_keys(arena, options);
     for (int64_t i = 0; i < words.count; i += 2) {
         Source source = evaluation_settings(t, options);
         source.name = named ? words.items[i] : NULL;
         source.prompts =
-            prompts_read(arena, t->run->model, options, words.items[i + named], source.generation.max_tokens, err);
+            prompts_read(arena, t->run->model, keyed, words.items[i + named], source.generation.max_tokens, err);
         if (!source.prompts) return error_context(err, "--eval-prompt-data");
         LIST_PUSH(arena, t->evaluations, source);
     }

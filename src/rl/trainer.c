@@ -12,6 +12,7 @@ typedef struct Loop {
     void *context;
     double started;
     bool stopped;
+    bool unrewarded; /* the reward failed, which has done the model no harm */
     int64_t saved_iteration;
     Json *first_evaluation; /* of the model that the run starts from; it joins the first line */
 
@@ -55,7 +56,8 @@ static void describe_responses(const Rollout *rollout, Json *metrics) {
 }
 
 /* Adds eval_NAME_reward and the like for each set, and eval_reward, the mean over the sets. */
-static bool evaluate(const Trainer *t, Json *line, Error *err) {
+static bool evaluate(Loop *loop, Json *line, Error *err) {
+    const Trainer *t = loop->trainer;
     double mean = 0;
     bool ok = true;
     for (const Source *source = t->evaluations.items; ok && source < t->evaluations.items + t->evaluations.count;
@@ -63,6 +65,7 @@ static bool evaluate(const Trainer *t, Json *line, Error *err) {
         Arena *arena = arena_new();
         Rollout rollout = {0};
         ok = rollout_extend(arena, t->run->model, t->judge, source, 0, source->prompts->list.count, &rollout, err);
+        loop->unrewarded = rollout.unrewarded;
         if (ok) {
             const char *prefix = source->name ? arena_printf(arena, "eval_%s_", source->name) : "eval_";
             Json *metrics = json_owned(arena, json_object_new_object()),
@@ -89,6 +92,7 @@ static bool sample_rollout(Loop *loop, Error *err) {
                         ? rollout_fill_with_varied(loop->arena, model, t->judge, &t->source, first, t->groups,
                                                    t->round_size, rollout, err)
                         : rollout_extend(loop->arena, model, t->judge, &t->source, first, t->groups, rollout, err);
+    loop->unrewarded = rollout->unrewarded;
     if (!ok) return false;
     Json *metrics = loop->rollout_metrics;
     json_object_object_add(metrics, "rollout", json_object_new_int64(rollouts_done(t) + 1));
@@ -195,6 +199,7 @@ static bool take_step(Loop *loop, int64_t index, Json *line, Error *err) {
     return true;
 }
 
+/* If only the reward of its evaluation fails, the rollout is still completed, so that it can be saved. */
 static bool train_on_rollout(Loop *loop, Error *err) {
     const Trainer *t = loop->trainer;
     if (!find_advantages(loop, err)) return false;
@@ -203,7 +208,7 @@ static bool train_on_rollout(Loop *loop, Error *err) {
         if (!take_step(loop, step, line, err)) return false;
         if (t->run->position.iteration == 1) add_all(loop->arena, line, "initial_", loop->first_evaluation);
         const bool evaluates = step + 1 == t->steps && (is_finished(t) || falls_on(t, "eval-interval"));
-        if (evaluates && !evaluate(t, line, err)) return false;
+        if (evaluates && !evaluate(loop, line, err) && !loop->unrewarded) return false;
         add_number(line, "elapsed_seconds", 0); /* so that no number of the command's takes its key */
         add_all(loop->arena, line, "", loop->command_numbers);
         if (!run_write_metrics(t->run, line, loop->started, err)) return false;
@@ -224,13 +229,13 @@ static bool take_rollout(Loop *loop, Error *err) {
     loop->rollout = (Rollout){0};
     loop->rollout_metrics = json_owned(loop->arena, json_object_new_object());
     loop->command_numbers = json_owned(loop->arena, json_object_new_object());
-    if (!sample_rollout(loop, err)) {
-        /* A reward that fails has done the model no harm, so the work up to here is kept. */
+    const bool sampled = sample_rollout(loop, err);
+    if (sampled && !train_on_rollout(loop, err)) return false;
+    if (loop->unrewarded) {
         Error unsaved;
-        if (loop->rollout.unrewarded && !save(loop, &unsaved)) log_warning("%s", unsaved.message);
-        return false;
+        if (!save(loop, &unsaved)) log_warning("%s", unsaved.message);
     }
-    if (!train_on_rollout(loop, err)) return false;
+    if (!sampled || loop->unrewarded) return false;
     loop->stopped = run_should_stop(t->run, loop->stopped);
     return !(loop->stopped || is_finished(t) || falls_on(t, "save-interval")) || save(loop, err);
 }
@@ -242,7 +247,7 @@ bool trainer_run(Trainer *t, StepObserver observer, void *context, Error *err) {
     run->stopping.interval *= t->steps;
     if (is_finished(t)) log_info("The run has no rollout left. To go on, raise --num-rollout.");
     const bool evaluates = run->position.iteration == 0 && !options_switch(run->options, "skip-eval-before-train");
-    if (evaluates && !evaluate(t, loop.first_evaluation, err)) return false;
+    if (evaluates && !evaluate(&loop, loop.first_evaluation, err)) return false;
     while (!loop.stopped && !is_finished(t)) {
         loop.arena = arena_new();
         const bool ok = take_rollout(&loop, err);

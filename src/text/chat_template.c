@@ -142,8 +142,8 @@ static bool replace_template(Arena *arena, const char *source, const char *direc
            file_write(path_join(arena, directory, jinja_file), source, strlen(source), err);
 }
 
-/* The added token, such as <|im_end|>, with which the template ends an answer; -1 if there is none. */
-static int32_t find_end_of_turn(Arena *arena, const Tokenizer *tokenizer) {
+int32_t given_end_of_turn(Arena *arena, const Tokenizer *tokenizer) {
+    if (!tokenizer->chat || !tokenizer->chat->given) return -1;
     static const char probe[] =
         "[{\"role\": \"user\", \"content\": \"a\"}, {\"role\": \"assistant\", \"content\": \"b\"}]";
     const Conversation conversation = {.messages = parse_quietly(arena, bytes_of(probe))};
@@ -160,8 +160,7 @@ static int32_t find_end_of_turn(Arena *arena, const Tokenizer *tokenizer) {
     return -1;
 }
 
-static bool stop_at_end_of_turn(Arena *arena, const Tokenizer *tokenizer, const char *directory, Error *err) {
-    const int32_t end = find_end_of_turn(arena, tokenizer);
+bool save_end_token(Arena *arena, const Tokenizer *tokenizer, int32_t end, const char *directory, Error *err) {
     if (end < 0 || end == tokenizer->end_token) return true;
     const char *path = path_join(arena, directory, "generation_config.json");
     Json *config = path_exists(path) ? json_read_object(arena, path, err) : json_owned(arena, json_object_new_object());
@@ -186,7 +185,7 @@ bool chat_template_save(const Tokenizer *tokenizer, const char *directory, Error
     if (!tokenizer->chat || !tokenizer->chat->given) return true;
     Arena *arena = arena_new();
     const bool ok = replace_template(arena, tokenizer->chat->source, directory, err) &&
-                    stop_at_end_of_turn(arena, tokenizer, directory, err);
+                    save_end_token(arena, tokenizer, given_end_of_turn(arena, tokenizer), directory, err);
     arena_free(arena);
     return ok;
 }

@@ -41,7 +41,8 @@ struct Dashboard {
     EventFile *events;    /* optional */
     GoldenValues *golden; /* optional */
     Interval interval;
-    char iteration_line[LINE_BYTES], validation_line[LINE_BYTES]; /* of the latest step; empty if it has none */
+    /* Of the latest step; empty if it has none. */
+    char iteration_line[LINE_BYTES], validation_line[LINE_BYTES], test_line[LINE_BYTES];
 };
 
 Dashboard *dashboard_open(Arena *arena, const Options *options, int64_t iteration, int ranks, bool writes, Error *err) {
@@ -50,7 +51,8 @@ Dashboard *dashboard_open(Arena *arena, const Options *options, int64_t iteratio
     const char *events = options_text(options, "tensorboard-dir"),
                *golden = options_text(options, "golden-values-file");
     if (options_has(options, "wandb-project") || options_has(options, "wandb-exp-name") ||
-        options_has(options, "wandb-entity") || options_has(options, "wandb-save-dir")) {
+        options_has(options, "wandb-entity") || options_has(options, "wandb-save-dir") ||
+        options_switch(options, "use-wandb")) {
         log_warning("braid does not talk to Weights & Biases. %s upload the TensorBoard events: wandb sync %s",
                     events ? "Instead," : "Pass --tensorboard-dir DIR, and", events ? events : "DIR");
     }
@@ -211,16 +213,25 @@ bool dashboard_add(Dashboard *d, const Json *metrics, const StepFacts *facts, Er
     return dashboard_add_validation(d, metrics, facts, err);
 }
 
+static double perplexity_of(double loss) {
+    return exp(fmin(20, loss));
+}
+
+static void write_evaluation(char *line, const StepFacts *facts, const char *part, double loss) {
+    snprintf(line, LINE_BYTES, " validation loss at iteration %lld%s | lm loss value: %.6E | lm loss PPL: %.6E | ",
+             (long long)facts->iteration, part, loss, perplexity_of(loss));
+}
+
 bool dashboard_add_validation(Dashboard *d, const Json *metrics, const StepFacts *facts, Error *err) {
-    d->validation_line[0] = '\0';
+    d->validation_line[0] = d->test_line[0] = '\0';
+    if (has_metric(metrics, "test_loss"))
+        write_evaluation(d->test_line, facts, " on test set", number_of(json_get(metrics, "test_loss")));
     if (has_metric(metrics, "validation_loss")) {
-        const double loss = number_of(json_get(metrics, "validation_loss")), perplexity = exp(fmin(20, loss));
+        const double loss = number_of(json_get(metrics, "validation_loss"));
         add_twins(d, facts, "lm loss validation", loss);
         if (options_switch(d->options, "log-validation-ppl-to-tensorboard"))
-            add_twins(d, facts, "lm loss validation ppl", perplexity);
-        snprintf(d->validation_line, sizeof d->validation_line,
-                 " validation loss at iteration %lld | lm loss value: %.6E | lm loss PPL: %.6E | ",
-                 (long long)facts->iteration, loss, perplexity);
+            add_twins(d, facts, "lm loss validation ppl", perplexity_of(loss));
+        write_evaluation(d->validation_line, facts, "", loss);
     }
     return !d->events || events_flush(d->events, err);
 }
@@ -228,6 +239,7 @@ bool dashboard_add_validation(Dashboard *d, const Json *metrics, const StepFacts
 void dashboard_log(const Dashboard *d) {
     if (d->iteration_line[0]) log_info("%s", d->iteration_line);
     if (d->validation_line[0]) log_info("%s", d->validation_line);
+    if (d->test_line[0]) log_info("%s", d->test_line);
 }
 
 bool dashboard_save(const Dashboard *d, Error *err) {

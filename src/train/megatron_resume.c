@@ -105,7 +105,8 @@ bool megatron_resume_position(Run *run, Error *err) {
     position->tokens = min_i64(position->rows, INT64_MAX / INT32_MAX / 2) * run->data.seq_length;
     if (!run->starts.fresh_optimiser) {
         const bool overridden = options_switch(run->options, "override-opt-param-scheduler");
-        if (!check_optimiser(run, err) || (!overridden && !check_schedule(run, err))) return false;
+        const bool compared = !overridden && !options_switch(run->options, "use-checkpoint-opt-param-scheduler");
+        if (!check_optimiser(run, err) || (compared && !check_schedule(run, err))) return false;
         const Pickle *scheduled = megatron_value(checkpoint, "opt_param_scheduler", "num_steps");
         position->scheduled_rows = scheduled && !overridden ? count_of(scheduled) : position->rows;
     }

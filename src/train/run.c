@@ -109,25 +109,36 @@ static bool validate(Run *run, Json *line, Error *err) {
     const int64_t first =
         run->position.validation_rows + data->validation_rows <= ordered ? run->position.validation_rows : 0;
     Totals totals = {0};
-    if (!stepper_validate(run->stepper, first, data->validation_rows, &totals, err)) return false;
+    if (!stepper_validate(run->stepper, PART_VALIDATION, first, data->validation_rows, &totals, err)) return false;
     run->position.validation_rows = first + data->validation_rows;
     add_number(line, "validation_loss", loss_mean(totals.losses[0]));
     return true;
 }
 
+static bool run_test(Run *run, Json *line, Error *err) {
+    if (run->data.test_rows == 0) return true;
+    Totals totals = {0};
+    if (!stepper_validate(run->stepper, PART_TEST, 0, run->data.test_rows, &totals, err)) return false;
+    add_number(line, "test_loss", loss_mean(totals.losses[0]));
+    return true;
+}
+
 static bool validate_if_due(Run *run, Json *line, Error *err) {
     const bool due = falls_on(run, run->data.validation_interval) || is_finished(run);
-    return run->data.validation_rows == 0 || !due || validate(run, line, err);
+    return (run->data.validation_rows == 0 || !due || validate(run, line, err)) &&
+           (!is_finished(run) || run_test(run, line, err));
 }
 
 static bool only_validate(Run *run, Error *err) {
-    if (run->data.validation_rows == 0)
+    if (run->data.validation_rows == 0 && run->data.test_rows == 0)
         return user_error(
             err, "--skip-train leaves nothing to do.\nPass --eval-iters, and a --split with a validation part.");
     Json *line = json_owned(run->model->arena, json_object_new_object());
     const StepFacts facts = {run->position.iteration, .consumed_rows = run->position.rows};
     run->position.validation_rows = 0;
-    if (!validate(run, line, err) || !dashboard_add_validation(run->dashboard, line, &facts, err)) return false;
+    if ((run->data.validation_rows > 0 && !validate(run, line, err)) || !run_test(run, line, err) ||
+        !dashboard_add_validation(run->dashboard, line, &facts, err))
+        return false;
     dashboard_log(run->dashboard);
     return dashboard_save(run->dashboard, err);
 }

@@ -2,16 +2,31 @@
 
 #include "base/log.h"
 
-static bool order_validation(const Options *options, RunData *data, Error *err) {
-    if (!options_has(options, "eval-interval") && !options_given(options, "eval-iters")) return true;
-    const int64_t available = dataset_epoch_rows(data->dataset, PART_VALIDATION);
+/* The rows of one evaluation on a part. Unless --eval-iters asks for it, none is taken twice. */
+static int64_t evaluation_rows(const Options *options, const RunData *data, DataPart part) {
+    const int64_t available = dataset_epoch_rows(data->dataset, part);
     const int64_t batch = options_int(options, "eval-global-batch-size");
-    int64_t rows = options_int(options, "eval-iters") * (batch > 0 ? batch : largest_step_rows(&data->length));
-    if (rows > 0 && available == 0 &&
+    const int64_t rows = options_int(options, "eval-iters") * (batch > 0 ? batch : largest_step_rows(&data->length));
+    return options_given(options, "eval-iters") && available > 0 ? rows : min_i64(rows, available);
+}
+
+static bool evaluates(const Options *options) {
+    return options_has(options, "eval-interval") || options_given(options, "eval-iters");
+}
+
+static bool order_test(const Options *options, RunData *data, Error *err) {
+    if (evaluates(options) || options_has(options, "test-data-path"))
+        data->test_rows = evaluation_rows(options, data, PART_TEST);
+    return dataset_order(data->dataset, PART_TEST, data->test_rows, err);
+}
+
+static bool order_validation(const Options *options, RunData *data, Error *err) {
+    if (!evaluates(options)) return true;
+    const int64_t rows = evaluation_rows(options, data, PART_VALIDATION);
+    if (rows == 0 && options_int(options, "eval-iters") > 0 &&
         (options_given(options, "eval-interval") || options_given(options, "eval-iters"))) {
         log_warning("there is no validation: the data has no validation part that fills a row. See --split.");
     }
-    if (!options_given(options, "eval-iters") || available == 0) rows = min_i64(rows, available);
     if (rows == 0) return true;
 
     const int64_t steps = data->length.iterations;
@@ -29,7 +44,7 @@ static bool open_rows(Arena *arena, Options *options, Vocabulary vocabulary, Run
     if (!run_length_resolve(options, epoch, &data->length, err)) return false;
     data->train_rows = data->length.rows;
     return dataset_order_as_asked(data->dataset, PART_TRAIN, data->length.asked_rows, data->train_rows, err) &&
-           order_validation(options, data, err);
+           order_validation(options, data, err) && order_test(options, data, err);
 }
 
 bool run_data_for_model(Arena *arena, Options *options, Model *model, RunData *data, Error *err) {

@@ -13,6 +13,7 @@ typedef struct RunData {
     RunLength length;
     int64_t validation_interval; /* in steps */
     int64_t validation_rows;     /* in one validation; 0: there is none */
+    int64_t test_rows;           /* likewise */
 } RunData;
 
 /* Gives the options their defaults that depend on the data. */

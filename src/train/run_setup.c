@@ -3,6 +3,7 @@
 #include "model/shared_output.h"
 #include "train/megatron_resume.h"
 #include "train/run.h"
+#include "train/saved_schedule.h"
 
 /* The options with `trait`, less those that name files, whose contents have fingerprints. Defaults are left out, so
  * that a later release with more options still takes the run for the same. */
@@ -54,12 +55,22 @@ bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err)
         .run_options = identifying_options(arena, run->options, TRAIT_RUN),
         .data_options = identifying_options(arena, run->options, TRAIT_DATA),
     };
+    if (options_has(run->options, "prompt-data") && options_switch(run->options, "calculate-per-token-loss")) {
+        /* Only in rl does it change the updates. */
+        json_object_object_add(run->identity.run_options, "calculate-per-token-loss", json_object_new_boolean(true));
+    }
     const Checkpoint *resumed = starts->saved ? starts->saved : starts->loaded;
     if (!check_ranks_agree(run, resumed, err)) return false;
-    if (!resumed) return !starts->from_megatron || megatron_resume_position(run, err);
+    const bool adopts = options_switch(run->options, "use-checkpoint-opt-param-scheduler") && !starts->fresh_optimiser;
+    if (!resumed) {
+        return !starts->from_megatron ||
+               (megatron_resume_position(run, err) && (!adopts || adopt_megatron_schedule(arena, run, err)));
+    }
     run->position = resumed->position;
     if (starts->fresh_optimiser) run->position.scheduled_rows = 0;
-    return checkpoint_check(resumed, run->model, &run->identity, run->options, !starts->fresh_optimiser, err);
+    if (adopts) adopt_schedule_options(run, resumed->identity.run_options);
+    return checkpoint_check(resumed, run->model, &run->identity, run->options, !starts->fresh_optimiser, err) &&
+           (!adopts || adopt_own_schedule(arena, run, resumed, err));
 }
 
 /* A run that will not fit is refused before it starts, with a setting that would. */
@@ -112,6 +123,7 @@ static bool open_files(Arena *arena, Run *run, Error *err) {
         json_object_object_foreach(run->model->config->description, name, value) {
             json_object_object_add(resolved, name, json_object_get(value));
         }
+        json_object_object_del(resolved, "wandb-key"); /* a secret */
         if (!directory_create(save, err) || !json_write_file(path_join(arena, save, "run.json"), resolved, err))
             return false;
         if (!metrics) metrics = path_join(arena, save, "metrics.jsonl");

@@ -168,11 +168,11 @@ void stepper_add_totals(const Stepper *stepper, Totals *totals) {
     }
 }
 
-bool stepper_validate(Stepper *stepper, int64_t first, int64_t count, Totals *totals, Error *err) {
+bool stepper_validate(Stepper *stepper, DataPart part, int64_t first, int64_t count, Totals *totals, Error *err) {
     Device *device = stepper->model->device;
     for (int64_t done = 0; done < count; done += stepper->step_rows) {
         const int64_t rows = min_i64(stepper->step_rows, count - done);
-        if (!fetch_rows(stepper, PART_VALIDATION, first + done, rows, err) ||
+        if (!fetch_rows(stepper, part, first + done, rows, err) ||
             !queue_rounds(stepper, stepper->validation, count_rounds(stepper->model, rows, stepper->micro_rows), err) ||
             !device->wait(device, err)) {
             return false;

@@ -41,7 +41,7 @@ bool stepper_queue_gradient(Stepper *stepper, int64_t first, int64_t count, doub
 /* Every rank must call it, and all get the sums over all rows. */
 void stepper_add_totals(const Stepper *stepper, Totals *totals);
 
-bool stepper_validate(Stepper *stepper, int64_t first, int64_t count, Totals *totals, Error *err);
+bool stepper_validate(Stepper *stepper, DataPart part, int64_t first, int64_t count, Totals *totals, Error *err);
 
 /* Shows every layer its statistics of the step, after the update: see LayerKind.review. */
 bool review_layers(Model *model, const Options *options, const Totals *totals, bool updated, Json *metrics, Error *err);

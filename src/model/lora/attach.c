@@ -12,6 +12,9 @@ static bool check_without_lora(const Options *options, Error *err) {
 }
 
 static bool check_with_lora(const Options *options, Error *err) {
+    if (options_number(options, "lora-dropout") > 0)
+        return user_error(
+            err, "--lora-dropout is not supported: braid's adapters have no dropout.\nPass 0, or leave it out.");
     if (options_switch(options, "qk-clip"))
         return user_error(err, "--qk-clip rescales weights, which LoRA keeps frozen.\nLeave it out.");
     return !options_has(options, "decoupled-lr") ||

@@ -1,6 +1,7 @@
 /* Adapter directories, and the models under them. */
 #include <stdlib.h>
 
+#include "model/end_tokens.h"
 #include "model/export.h"
 #include "model/lora/adapters.h"
 #include "model/shared_output.h"
@@ -78,7 +79,7 @@ bool lora_open_source(Model *model, const Options *options, const char *name, Hu
     const bool is_adapter = name && is_adapter_directory(arena, directory);
     if (is_adapter || options_int(options, "lora-rank") > 0) {
         model->lora = ARENA_NEW(arena, Lora);
-        model->lora->own_tokenizer = !name || options_has(options, "tokenizer-model");
+        model->lora->own_tokenizer = !name || tokenizer_is_named(options) || options_has(options, "chat-template");
     }
     if (is_adapter) return open_adapter(model, options, directory, files, err);
     if (options_has(options, "base-model"))
@@ -117,7 +118,7 @@ bool lora_save(Model *model, const char *directory, Error *err) {
                                   json_write_file(path_join(arena, directory, PEFT_CONFIG_FILE),
                                                   peft_config_of(arena, model->lora), err) &&
                                       json_write_file(path_join(arena, directory, LORA_BASE_FILE), base, err) &&
-                                      (!keeps_tokenizer || tokenizer_save(model->tokenizer, directory, err)),
+                                      (!keeps_tokenizer || model_save_tokenizer(model, directory, err)),
                                   err) &&
                     lora_save_array(model, ARRAY_MASTER, path_join(arena, directory, PEFT_WEIGHTS_FILE), err);
     arena_free(arena);

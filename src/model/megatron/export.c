@@ -3,11 +3,13 @@
 #include <stdlib.h>
 
 #include "formats/torch_dist.h"
+#include "model/end_tokens.h"
+#include "model/shared_output.h"
 #include "model/source_types.h"
 
 #define DECODER_PREFIX "decoder.layers."
 
-enum { MAX_STACKED_AXES = 2 };
+enum { MAX_STACKED_AXES = 2, ITERATION = 1 };
 
 /* Where a parameter, or one expert of it, lies in the checkpoint. */
 typedef struct Place {
@@ -21,7 +23,7 @@ typedef struct Exporter {
     Model *model;
     MegatronTarget target;
     const Json *types;
-    DistWriter *writer;
+    DistWriter *writer; /* on rank 0, to which the ranks bring a chunk at a time */
 } Exporter;
 
 static const char *replaced(Arena *arena, const char *text, const char *from, const char *to) {
@@ -79,7 +81,7 @@ static bool write_chunk(Exporter *e, Place place, MappedTensor tensor, Error *er
     DType dtype;
     REQUIRE(stored_dtype(chunk.type, &dtype));
     const bool ok = map_read(e->model->params, &tensor, ARRAY_MASTER, values, err);
-    if (ok) {
+    if (ok && e->writer) {
         floats_to(data, dtype, values, stored_count(&chunk));
         chunk.data = data;
         torch_dist_add_chunk(e->writer, &chunk, offsets, shape);
@@ -109,7 +111,7 @@ static void write_extra_state(Exporter *e, Place place, const Param *param) {
 
 /* Each section of a recurrent mixer's fused projections is a tensor of its own. */
 static bool write_part(Exporter *e, Param *param, int expert, Place place, Error *err) {
-    write_extra_state(e, place, param);
+    if (e->writer) write_extra_state(e, place, param);
     const Sections sections = param->spec.rows;
     if (sections.count == 0 || !(strstr(param->name, ".in_proj.") || strstr(param->name, ".conv1d.")))
         return write_chunk(e, place, map_expert(e->arena, place.key, param, expert, NULL, param->spec.interleave), err);
@@ -124,8 +126,9 @@ static bool write_part(Exporter *e, Param *param, int expert, Place place, Error
 }
 
 static bool write_weights(Exporter *e, const char *path, Error *err) {
-    e->writer = torch_dist_create(e->arena, path, err);
-    if (!e->writer) return false;
+    Mesh *mesh = e->model->mesh;
+    if (mesh->rank == 0 && directory_create(path, err)) e->writer = torch_dist_create(e->arena, path, err);
+    if (!on_first_rank(mesh, e->writer != NULL, err)) return false;
     const ParamStore *params = e->model->params;
     for (int64_t i = 0; i < params->list.count; i++) {
         Param *param = params->list.items[i];
@@ -137,7 +140,7 @@ static bool write_weights(Exporter *e, const char *path, Error *err) {
                 return false;
         }
     }
-    return torch_dist_commit(e->writer, err);
+    return on_first_rank(mesh, torch_dist_commit(e->writer, err), err);
 }
 
 static bool write_common(Exporter *e, int64_t iteration, const char *path, Error *err) {
@@ -180,23 +183,28 @@ static bool choose_target(const Model *model, const Options *options, MegatronTa
     return true;
 }
 
-static bool write_directory(Exporter *e, const char *directory, Error *err) {
-    enum { ITERATION = 1 };
+static bool write_small_files(Exporter *e, const char *directory, const char *path, Error *err) {
     Arena *arena = e->arena;
-    const char *path = checkpoint_path(arena, directory, ITERATION), *number = arena_printf(arena, "%d", ITERATION);
+    const char *number = arena_printf(arena, "%d", ITERATION);
     const char *assets = path_join(arena, path, MEGATRON_TOKENIZER_FOLDER);
     const Tokenizer *tokenizer = e->model->tokenizer;
-    return directory_create(path, err) && write_weights(e, path, err) && write_common(e, ITERATION, path, err) &&
-           (!tokenizer || (directory_create(assets, err) && tokenizer_save(tokenizer, assets, err))) &&
+    return write_common(e, ITERATION, path, err) &&
+           (!tokenizer || (directory_create(assets, err) && model_save_tokenizer(e->model, assets, err))) &&
            file_write(path_join(arena, directory, LATEST_CHECKPOINT_FILE), number, strlen(number), err);
+}
+
+static bool write_directory(void *exporter, const char *directory, Error *err) {
+    Exporter *e = exporter;
+    const char *path = checkpoint_path(e->arena, directory, ITERATION);
+    return write_weights(e, path, err) &&
+           on_first_rank(e->model->mesh, write_small_files(e, directory, path, err), err);
 }
 
 bool model_export_megatron(Model *model, const Options *options, const char *directory, Error *err) {
     Exporter e = {arena_new(), model};
     e.types = source_types(e.arena, model);
-    OutputDirectory *output =
-        choose_target(model, options, &e.target, err) ? output_directory_open(e.arena, directory, err) : NULL;
-    const bool ok = output && write_directory(&e, output->temporary_path, err) && output_directory_commit(output, err);
+    const bool ok = choose_target(model, options, &e.target, err) &&
+                    shared_directory_write(model->mesh, directory, write_directory, &e, err);
     arena_free(e.arena);
     return ok;
 }
