@@ -60,8 +60,6 @@ static const MatmulCase matmul_cases[] = {
     {{"weight gradient, offsets past 2^31", LAYOUT_HUGE, .lengths = {1100}}, WEIGHT_GRADIENT, 32, 48,
      .accumulate = true, .fp32_result = true},
     {{"forward, a layer's size", LAYOUT_DENSE, .large = true, .lengths = {512}}, FORWARD, 1024, 768},
-    {{"forward, whole rounds of an H100's tiles but for their edges", .large = true, .lengths = {3060}}, FORWARD, 8, 2104},
-    {{"input gradient, the same", .large = true, .lengths = {3060}}, INPUT_GRADIENT, 8, 2104},
     {{"weight gradient, a long sum", LAYOUT_DENSE, .large = true, .lengths = {8192}}, WEIGHT_GRADIENT, 128, 64,
      .accumulate = true, .fp32_result = true},
 };

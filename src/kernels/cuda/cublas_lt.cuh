@@ -10,6 +10,3 @@ bool library_matmul(Launch *launch, const Matmul &op, const void *bias);
 
 /* Frees what library_matmul has opened and cached. Takes NULL. */
 void matmul_library_close(MatmulLibrary *library);
-
-/* braid's own product. Returns false, having done nothing, where the library's is quicker. */
-bool hopper_matmul(Launch *launch, const Matmul &op);

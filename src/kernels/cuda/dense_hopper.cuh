@@ -12,7 +12,6 @@
 #pragma once
 
 #include "kernels/cuda/hopper.cuh"
-#include "kernels/operands/dense.h"
 
 namespace dense {
 
@@ -33,9 +32,6 @@ struct Product {
 struct Corner {
     int row, tile;
 };
-
-/* For an epilogue that prepares nothing. */
-struct Nothing {};
 
 /* How many boxes a warp has sent and received. */
 struct Turns {
@@ -262,12 +258,6 @@ __global__ void __launch_bounds__(THREADS, 1)
 inline bool is_boxed(const Matrix &m) {
     return !m.data || (dtype_size(m.dtype) == 2 && rows_aligned(m) && m.rows > 0 && m.cols > 0 && m.rows < 1 << 30 &&
                        m.cols < 1 << 30);
-}
-
-/* Whether it is a product that launch_product can form, with nothing added. */
-inline bool is_plain(const Matmul &p) {
-    return !p.transpose_a && !p.accumulate && !p.bias && !p.addend.data && p.further == 0 && is_boxed(p.a) &&
-           is_boxed(p.b);
 }
 
 /* a b^T, or under DOWN_B, a b. With `gated`, each tile has columns of b's first half beside those of its second. */

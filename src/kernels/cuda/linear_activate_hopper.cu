@@ -8,6 +8,8 @@ using namespace dense;
 
 namespace {
 
+struct Nothing {};
+
 template <typename T>
 __device__ __forceinline__ Floats floats_of(const Fragment &f) {
     return unpack(Pack<T>{{f.words[0], f.words[1], f.words[2], f.words[3]}});
@@ -126,9 +128,10 @@ struct Backward {
 bool suits(const Launch *launch, const LinearActivate &op, std::initializer_list<Matrix> others) {
     constexpr int64_t FEWEST_ROWS = 256;
     const Matmul &p = op.product;
-    bool boxed = true;
+    const bool plain = !p.transpose_a && !p.accumulate && !p.bias && !p.addend.data && p.further == 0;
+    bool boxed = is_boxed(p.a) && is_boxed(p.b);
     for (const Matrix &m : others) boxed = boxed && is_boxed(m);
-    return cuda_device(launch)->hopper && is_plain(p) && boxed && p.a.rows >= FEWEST_ROWS &&
+    return cuda_device(launch)->hopper && plain && boxed && p.a.rows >= FEWEST_ROWS &&
            op.activate.function == ACT_SILU && op.activate.clamp == 0;
 }
 

@@ -1,5 +1,4 @@
-/* Products are cuBLASLt's, but for some on Hopper. What it cannot do is done here: empty shapes, and a bias that its
- * kernels do not take. */
+/* Products are cuBLASLt's. What it cannot do is done here: empty shapes, and a bias that its kernels do not take. */
 #include "kernels/cuda/cublas_lt.cuh"
 #include "kernels/cuda/table.cuh"
 
@@ -14,9 +13,6 @@ static const void *stage_bias(Launch *launch, const Matrix &bias, DType dtype) {
 
 void cuda_matmul(Launch *launch, const Matmul *op) {
     if (op->c.rows == 0 || op->c.cols == 0) return;
-#ifdef __NVCC__
-    if (hopper_matmul(launch, *op)) return;
-#endif
     const bool has_terms = (op->transpose_a ? op->a.rows : op->a.cols) > 0;
     const Matrix bias = matrix_dense(const_cast<float *>(op->bias), 1, op->c.cols, DTYPE_F32);
     const bool bias_added =
