@@ -26,8 +26,11 @@ static DType logit_dtype(const Head *h) {
 
 /* Every block adds to the whole of d_weight, so a GPU wants tall blocks, within reason. */
 static int64_t block_rows(const Device *device, const Head *h) {
-    enum { HOST_ROWS = 512, GPU_ROWS = 4096 };
-    return min_i64(h->x.rows, device->is_host ? HOST_ROWS : GPU_ROWS / (h->d_logprob ? 1 : 2));
+    enum { HOST_ROWS = 512, GPU_ROWS = 4096, WIDE = 2048 };
+    if (device->is_host) return min_i64(h->x.rows, HOST_ROWS);
+    if (!h->d_logprob) return min_i64(h->x.rows, GPU_ROWS / 2);
+    /* Beside the training state of a wide head, even the doubled block is small. */
+    return min_i64(h->x.rows, h->d_weight.data && h->x.cols >= WIDE ? 2 * GPU_ROWS : GPU_ROWS);
 }
 
 static void score_shard(Launch *launch, const Head *h, const TokenLoss *loss) {
