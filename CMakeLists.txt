@@ -31,8 +31,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER core_sources EXCLUDE REGEX "/src/(cli|comm/mpi|kernels/cpu|kernels/cuda)/")
 add_library(braid_core STATIC ${core_sources})
 target_link_libraries(braid_core PUBLIC braid_settings)
-include(cmake/presets.cmake)
-include(cmake/python.cmake)
+include(cmake/embed.cmake)
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
@@ -50,14 +49,8 @@ target_link_options(braid_shared PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 
 include(cmake/mpi.cmake)
-if(SKBUILD) # pip is building a wheel
-  install(TARGETS braid_shared LIBRARY DESTINATION braid)
-  install(TARGETS braid RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
-  if(TARGET braid_mpi) # each of the two looks for it near itself
-    install(TARGETS braid_mpi LIBRARY DESTINATION braid)
-    install(TARGETS braid_mpi LIBRARY DESTINATION ${SKBUILD_DATA_DIR}/lib)
-  endif()
-endif()
+include(cmake/version.cmake)
+include(cmake/install.cmake)
 
 if(BRAID_TESTS)
   include(cmake/tests.cmake)

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/embedded.h"
+
 enum { SECONDS_TO_START = 120 };
 
 /* The working directory leaves the path first: the files that lie there are data. The script then reads its own
@@ -21,15 +23,16 @@ static void free_arena(void *arena) {
     arena_free(arena);
 }
 
-static const char *script_text(const char *name) {
-    const PythonScript *script = python_scripts;
-    while (script->name && strcmp(script->name, name) != 0) script++;
-    REQUIRE(script->name);
-    return script->text;
+/* pip puts the command beside the interpreter that it installed the dependencies for. */
+static const char *interpreter_beside_program(Arena *arena) {
+    char *program = realpath("/proc/self/exe", NULL);
+    const char *path = program ? path_join(arena, path_parent(arena, program), "python3") : NULL;
+    free(program);
+    return path;
 }
 
 static Child *try_interpreter(Arena *arena, const char *interpreter, const PythonJob *job, const char *argument) {
-    const char *const arguments[] = {interpreter, "-c", launcher, job->package, script_text(job->script),
+    const char *const arguments[] = {interpreter, "-c", launcher, job->package, embedded_text(job->script),
                                      argument,    NULL};
     Arena *own = arena_new();
     Error ignored;
@@ -45,9 +48,11 @@ static Child *try_interpreter(Arena *arena, const char *interpreter, const Pytho
 }
 
 Child *python_start(Arena *arena, const PythonJob *job, const char *argument, Error *err) {
-    const char *const interpreters[] = {getenv("BRAID_PYTHON"), checkout_python, "python3", "/usr/bin/python3"};
+    const char *const interpreters[] = {getenv("BRAID_PYTHON"), interpreter_beside_program(arena), checkout_python,
+                                        "python3", "/usr/bin/python3"};
     for (size_t i = 0; i < COUNT(interpreters); i++) {
-        Child *child = interpreters[i] ? try_interpreter(arena, interpreters[i], job, argument) : NULL;
+        Child *child =
+            interpreters[i] && *interpreters[i] ? try_interpreter(arena, interpreters[i], job, argument) : NULL;
         if (child) return child;
     }
     error_set(err, ERROR_USER, "%s needs the Python package %s, and no python3 here has it.\n%s", job->purpose,

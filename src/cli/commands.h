@@ -12,3 +12,4 @@ bool command_peek(Arena *arena, Options *options, Error *err);
 bool command_plan(Arena *arena, Options *options, Error *err);
 bool command_check(Arena *arena, Options *options, Error *err);
 bool command_convert(Arena *arena, Options *options, Error *err);
+bool command_report(Arena *arena, Options *options, Error *err);

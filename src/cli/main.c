@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "comm/world.h"
+#include "options/completion.h"
 #include "options/help.h"
 
 typedef struct CommandEntry {
@@ -11,6 +12,7 @@ typedef struct CommandEntry {
     Command command;
     bool (*run)(Arena *arena, Options *options, Error *err);
     const char *summary, *examples;
+    const char *operands; /* NULL: a run file */
 } CommandEntry;
 
 enum {
@@ -44,18 +46,30 @@ static const CommandEntry commands[] = {
     {"convert", COMMAND_CONVERT, command_convert, "Write a model as a Hugging Face directory or a Megatron checkpoint",
      "  braid convert --model runs/first/iter_0000100 --output first-hf --to hf\n"
      "  braid convert --model runs/first/hf --output first-megatron --to megatron\n"},
+    {"report", COMMAND_REPORT, command_report, "Compare runs on one self-contained web page",
+     "  braid report runs/first runs/second --output report.html\n"
+     "  braid report runs/gdn runs/kda --labels GDN KDA --title 'Two hybrids' --output study.html\n",
+     .operands = "DIR..."},
 };
 
 static void print_usage(FILE *stream) {
     fputs("braid trains hybrid language models.\n\nUsage: braid COMMAND [run.yaml] [--flag VALUE]...\n\n", stream);
     for (size_t i = 0; i < COUNT(commands); i++) fprintf(stream, "  %-9s %s\n", commands[i].name, commands[i].summary);
-    fputs("\n`braid COMMAND --help` has examples and flags; `braid flags` prints all flags as Markdown.\n", stream);
+    fputs("\n`braid COMMAND --help` has examples and flags; `braid flags` prints all flags as Markdown.\n"
+          "`braid completion bash`, or zsh, prints a script for the shell; `braid --version` names the back ends.\n",
+          stream);
 }
 
 static void print_help(const CommandEntry *entry) {
-    printf("%s.\n\nUsage: braid %s [run.yaml] [--flag VALUE]...\n\nExamples:\n%s", entry->summary, entry->name,
-           entry->examples);
+    printf("%s.\n\nUsage: braid %s %s [--flag VALUE]...\n\nExamples:\n%s", entry->summary, entry->name,
+           entry->operands ? entry->operands : "[run.yaml]", entry->examples);
     options_write_help(stdout, entry->command);
+}
+
+static bool print_completion(const char *shell, Error *err) {
+    unsigned all = 0;
+    for (size_t i = 0; i < COUNT(commands); i++) all |= commands[i].command;
+    return options_write_completion(stdout, shell, all, "completion flags --help --version", err);
 }
 
 static bool run_command(const CommandEntry *entry, int count, const char *const *arguments, Error *err) {
@@ -81,7 +95,9 @@ static bool dispatch(const char *name, int count, const char *const *arguments, 
     if (strcmp(name, "help") == 0 || options_ask_for_help(1, &name)) {
         print_usage(stdout);
     } else if (strcmp(name, "--version") == 0) {
-        puts("braid " BRAID_VERSION);
+        puts("braid " BRAID_VERSION "\ncpu:  " CPU_BACK_END "\ncuda: " CUDA_BACK_END "\nmpi:  " MPI_BACK_END);
+    } else if (strcmp(name, "completion") == 0) {
+        return print_completion(count == 1 ? arguments[0] : "", err);
     } else if (strcmp(name, "flags") == 0) {
         const bool of_megatron = count > 0 && strcmp(arguments[0], "--megatron") == 0;
         (of_megatron ? options_write_megatron_table : options_write_reference)(stdout);

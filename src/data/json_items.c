@@ -9,7 +9,7 @@
 #include "base/python.h"
 #include "text/utf8.h"
 
-static const PythonJob parquet_job = {"parquet.py", "pyarrow", "reading Parquet",
+static const PythonJob parquet_job = {"data/parquet.py", "pyarrow", "reading Parquet",
                                       "Run scripts/build, or pip install pyarrow, or save the data as JSON Lines."};
 
 typedef enum Layout { LAYOUT_UNKNOWN, LAYOUT_LINES, LAYOUT_ARRAY, LAYOUT_PARQUET } Layout;

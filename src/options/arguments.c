@@ -100,13 +100,25 @@ static void report_ignored(const Options *options, const char *const *spellings)
         log_info("Ignored, since they only pick an implementation: --%s", words_joined(options->arena, names, ", --"));
 }
 
+static const Option *taker_of_bare_words(const OptionTable *table, Command command) {
+    for (const Option *option = table->items; option < table->items + table->count; option++) {
+        if (option->takes_bare_words && option->commands & command) return option;
+    }
+    return NULL;
+}
+
 bool options_parse(Options *options, Command command, int count, const char *const *arguments, Error *err) {
+    const Option *taker = taker_of_bare_words(&options->table, command);
     const char *run_file = NULL;
     const char **spellings = ARENA_ARRAY(options->arena, const char *, options->table.count);
     for (Arguments rest = {arguments, count, .spellings = spellings}; rest.next < count;) {
         const char *word = arguments[rest.next];
         if (is_flag(word)) {
             if (!read_flag(options, command, &rest, err)) return false;
+            continue;
+        }
+        if (taker) {
+            if (!options_set(options, taker->name, arguments[rest.next++], SOURCE_FLAG, err)) return false;
             continue;
         }
         const bool is_yaml = text_ends_with(word, ".yaml") || text_ends_with(word, ".yml");

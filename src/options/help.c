@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "options/presets.h"
 #include "options/value.h"
 
 enum { HELP_COLUMN = 38, LINE_WIDTH = 110 };
@@ -24,17 +23,10 @@ static const char *usage_of(Arena *arena, const Option *option) {
                         option->type == OPTION_LIST ? "..." : "");
 }
 
-static StringList choices_of(Arena *arena, const Option *option) {
-    StringList choices = words_of(arena, option->choices);
-    if (strcmp(option->name, "preset") != 0) return choices;
-    for (const Preset *preset = presets; preset->name; preset++) LIST_PUSH(arena, choices, preset->name);
-    return choices;
-}
-
 /* The help, the choices and the other spellings, as sentences. */
 static const char *description_of(Arena *arena, const Option *option) {
     const char *text = arena_printf(arena, "%s%s", option->help, text_ends_with(option->help, ".") ? "" : ".");
-    const StringList choices = choices_of(arena, option), aliases = words_of(arena, option->aliases);
+    const StringList choices = option_choices(arena, option), aliases = words_of(arena, option->aliases);
     if (choices.count > 0) text = arena_printf(arena, "%s One of: %s.", text, words_joined(arena, choices, ", "));
     if (aliases.count > 0) text = arena_printf(arena, "%s Also --%s.", text, words_joined(arena, aliases, ", --"));
     return text;
@@ -71,7 +63,8 @@ void options_write_help(FILE *stream, Command command) {
         heading = option->heading;
         write_help_entry(stream, arena, option);
     }
-    fputs("\nMegatron's other flags are ignored or refused: `braid flags --megatron` lists them.\n", stream);
+    if (command & COMMANDS_ALL)
+        fputs("\nMegatron's other flags are ignored or refused: `braid flags --megatron` lists them.\n", stream);
     arena_free(arena);
 }
 

@@ -17,6 +17,7 @@ typedef enum Command {
     COMMAND_CONVERT = 1 << 6,
     COMMAND_RL = 1 << 7,
     COMMAND_CHECK = 1 << 8,
+    COMMAND_REPORT = 1 << 9,
 } Command;
 
 /* Where a value came from. A later source wins over an earlier one. */

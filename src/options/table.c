@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "options/presets.h"
+
 enum { LONGEST_NAME = 96 };
 
 StringList words_of(Arena *arena, const char *text) {
@@ -24,7 +26,7 @@ const char *words_joined(Arena *arena, StringList words, const char *separator) 
 }
 
 static const char *const names_by_bit[] = {"train", "score",   "generate", "prepare", "peek",
-                                           "plan",  "convert", "rl",       "check"};
+                                           "plan",  "convert", "rl",       "check",   "report"};
 
 const char *command_name(Command command) {
     const size_t bit = (size_t)__builtin_ctz(command);
@@ -74,9 +76,9 @@ static void add_groups(Arena *arena, OptionTable *table, const FlagGroup *groups
 }
 
 OptionTable option_table(Arena *arena) {
-    const OptionTopic *const parts[] = {general_topics,   data_topics,   training_topics, lora_topics,
-                                        inference_topics, rl_topics,     parallel_topics, model_topics,
-                                        megatron_topics,  ignored_topics};
+    const OptionTopic *const parts[] = {general_topics,   data_topics,     training_topics, lora_topics,
+                                        inference_topics, rl_topics,       report_topics,   parallel_topics,
+                                        model_topics,     megatron_topics, ignored_topics};
     OptionTable table = {0};
     for (size_t part = 0; part < COUNT(parts); part++) {
         for (const OptionTopic *topic = parts[part]; topic->heading; topic++) {
@@ -122,6 +124,13 @@ static const char *nearest_name(const OptionTable *table, const char *name) {
 
 bool option_is_family(const Option *option) {
     return text_ends_with(option->name, "*");
+}
+
+StringList option_choices(Arena *arena, const Option *option) {
+    StringList choices = words_of(arena, option->choices);
+    if (strcmp(option->name, "preset") != 0) return choices;
+    for (const Preset *preset = presets; preset->name; preset++) LIST_PUSH(arena, choices, preset->name);
+    return choices;
 }
 
 const Option *option_find(const OptionTable *table, const char *spelling, Error *err) {

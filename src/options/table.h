@@ -30,6 +30,7 @@ typedef struct Option {
     const char *aliases;     /* other spellings */
     const char *excludes;    /* the switches that this switch turns off */
     const char *placeholder; /* for the value in --help, such as "PATH" */
+    bool takes_bare_words;   /* a list that gets its command's words without a flag, in place of a run file */
     unsigned commands;       /* 0: the topic's */
     unsigned traits;         /* 0: the topic's */
     const char *heading;     /* filled in from the topic */
@@ -61,7 +62,7 @@ typedef struct OptionTopic {
 
 /* Each ends with a zeroed entry. */
 extern const OptionTopic general_topics[], model_topics[], data_topics[], training_topics[], inference_topics[],
-    lora_topics[], rl_topics[], megatron_topics[], parallel_topics[], ignored_topics[];
+    lora_topics[], rl_topics[], report_topics[], megatron_topics[], parallel_topics[], ignored_topics[];
 extern const FlagGroup ignored_groups[], refused_groups[];
 
 typedef LIST(Option) OptionTable;
@@ -74,6 +75,9 @@ OptionTable option_table(Arena *arena);
 const Option *option_find(const OptionTable *table, const char *spelling, Error *err);
 
 bool option_is_family(const Option *option);
+
+/* The values that it may take, if there is a fixed set of them. */
+StringList option_choices(Arena *arena, const Option *option);
 
 const char *command_name(Command command);
 

@@ -26,7 +26,8 @@ static const Option generate[] = {
 };
 
 static const Option convert[] = {
-    {"output", OPTION_TEXT, NULL, "The directory to create", .placeholder = "DIR"},
+    {"output", OPTION_TEXT, NULL, "The directory that convert creates, or the page that report writes",
+     .placeholder = "PATH", .commands = COMMAND_CONVERT | COMMAND_REPORT},
     {"to", OPTION_TEXT, "hf", "The format", .choices = "hf megatron"},
     {"megatron-model", OPTION_TEXT, NULL,
      "Which of Megatron's models is to load it; by default hybrid, unless a GPT model saved it",

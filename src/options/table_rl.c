@@ -58,6 +58,8 @@ static const Option rewards[] = {
      "The key of the reward, where that command answers with objects; by default reward", .placeholder = "KEY"},
     {"reward-timeout", OPTION_NUMBER, "600", "The most seconds to wait for that command's answers to a rollout",
      .range = "(0, 1e6]"},
+    {"log-responses", OPTION_INT, "4", "Responses of each rollout to keep as text, in rollouts.jsonl in --save",
+     .range = "[0, 65536]"},
 };
 
 static const Option loss[] = {

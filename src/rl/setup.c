@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "comm/exchange.h"
 #include "generate/caches.h"
+#include "rl/examples.h"
 #include "rl/reference.h"
 #include "rl/trainer.h"
 
@@ -131,6 +132,6 @@ Trainer *trainer_open(Arena *arena, Options *options, Error *err) {
     if (!fit_memory(t, err)) return NULL;
     announce(t);
     const bool ok = run_load_state(arena, run, err) && (!t->reference || reference_load(run, t->reference, err)) &&
-                    run_open_outputs(arena, run, err);
+                    run_open_outputs(arena, run, err) && examples_open(arena, t, err);
     return ok ? t : NULL;
 }

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "comm/exchange.h"
+#include "rl/examples.h"
 #include "rl/reference.h"
 
 typedef struct Loop {
@@ -207,6 +208,7 @@ static bool train_on_rollout(Loop *loop, Error *err) {
         Json *line = json_owned(loop->arena, json_object_new_object());
         if (!take_step(loop, step, line, err)) return false;
         if (t->run->position.iteration == 1) add_all(loop->arena, line, "initial_", loop->first_evaluation);
+        if (step + 1 == t->steps) run_update_forecast(t->run);
         const bool evaluates = step + 1 == t->steps && (is_finished(t) || falls_on(t, "eval-interval"));
         if (evaluates && !evaluate(loop, line, err) && !loop->unrewarded) return false;
         add_number(line, "elapsed_seconds", 0); /* so that no number of the command's takes its key */
@@ -230,7 +232,8 @@ static bool take_rollout(Loop *loop, Error *err) {
     loop->rollout_metrics = json_owned(loop->arena, json_object_new_object());
     loop->command_numbers = json_owned(loop->arena, json_object_new_object());
     const bool sampled = sample_rollout(loop, err);
-    if (sampled && !train_on_rollout(loop, err)) return false;
+    if (sampled && (!train_on_rollout(loop, err) || !examples_append(loop->arena, t, &loop->rollout, err)))
+        return false;
     if (loop->unrewarded) {
         Error unsaved;
         if (!save(loop, &unsaved)) log_warning("%s", unsaved.message);
@@ -248,6 +251,7 @@ bool trainer_run(Trainer *t, StepObserver observer, void *context, Error *err) {
     if (is_finished(t)) log_info("The run has no rollout left. To go on, raise --num-rollout.");
     const bool evaluates = run->position.iteration == 0 && !options_switch(run->options, "skip-eval-before-train");
     if (evaluates && !evaluate(&loop, loop.first_evaluation, err)) return false;
+    run_start_forecast(run);
     while (!loop.stopped && !is_finished(t)) {
         loop.arena = arena_new();
         const bool ok = take_rollout(&loop, err);

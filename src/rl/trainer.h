@@ -18,7 +18,8 @@ typedef struct Trainer {
     PolicyLoss loss;
     AdvantageRule advantages;
     SamplePasses passes;
-    Model *reference; /* NULL: there is no KL. It is the run's own model if that only has to drop its adapters. */
+    MetricsFile *examples; /* optional: see examples.h */
+    Model *reference;      /* NULL: there is no KL. It is the run's own model if that only has to drop its adapters. */
 } Trainer;
 
 /* Checks the flags and files, plans the memory, and loads the model or the checkpoint to resume. All of it lives as

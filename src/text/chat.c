@@ -14,7 +14,7 @@
 enum { MAX_RENDERERS = 16, SECONDS_TO_RENDER = 30 };
 
 static const PythonJob renderer_job = {
-    "chat.py", "jinja2", "the chat template",
+    "text/chat.py", "jinja2", "the chat template",
     "Run scripts/build, or pip install jinja2; BRAID_PYTHON names the interpreter to use."};
 
 typedef struct Renderer {

@@ -91,6 +91,7 @@ static bool take_step(Run *run, Json *line, Error *err) {
     stepper_add_totals(run->stepper, &step.totals);
     if (!run_record_step(run, &step, line, err)) return false;
     if (profiled) profile_finish(run->stepper, &step.totals, seconds_now() - step.started);
+    run_update_forecast(run);
     return true;
 }
 
@@ -143,6 +144,19 @@ static bool only_validate(Run *run, Error *err) {
     return dashboard_save(run->dashboard, err);
 }
 
+static Milestone milestone(const Run *run, int64_t step, int64_t rows) {
+    return (Milestone){seconds_now(), step, run->data.train_rows > 0 ? rows : step};
+}
+
+void run_start_forecast(Run *run) {
+    run->forecast = (Forecast){.start = milestone(run, run->position.iteration, run->position.rows),
+                               .end = milestone(run, run->data.length.iterations, run->data.train_rows)};
+}
+
+void run_update_forecast(Run *run) {
+    forecast_update(&run->forecast, milestone(run, run->position.iteration, run->position.rows));
+}
+
 bool run_write_metrics(Run *run, Json *line, double started, Error *err) {
     add_number(line, "elapsed_seconds", seconds_now() - started + (run->metrics ? run->metrics->earlier_seconds : 0));
     return (!run->metrics || metrics_append(run->metrics, line, err)) &&
@@ -173,6 +187,7 @@ bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
     run->first_iteration = run->position.iteration + 1;
     const double started = seconds_now();
     if (is_finished(run)) log_info("The run has no step left. To go on, raise --train-iters.");
+    run_start_forecast(run);
     for (bool stop = false; !stop && !is_finished(run);) {
         Json *line = json_object_new_object();
         const bool ok =

@@ -3,6 +3,7 @@
 
 #include "train/checkpoint.h"
 #include "train/dashboard.h"
+#include "train/forecast.h"
 #include "train/metrics.h"
 #include "train/run_data.h"
 #include "train/schedule.h"
@@ -25,6 +26,7 @@ typedef struct Run {
     Dashboard *dashboard;
     StepFacts latest; /* of the last step that was recorded */
     Stopping stopping;
+    Forecast forecast;
     size_t peak_bytes;
     int64_t first_iteration; /* of this process */
 } Run;
@@ -64,6 +66,10 @@ typedef struct StepOutcome {
 
 /* Advances the position, lets the layers review the step, and adds the metrics that every run has. */
 bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *err);
+
+/* Before the first step, and after each that ends a unit of work, to log the time expected. */
+void run_start_forecast(Run *run);
+void run_update_forecast(Run *run);
 
 /* Adds the time since the run `started`, and appends the line to the run's metrics and its dashboard. */
 bool run_write_metrics(Run *run, Json *line, double started, Error *err);

@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "model/shared_output.h"
+#include "train/facts.h"
 #include "train/megatron_resume.h"
 #include "train/run.h"
 #include "train/saved_schedule.h"
@@ -124,7 +125,8 @@ static bool open_files(Arena *arena, Run *run, Error *err) {
             json_object_object_add(resolved, name, json_object_get(value));
         }
         json_object_object_del(resolved, "wandb-key"); /* a secret */
-        if (!directory_create(save, err) || !json_write_file(path_join(arena, save, "run.json"), resolved, err))
+        if (!directory_create(save, err) || !json_write_file(path_join(arena, save, "run.json"), resolved, err) ||
+            !facts_write(arena, run, save, err))
             return false;
         if (!metrics) metrics = path_join(arena, save, "metrics.jsonl");
     }
@@ -156,7 +158,9 @@ void run_announce_model(const Run *run) {
 static void announce(const Run *run) {
     const RunData *data = &run->data;
     run_announce_model(run);
-    if (!options_switch(run->options, "mock-data")) {
+    if (options_switch(run->options, "mock-data")) {
+        log_info("Data:   random tokens");
+    } else {
         log_info("Data:   %s tokens, %s", human_count((double)dataset_epoch_tokens(data->dataset, PART_TRAIN)).text,
                  dataset_is_sft(data->dataset) ? "packed as whole documents" : "as one stream");
     }
