@@ -7,7 +7,7 @@ const FEW_POINTS = 40;
 class Chart {
   // `lines` are {run, series, name, dash}.
   constructor(metric, lines, view) {
-    Object.assign(this, { metric, lines, view, isLog: metric.log ?? false, curves: [] });
+    Object.assign(this, { metric, lines, view, isLog: false, curves: [] });
     this.canvas = element("canvas");
     this.canvas.setAttribute("role", "img");
     this.canvas.setAttribute("aria-label", metric.title);
@@ -71,6 +71,7 @@ class Chart {
       return;
     }
     if (this.metric.fromZero && !this.isLog) range[0] = Math.min(range[0], 0);
+    if (range[0] === 0 && range[1] === 0) range[1] = 1;
     const bottom = height - PLOT_MARGIN.bottom, right = width - PLOT_MARGIN.right;
     this.y = makeScale(range, [bottom, PLOT_MARGIN.top], this.isLog, 0.04);
     const left = this.drawValueTicks(context, right, bottom);
@@ -85,9 +86,9 @@ class Chart {
 
   // Returns where the plot starts, after the labels.
   drawValueTicks(context, right, bottom) {
-    const values = ticks(this.y, bottom / 36);
-    const labels = values.map((value) => (this.metric.format ?? formatCount)(value, 9));
-    const left = Math.max(32, ...labels.map((label) => context.measureText(label).width)) + 10;
+    const values = ticks(this.y, bottom / 27), { format } = this.metric;
+    const labels = format ? values.map((value) => format(value, 9)) : formatTicks(values);
+    const left = Math.max(42, ...labels.map((label) => context.measureText(label).width)) + 10;
     const [grid, muted] = [themeColour("grid"), themeColour("muted")];
     Object.assign(context, { textAlign: "right", textBaseline: "middle" });
     values.forEach((value, i) => {
@@ -112,6 +113,8 @@ class Chart {
       context.fillStyle = muted;
       context.fillText(label, Math.min(place, right + PLOT_MARGIN.right - context.measureText(label).width / 2), bottom + 9);
     }
+    Object.assign(context, { textAlign: "left", fillStyle: muted });
+    context.fillText(axis.name, 0, bottom + 9);
   }
 
   // Each step's own values lie faintly behind all the smoothed ones.

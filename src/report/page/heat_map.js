@@ -1,8 +1,11 @@
 // A grid of coloured cells, with a name for each row.
 
+const WIDEST_CELL = 72;
+
 class HeatMap {
   // `map` has: `rows`, {name, values, remark}; `ramp`, the theme's names of evenly spaced colours; `share(value)`, a
-  // value's place on the ramp from 0 to 1; `columnName(column)`; and `describe(row, column)`, a tooltip's lines.
+  // value's place on the ramp from 0 to 1; `columnName(column)`; `countsFromOne`, if the tenth column deserves a name
+  // more than the first; and `describe(row, column)`, a tooltip's two lines.
   constructor() {
     this.canvas = element("canvas");
     this.node = element("div", this.canvas);
@@ -31,7 +34,8 @@ class HeatMap {
     const widest = (texts) => Math.min(canvas.clientWidth / 4, Math.max(...texts.map((text) => context.measureText(text).width)));
     const [nameWidth, remarkWidth] = [widest(rows.map(({ name }) => name)), widest(rows.map(({ remark }) => remark ?? ""))];
     this.left = nameWidth + 10;
-    this.cellWidth = (canvas.clientWidth - this.left - (remarkWidth && remarkWidth + 10)) / this.columns;
+    const remarkRoom = remarkWidth && remarkWidth + 10;
+    this.cellWidth = Math.min(WIDEST_CELL, (canvas.clientWidth - this.left - remarkRoom) / this.columns);
     const edge = (column) => Math.round(this.left + column * this.cellWidth);
     const gap = this.cellWidth >= 8 ? 1 : 0, muted = themeColour("muted");
     const stops = ramp.map((name) => themeColour(name).match(/\w\w/g).map((hex) => parseInt(hex, 16)));
@@ -45,7 +49,7 @@ class HeatMap {
       });
       context.fillStyle = muted;
       context.fillText(name, nameWidth, (row + 0.5) * rowHeight, nameWidth);
-      context.fillText(remark ?? "", canvas.clientWidth, (row + 0.5) * rowHeight);
+      context.fillText(remark ?? "", edge(this.columns) + remarkRoom, (row + 0.5) * rowHeight);
     });
     context.textAlign = "center";
     const stride = roundWholeStep((context.measureText(columnName(this.columns - 1)).width + 18) / this.cellWidth);

@@ -86,6 +86,7 @@ function expertSection(runs) {
 function statisticsSection(runs) {
   const names = new Set(runs.flatMap((run) => run.grids.map((grid) => grid.name)));
   const choice = element("select", ...[...names].map((name) => new Option(STATISTIC_TITLES.get(name) ?? name, name)));
+  if (names.has("expert_load")) choice.value = "expert_load";
   choice.setAttribute("aria-label", "The statistic");
   const parts = runs.filter((run) => run.grids.length > 0).map((run) => statisticCard(run, () => choice.value));
   choice.onchange = () => parts.forEach((part) => part.draw());

@@ -86,11 +86,12 @@ function main() {
   byId("overview").append(overviewCard(runs, new Map(Object.entries(data.layer_titles))));
 
   const { known, others, charts } = metricSections(runs, view);
-  const byRun = [rolloutSection(runs), expertSection(runs), statisticsSection(runs)];
+  const [rewards, ...training] = known;
+  const rollouts = rolloutSection(runs), experts = expertSection(runs), statistics = statisticsSection(runs);
   const nothing = runs.every((run) => run.lines === 0) && element("h2", "No step has ended yet.");
-  const sections = [nothing, ...known, ...byRun.map(({ node }) => node), others, optionsSection(runs)];
+  const sections = [nothing, rewards, rollouts.node, ...training, experts.node, statistics.node, others, optionsSection(runs)];
   document.querySelector("main").append(...sections.filter(Boolean));
-  parts.push(...charts, ...byRun.flatMap((section) => section.parts));
+  parts.push(...charts, ...rollouts.parts, ...experts.parts, ...statistics.parts);
 
   wireTheme(view);
   wireLegend(runs, view);

@@ -1,11 +1,6 @@
 // Which metrics have a chart, and where. One that is `exact` is never smoothed or trimmed.
 
 const METRIC_SECTIONS = [
-  { title: "Loss", tall: true, metrics: [
-    { key: "lm_loss", title: "Training loss", note: "nats a token" },
-    { key: "validation_loss", title: "Validation loss", exact: true },
-    { key: "mtp_loss", title: "Multi-token prediction loss", note: "deeper is dashed" },
-  ] },
   { title: "Rewards", metrics: [
     { key: "reward", title: "Reward" },
     { key: "eval_reward", title: "Held-out reward", exact: true },
@@ -13,6 +8,11 @@ const METRIC_SECTIONS = [
     { key: "entropy", title: "Entropy", note: "nats" },
     { key: "kl", title: "KL divergence" },
     { key: "clip_fraction", title: "Clipped tokens", format: formatPercent },
+  ] },
+  { title: "Loss", tall: true, metrics: [
+    { key: "lm_loss", title: "Training loss", note: "nats a token" },
+    { key: "validation_loss", title: "Validation loss", exact: true },
+    { key: "mtp_loss", title: "MTP loss", note: "dashed from depth 2 on" },
   ] },
   { title: "Optimiser", metrics: [
     { key: "learning_rate", title: "Learning rate", exact: true, fromZero: true },

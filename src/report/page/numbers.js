@@ -2,18 +2,25 @@
 
 const NOT_FINITE = "not finite";
 
+const formatExponent = (value, digits) => Number(value.toPrecision(digits)).toExponential().replace("+", "");
+
 function formatNumber(value, digits = 5) {
   if (!Number.isFinite(value)) return NOT_FINITE;
   const size = Math.abs(value);
-  const rounded = Number(value.toPrecision(digits));
-  if (size !== 0 && (size < 1e-3 || size >= 1e15)) return rounded.toExponential().replace("+", "");
-  return rounded.toLocaleString("en-US", { maximumSignificantDigits: digits });
+  if (size !== 0 && (size < 1e-3 || size >= 1e15)) return formatExponent(value, digits);
+  return (value + 0).toLocaleString("en-US", { maximumSignificantDigits: digits });
 }
 
 function formatCount(value, digits = 3) {
   const size = Math.abs(value);
   if (!(size >= 1e3 && size < 1e15)) return formatNumber(value, digits);
   return value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: digits });
+}
+
+// The labels of an axis share a notation.
+function formatTicks(values) {
+  const isTiny = values.some((value) => value !== 0 && Math.abs(value) < 1e-3);
+  return values.map((value) => (isTiny && value !== 0 ? formatExponent(value, 9) : formatCount(value, 9)));
 }
 
 const formatWhole = (value) => formatNumber(value, 16);
@@ -70,7 +77,7 @@ function roundTimeStep(least) {
 
 function multiples(step, low, high) {
   const first = Math.ceil(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step + 0);
+  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step);
 }
 
 // Round values on a scale, about `most` at the most.
