@@ -3,7 +3,7 @@ set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "Where libraries go, under the prefix"
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-# Libraries that were found outside the system's folders, such as those in .deps/, stay where they are.
+# Libraries that were found outside the system's folders, such as those in .deps/, are used where they are.
 set_target_properties(braid braid_shared PROPERTIES INSTALL_RPATH "${CMAKE_INSTALL_RPATH};${CMAKE_BUILD_RPATH}"
   INSTALL_RPATH_USE_LINK_PATH ON)
 

@@ -63,7 +63,7 @@ class Chart {
       curve.first = lowerBound(curve.xs, across[0]);
       curve.end = lowerBound(curve.xs, across[1] * (1 + 1e-12) + Number.MIN_VALUE);
     }
-    const range = valueRange(this.curves, this.isLog, !this.view.outliers && !this.metric.exact);
+    const range = valueRange(this.curves, { isLog: this.isLog, trim: !this.view.outliers && !this.metric.exact, logX: this.view.logX });
     this.remarkOnGaps();
     if (!range) {
       Object.assign(context, { fillStyle: themeColour("muted"), textAlign: "center" });
@@ -106,12 +106,16 @@ class Chart {
     const [line, muted] = [themeColour("line"), themeColour("muted")];
     Object.assign(context, { textAlign: "center", textBaseline: "top", fillStyle: line });
     context.fillRect(left, bottom, right - left, 1);
+    let taken = context.measureText(axis.name).width;
     for (const value of ticks(this.x, (right - left) / 64, axis.round)) {
-      const place = Math.round(this.x.pixel(value)), label = axis.tick(value);
+      const place = Math.round(this.x.pixel(value)), label = axis.tick(value), half = context.measureText(label).width / 2;
+      const middle = Math.min(place, right + PLOT_MARGIN.right - half);
+      if (middle - half < taken + 6) continue;
+      taken = middle + half;
       context.fillStyle = line;
       context.fillRect(place, bottom, 1, 5);
       context.fillStyle = muted;
-      context.fillText(label, Math.min(place, right + PLOT_MARGIN.right - context.measureText(label).width / 2), bottom + 9);
+      context.fillText(label, middle, bottom + 9);
     }
     Object.assign(context, { textAlign: "left", fillStyle: muted });
     context.fillText(axis.name, 0, bottom + 9);
@@ -119,12 +123,14 @@ class Chart {
 
   // Each step's own values lie faintly behind all the smoothed ones.
   drawCurves(context) {
+    const most = Math.max(...this.curves.map(({ first, end }) => end - first));
+    const faint = { globalAlpha: most > 10 * this.canvas.clientWidth ? 0.07 : 0.2, lineWidth: 1 }; // dense strokes pile up
     const stroke = (curve, ys, style) => {
       const colour = themeColour(curve.run.colour);
       Object.assign(context, { strokeStyle: colour, fillStyle: colour, lineJoin: "round" }, style);
-      strokeColumns(context, columnsOf({ ...curve, ys }, this.x, this.y), style.globalAlpha === 1 && curve.end - curve.first <= FEW_POINTS);
+      strokeColumns(context, columnsOf({ ...curve, ys }, this.x, this.y), style !== faint && most <= FEW_POINTS);
     };
-    for (const curve of this.curves) if (curve.means) stroke(curve, curve.ys, { globalAlpha: 0.18, lineWidth: 1 });
+    for (const curve of this.curves) if (curve.means) stroke(curve, curve.ys, faint);
     for (const curve of this.curves) {
       context.setLineDash(DASHES[curve.dash % DASHES.length]);
       stroke(curve, curve.means ?? curve.ys, { globalAlpha: 1, lineWidth: 1.7 });

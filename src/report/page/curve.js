@@ -3,13 +3,14 @@
 // A curve is {xs, ys, first, end}: the points [first, end) are in view. A log scale has no place for ys <= 0.
 const floorOf = (isLog) => (isLog ? 0 : -Infinity);
 
-// The least and greatest values, or null. With `trim`, a few far values do not flatten all the others.
-function valueRange(curves, isLog, trim) {
+// The least and greatest values, or null. With `trim`, a few far values do not flatten all the others. What is
+// usual is judged from points that are evenly spaced on the page.
+function valueRange(curves, { isLog = false, trim = false, logX = false } = {}) {
   const SAMPLES = 1000, OUTLYING_SHARE = 0.01;
   const floor = floorOf(isLog);
   let [least, greatest, usualLow, usualHigh] = [Infinity, -Infinity, Infinity, -Infinity];
   for (const { ys, first, end } of curves) {
-    const stride = Math.ceil((end - first) / SAMPLES);
+    const [stride, growth] = logX ? [0, (end / (first + 1)) ** (1 / SAMPLES)] : [(end - first) / SAMPLES, 1];
     const sample = [];
     for (let i = first, next = first; i < end; i++) {
       const y = ys[i];
@@ -18,7 +19,7 @@ function valueRange(curves, isLog, trim) {
       if (y > greatest) greatest = y;
       if (i < next) continue;
       sample.push(y);
-      next += stride;
+      next = next * growth + stride + growth - 1;
     }
     if (sample.length === 0) continue;
     const sorted = Float64Array.from(sample).sort();

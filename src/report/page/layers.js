@@ -59,7 +59,7 @@ function statisticCard(run, chosenName) {
       name: layerName(grid.layer),
       values: grid.width === 1 ? grid.values : run.spans.map((_, span) => largestOverMean(spanOf(grid, span))),
     }));
-    const range = valueRange(rows.map(({ values }) => ({ ys: values, first: 0, end: values.length })), false, false);
+    const range = valueRange(rows.map(({ values }) => ({ ys: values, first: 0, end: values.length })));
     if (!range) return body.replaceChildren(element("p.note", "No layer of this run has it."));
     body.replaceChildren(heatMap.node, rampKey(ramp, formatNumber(range[0], 3), formatNumber(range[1], 3), "by step"));
     heatMap.show({

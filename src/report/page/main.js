@@ -52,7 +52,7 @@ function wireAxes(runs, view) {
   byId("whole").onclick = () => view.changed({ zoom: null });
 }
 
-// The window starts near a fiftieth of the middling run.
+// The window starts near a fiftieth of the middling run, but not so wide that it hides an upset.
 function wireSmoothing(runs, view) {
   const lengths = runs.map((run) => run.lines).sort((a, b) => a - b);
   const widest = (steps) => Math.max(0, WINDOWS.findLastIndex((window) => window <= steps));
@@ -61,7 +61,7 @@ function wireSmoothing(runs, view) {
     view.window = WINDOWS[slider.valueAsNumber];
     byId("window").textContent = view.window > 1 ? plural(view.window, "step") : "off";
   };
-  slider.value = widest(lengths[lengths.length >> 1] / 50);
+  slider.value = widest(Math.min(201, lengths[lengths.length >> 1] / 50));
   slider.oninput = () => {
     read();
     view.changed({});
@@ -79,7 +79,8 @@ function wireLegend(runs, view) {
 function main() {
   const data = JSON.parse(byId("data").textContent);
   const runs = data.runs.map(readRun), parts = [], view = makeView(parts);
-  const title = data.title ?? (runs.length <= 4 ? runs.map((run) => run.name).join(" \u00b7 ") : plural(runs.length, "run"));
+  const names = runs.map((run) => run.name).join(" \u00b7 ");
+  const title = data.title ?? (names.length <= 60 || runs.length === 1 ? names : `A comparison of ${runs.length} runs`);
   document.title = byId("title").textContent = title;
   byId("subtitle").textContent = "Hover for values, drag across a chart to zoom, and click a run's name below the table to hide it.";
   byId("footer").textContent = `Made by braid ${data.version}. This file holds all that it shows.`;

@@ -38,7 +38,7 @@ function linesByMetric(runs) {
     for (const [name, series] of run.series) {
       const [key, depth] = splitSeriesName(name);
       if (!lines.has(key)) lines.set(key, []);
-      lines.get(key).push({ run, series, name: depth ? `${run.name}, depth ${depth}` : run.name, dash: Math.max(depth - 1, 0) });
+      lines.get(key).push({ run, series, name: depth ? `depth ${depth} of ${run.name}` : run.name, dash: Math.max(depth - 1, 0) });
     }
   }
   return lines;

@@ -84,8 +84,8 @@ function multiples(step, low, high) {
 function ticks({ low, high, isLog }, most, round = roundStep) {
   if (!isLog || high / low < 8) return multiples(round((high - low) / most), low, high);
   const decades = Math.log10(high) - Math.log10(low);
-  const factors = decades * 3 <= most + 1 ? [1, 2, 5] : decades * 2 <= most + 1 ? [1, 3] : [1];
-  return multiples(Math.ceil(decades / most), Math.floor(Math.log10(low)), Math.log10(high))
-    .flatMap((power) => factors.map((factor) => factor * 10 ** power))
-    .filter((value) => value >= low && value <= high);
+  const factors = decades * 3 <= most + 1 ? [1, 2, 5] : [1];
+  const values = multiples(Math.ceil(decades / most), Math.floor(Math.log10(low)), Math.log10(high))
+    .flatMap((power) => factors.map((factor) => round(factor * 10 ** power)));
+  return [...new Set(values)].filter((value) => value >= low && value <= high);
 }

@@ -1,7 +1,5 @@
 // The runs' data, unpacked. src/report/run_files.h describes what arrives.
 
-const RUN_COLOURS = 10;
-
 // What a chart may have along its foot.
 const AXES = [
   { key: "iteration", name: "step", format: formatWhole, tick: (value) => formatCount(value, 8), round: roundWholeStep },
@@ -79,10 +77,17 @@ function joinInitialValues(run) {
   }
 }
 
+// The name of a colour of the theme. Beyond those of the style sheet, hues follow the golden angle.
+function runColour(index) {
+  const name = `run-${index}`;
+  if (!themeColour(name)) document.documentElement.style.setProperty(`--${name}`, `hsl(${(index * 137.5) % 360} 55% 55%)`);
+  return name;
+}
+
 function readRun(given, index) {
   const run = {
     name: given.name,
-    colour: `run-${index % RUN_COLOURS}`,
+    colour: runColour(index),
     visible: true,
     facts: new Map(Object.entries(given.facts ?? {})),
     options: new Map(Object.entries(given.options ?? {})),
