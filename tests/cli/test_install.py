@@ -61,7 +61,9 @@ def test_the_installed_command_finds_its_plug_in(prefix, tmp_path):
 def test_a_c_program_built_with_pkg_config_trains_and_generates(prefix, tmp_path):
     flags = run("pkg-config", "--cflags", "--libs", "braid", PKG_CONFIG_PATH=prefix / "lib/pkgconfig")
     source = shutil.copy(ROOT / "examples/train_and_generate.c", tmp_path)
-    run(os.environ.get("CC", "cc"), "-std=c11", "-Wall", "-Wextra", "-Werror", source, *shlex.split(flags), cwd=tmp_path)
+    run(
+        os.environ.get("CC", "cc"), "-std=c11", "-Wall", "-Wextra", "-Werror", source, *shlex.split(flags), cwd=tmp_path
+    )
     (tmp_path / "text.txt").write_text(TEXT)
     assert run("./a.out", "text.txt", "a braid has", cwd=tmp_path, OMP_NUM_THREADS=1).startswith(TEXT[:54])
 

@@ -122,7 +122,9 @@ def test_many_long_rollouts_are_thinned_and_cut_between_characters(report, tmp_p
     rollouts = [{"rollout": n, "prompt": "a" + "\u4e16" * 3000 + "z", "responses": []} for n in range(1, 251)]
     samples = report(write_run(tmp_path / "run", [], rollouts=rollouts))[0]["samples"]
     assert (len(samples), samples[0]["rollout"], samples[-1]["rollout"]) == (100, 1, 250)
-    head, left_out, tail = re.fullmatch(r"(a.+)\n\[... (\d+) bytes left out ...\]\n(.+z)", samples[0]["prompt"]).groups()
+    head, left_out, tail = re.fullmatch(
+        r"(a.+)\n\[... (\d+) bytes left out ...\]\n(.+z)", samples[0]["prompt"]
+    ).groups()
     assert len((head + tail).encode()) + int(left_out) == 9002
 
 
