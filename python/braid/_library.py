@@ -3,6 +3,7 @@
 import contextlib
 import ctypes as c
 import functools
+import json
 import logging
 import os
 import re
@@ -14,8 +15,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 Scalar = str | int | float | bool | os.PathLike[str]
-Option = Scalar | Sequence[Scalar] | None
+Option = Scalar | Sequence[Scalar] | NDArray[Any] | Mapping[str, Any] | None
 
 
 class Error(RuntimeError):
@@ -149,15 +153,22 @@ def c_string(value: Scalar) -> bytes:
     return word
 
 
+def _items(value: Option) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [json.dumps(dict(value))]
+    if isinstance(value, np.ndarray):
+        return list(value.flat)
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    return [] if value is None else [value]
+
+
 def flags_of(options: Mapping[str, Option]) -> Flags:
     """None, like an empty list, leaves an option as it is."""
     words = []
     for name, value in options.items():
-        if value is None:
-            continue
-        items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-        words += [c_string(f"--{name}=") + c_string(first) for first in items[:1]]
-        words += map(c_string, items[1:])
+        for index, item in enumerate(_items(value)):  # after an equals sign, no text is taken for a flag
+            words.append(c_string(f"--{name}{'+=' if index else '='}") + c_string(item))
     return Flags((c.c_char_p * len(words))(*words), len(words))
 
 

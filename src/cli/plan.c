@@ -139,11 +139,15 @@ static bool resolve_step(Arena *arena, Options *options, Plan *plan, Error *err)
     return true;
 }
 
+/* What the machine at hand has free says nothing of the GPUs that are asked about. */
 static void assume_gpus(Options *options) {
+    enum { H100_GB = 80 };
     Error absent;
     Device *gpu = cuda_device_open(&(DeviceRequest){.measure_only = true}, &absent);
     if (!gpu) {
-        log_warning("this braid was built without CUDA, so the memory is planned as CPU ranks would use it.");
+        log_warning("this braid was built without CUDA, so activations are planned as a CPU keeps them, in fp32.");
+        options_derive_int(options, "gpu-memory", H100_GB);
+        options_derive_text(options, "bf16", "true");
         return;
     }
     gpu->close(gpu);

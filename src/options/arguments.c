@@ -46,12 +46,18 @@ static bool read_flag(Options *options, Command command, Arguments *arguments, E
     const char *word = arguments->words[arguments->next++];
     const char *start = word + strspn(word, "-"), *equals = strchr(start, '=');
     char *spelling = arena_strndup(arena, start, strcspn(start, "="));
+    const bool appends = equals && text_ends_with(spelling, "+");
+    if (appends) spelling[strlen(spelling) - 1] = '\0';
     const Option *option = option_find(&options->table, spelling, err);
     if (!option || !check_one_spelling(options, option, spelling, arguments, err)) return false;
     if (word[1] != '-') return user_error(err, "%s needs two dashes: --%s.", word, start);
     if (!option_check_command(arena, option, command, err)) return false;
 
+    if (appends && option->type != OPTION_LIST)
+        return user_error(err, "--%s takes one value, not a list.", option->name);
+
     StringList words = {0};
+    if (appends && options_source(options, option->name) == SOURCE_FLAG) words = options_list(options, option->name);
     if (equals) LIST_PUSH(arena, words, equals + 1);
     while (takes_next(option, arguments, words.count)) LIST_PUSH(arena, words, arguments->words[arguments->next++]);
     if (words.count == 0 && (option->type == OPTION_SWITCH || option_is_family(option)))

@@ -99,6 +99,7 @@ static const char reference_introduction[] =
     "- A run file has one `name: value` a line, with dashes or underscores. A list is `[a, b]`; `null` sets nothing.\n"
     "  Quote a layer pattern, since YAML gives `*` a meaning of its own.\n"
     "- `--flag=false` turns a switch off. A whole number may be written as `1e6`. Of a repeated flag the last counts.\n"
+    "- `--flag+=ITEM` adds to a list that was begun on the command line, whatever the item looks like.\n"
     "- `peek`, `plan` and `check` take every flag of `train`. Any other command refuses a flag that it has no use for, "
     "but "
     "reads\n"

@@ -106,18 +106,23 @@ static int64_t edit_distance(const char *a, const char *b) {
     return row[columns];
 }
 
-/* The closest name that is a few slips away or of which `name` is a part, or NULL. */
-static const char *nearest_name(const OptionTable *table, const char *name) {
+/* The closest name or alias that is a few slips away, or of which `name` is a part if braid honours it; or NULL. */
+static const char *nearest_name(Arena *arena, const OptionTable *table, const char *name) {
     const int64_t length = (int64_t)strlen(name), slips = length < 4 ? 1 : max_i64(2, length / 4);
     const char *nearest = NULL;
     int64_t least = INT64_MAX;
     for (int64_t i = 0; i < table->count; i++) {
-        const char *candidate = table->items[i].name;
-        const int64_t distance = edit_distance(candidate, name);
-        const bool plausible = distance <= slips || (length >= 4 && strstr(candidate, name));
-        if (!plausible || distance >= least || option_is_family(&table->items[i])) continue;
-        nearest = candidate;
-        least = distance;
+        const Option *option = &table->items[i];
+        const bool honoured = !(option->traits & (TRAIT_IGNORED | TRAIT_REFUSED));
+        const StringList spellings =
+            words_of(arena, arena_printf(arena, "%s %s", option->name, option->aliases ? option->aliases : ""));
+        for (int64_t s = 0; s < spellings.count && !option_is_family(option); s++) {
+            const int64_t distance = edit_distance(spellings.items[s], name);
+            const bool plausible = distance <= slips || (honoured && length >= 4 && strstr(spellings.items[s], name));
+            if (!plausible || distance >= least) continue;
+            nearest = spellings.items[s];
+            least = distance;
+        }
     }
     return nearest;
 }
@@ -142,11 +147,13 @@ const Option *option_find(const OptionTable *table, const char *spelling, Error 
         if (strcmp(option->name, name) == 0 || words_include(option->aliases, name)) return option;
         if (option_is_family(option) && strncmp(option->name, name, strlen(option->name) - 1) == 0) return option;
     }
-    const char *nearest = nearest_name(table, name);
+    Arena *arena = arena_new();
+    const char *nearest = nearest_name(arena, table, name);
     if (nearest) {
         error_set(err, ERROR_USER, "there is no option --%s.\nDid you mean --%s?", name, nearest);
     } else {
         error_set(err, ERROR_USER, "there is no option --%s.\nPass --help for the options of a command.", name);
     }
+    arena_free(arena);
     return NULL;
 }

@@ -146,3 +146,7 @@ def test_the_flags_of_miles_scripts(braid, tmp_path):
 def test_a_launch_scripts_log_flags_serve_every_command_with_a_model(braid, tmp_path):
     flags = ("--log-throughput", "--log-timers-to-tensorboard", "--log-memory-to-tensorboard")
     models.score(braid, tmp_path, LLAMA, [[1, 2, 3]], *flags, "--log-validation-ppl-to-tensorboard")
+
+
+def test_a_misspelt_older_spelling_gets_its_suggestion(braid):
+    assert "Did you mean --hybrid-override-pattern?" in braid.refused("plan", "--hybrid-overide-pattern", "M")

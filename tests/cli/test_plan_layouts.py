@@ -37,6 +37,13 @@ def test_the_layouts_fit_and_come_fastest_first(braid, model, gpus):
         assert plan(braid, *model, "--gpus", gpus, *entry["flags"])["peak_memory_bytes"] == entry["peak_memory_bytes"]
 
 
+def test_the_gpus_are_not_taken_for_the_machine_at_hand(braid):
+    planned = plan(braid, *HUGE, "--gpus", 1024)
+    assert planned["layouts"] and "bfloat16" in {tensor["dtype"] for tensor in planned["tensors"]}
+    exact = plan(braid, *models.flags("*-"), "--gpus", 2, "--fp32")
+    assert {tensor["dtype"] for tensor in exact["tensors"]} == {"float32"}
+
+
 def test_a_slow_network_is_spared(braid):
     """With one GPU to a node and a hundredth of the speed, only a pipeline's borders are worth sending."""
     model = ("--preset", "ling-v3-tiny", "--gpus", 8, "--gpu-memory", 200, "--global-batch-size", 64)

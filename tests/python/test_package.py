@@ -74,6 +74,8 @@ def test_a_seed_repeats_a_sample_and_a_stop_string_ends_it(model):
     stop = next(character for character in whole.text[3:] if character.isascii() and character.isalnum())
     stopped = sample(seed=3, stop=[stop])
     assert (stopped.finish, stopped.text) == ("stop", whole.text[: whole.text.index(stop)])
+    assert sample(seed=3, stop=["--a", stop, "--temperature=0"]).text == stopped.text  # texts, and no flags
+    assert sample(seed=3, stop_token_ids=whole.ids[1:3]).ids.tolist() == whole.ids[:2].tolist()
 
 
 def test_routes_are_replayed(model):
