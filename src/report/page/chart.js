@@ -38,7 +38,8 @@ class Chart {
     const lines = this.lines.filter(({ run, series }) => run.visible && series.along(axis));
     return lines.map((line) => {
       const { series } = line;
-      const smooths = !this.metric.exact && window > 1 && series.values.length > Math.max(FEW_POINTS, line.run.lines / 2);
+      const smooths =
+        !this.metric.exact && window > 1 && series.values.length > Math.max(FEW_POINTS, line.run.lines / 2);
       return { ...line, xs: series.along(axis), ys: series.values, means: smooths ? series.smoothed(window) : null };
     });
   }
@@ -63,7 +64,11 @@ class Chart {
       curve.first = lowerBound(curve.xs, across[0]);
       curve.end = lowerBound(curve.xs, across[1] * (1 + 1e-12) + Number.MIN_VALUE);
     }
-    const range = valueRange(this.curves, { isLog: this.isLog, trim: !this.view.outliers && !this.metric.exact, logX: this.view.logX });
+    const range = valueRange(this.curves, {
+      isLog: this.isLog,
+      trim: !this.view.outliers && !this.metric.exact,
+      logX: this.view.logX,
+    });
     this.remarkOnGaps();
     if (!range) {
       Object.assign(context, { fillStyle: themeColour("muted"), textAlign: "center" });
@@ -72,7 +77,8 @@ class Chart {
     }
     if (this.metric.fromZero && !this.isLog) range[0] = Math.min(range[0], 0);
     if (range[0] === 0 && range[1] === 0) range[1] = 1;
-    const bottom = height - PLOT_MARGIN.bottom, right = width - PLOT_MARGIN.right;
+    const bottom = height - PLOT_MARGIN.bottom,
+      right = width - PLOT_MARGIN.right;
     this.y = makeScale(range, [bottom, PLOT_MARGIN.top], this.isLog, 0.04);
     const left = this.drawValueTicks(context, right, bottom);
     this.x = makeScale(across, [left, right], this.view.logX);
@@ -86,7 +92,8 @@ class Chart {
 
   // Returns where the plot starts, after the labels.
   drawValueTicks(context, right, bottom) {
-    const values = ticks(this.y, bottom / 27), { format } = this.metric;
+    const values = ticks(this.y, bottom / 27),
+      { format } = this.metric;
     const labels = format ? values.map((value) => format(value, 9)) : formatTicks(values);
     const left = Math.max(42, ...labels.map((label) => context.measureText(label).width)) + 10;
     const [grid, muted] = [themeColour("grid"), themeColour("muted")];
@@ -102,13 +109,16 @@ class Chart {
   }
 
   drawAxisTicks(context) {
-    const { left, right, bottom } = this.box, { axis } = this.view;
+    const { left, right, bottom } = this.box,
+      { axis } = this.view;
     const [line, muted] = [themeColour("line"), themeColour("muted")];
     Object.assign(context, { textAlign: "center", textBaseline: "top", fillStyle: line });
     context.fillRect(left, bottom, right - left, 1);
     let taken = context.measureText(axis.name).width;
     for (const value of ticks(this.x, (right - left) / 64, axis.round)) {
-      const place = Math.round(this.x.pixel(value)), label = axis.tick(value), half = context.measureText(label).width / 2;
+      const place = Math.round(this.x.pixel(value)),
+        label = axis.tick(value),
+        half = context.measureText(label).width / 2;
       const middle = Math.min(place, right + PLOT_MARGIN.right - half);
       if (middle - half < taken + 6) continue;
       taken = middle + half;
@@ -141,11 +151,15 @@ class Chart {
 
   remarkOnGaps() {
     const broken = this.curves.reduce((sum, { series }) => sum + series.broken.length, 0);
-    const absent = new Set(this.lines.filter(({ run }) => run.visible && !run.axes.has(this.view.axis)).map(({ run }) => run.name));
+    const absent = new Set(
+      this.lines.filter(({ run }) => run.visible && !run.axes.has(this.view.axis)).map(({ run }) => run.name),
+    );
     this.remark.textContent = [
       broken > 0 && `\u00d7 ${plural(broken, "value")} ${NOT_FINITE}.`,
       absent.size > 0 && `Not shown, for want of ${this.view.axis.key}: ${[...absent].join(", ")}.`,
-    ].filter(Boolean).join(" ");
+    ]
+      .filter(Boolean)
+      .join(" ");
   }
 
   pixelOf(event) {
@@ -162,17 +176,30 @@ class Chart {
   }
 
   hover(event) {
-    const place = this.pixelOf(event), { axis } = this.view, format = this.metric.format ?? formatNumber;
+    const place = this.pixelOf(event),
+      { axis } = this.view,
+      format = this.metric.format ?? formatNumber;
     const points = this.curves.map((curve) => [curve, this.nearestPoint(curve, place)]).filter(([, i]) => i !== null);
     const smooths = points.some(([curve]) => curve.means);
-    const rows = [element("tr", ...["", axis.name, "value", ...(smooths ? ["smoothed"] : [])].map((text) => element("th", text)))];
+    const rows = [
+      element("tr", ...["", axis.name, "value", ...(smooths ? ["smoothed"] : [])].map((text) => element("th", text))),
+    ];
     this.overlay.replaceChildren(styled(element("div.rule"), { left: `${place}px` }));
     for (const [{ run, name, xs, ys, means }, i] of points) {
-      rows.push(element("tr", element("td", swatch(run), name), element("td.note", axis.format(xs[i])),
-        element("td", element("b", format(ys[i], 5))), smooths && element("td", means ? format(means[i], 5) : "")));
+      rows.push(
+        element(
+          "tr",
+          element("td", swatch(run), name),
+          element("td.note", axis.format(xs[i])),
+          element("td", element("b", format(ys[i], 5))),
+          smooths && element("td", means ? format(means[i], 5) : ""),
+        ),
+      );
       const [left, top] = [this.x.pixel(xs[i]), this.y.pixel((means ?? ys)[i])];
       if (!(top >= 0 && top <= this.box.bottom && left >= this.box.left - 1 && left <= this.box.right + 1)) continue;
-      this.overlay.append(styled(element("div.dot"), { left: `${left}px`, top: `${top}px`, background: `var(--${run.colour})` }));
+      this.overlay.append(
+        styled(element("div.dot"), { left: `${left}px`, top: `${top}px`, background: `var(--${run.colour})` }),
+      );
     }
     if (points.length > 0) showTooltip(event, element("table", ...rows));
     else hideTooltip();

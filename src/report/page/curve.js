@@ -6,7 +6,8 @@ const floorOf = (isLog) => (isLog ? 0 : -Infinity);
 // The least and greatest values, or null. With `trim`, a few far values do not flatten all the others. What is
 // usual is judged from points that are evenly spaced on the page.
 function valueRange(curves, { isLog = false, trim = false, logX = false } = {}) {
-  const SAMPLES = 1000, OUTLYING_SHARE = 0.01;
+  const SAMPLES = 1000,
+    OUTLYING_SHARE = 0.01;
   const floor = floorOf(isLog);
   let [least, greatest, usualLow, usualHigh] = [Infinity, -Infinity, Infinity, -Infinity];
   for (const { ys, first, end } of curves) {
@@ -30,7 +31,10 @@ function valueRange(curves, { isLog = false, trim = false, logX = false } = {}) 
   if (least > greatest) return null;
   if (!trim || usualLow === usualHigh) return [least, greatest];
   const usual = makeScale([usualLow, usualHigh], [0, 1], isLog);
-  return [usual.value(-1) > least ? usual.value(-0.25) : least, usual.value(2) < greatest ? usual.value(1.25) : greatest];
+  return [
+    usual.value(-1) > least ? usual.value(-0.25) : least,
+    usual.value(2) < greatest ? usual.value(1.25) : greatest,
+  ];
 }
 
 // For each column of pixels that has points: its place, and their first, least, greatest and last value.

@@ -28,17 +28,30 @@ class HeatMap {
   }
 
   draw() {
-    const { canvas, rowHeight, map: { rows, ramp, share, columnName } } = this;
+    const {
+      canvas,
+      rowHeight,
+      map: { rows, ramp, share, columnName },
+    } = this;
     if (canvas.clientWidth === 0) return;
     const context = freshContext(canvas);
-    const widest = (texts) => Math.min(canvas.clientWidth / 4, Math.max(...texts.map((text) => context.measureText(text).width)));
-    const [nameWidth, remarkWidth] = [widest(rows.map(({ name }) => name)), widest(rows.map(({ remark }) => remark ?? ""))];
+    const widest = (texts) =>
+      Math.min(canvas.clientWidth / 4, Math.max(...texts.map((text) => context.measureText(text).width)));
+    const [nameWidth, remarkWidth] = [
+      widest(rows.map(({ name }) => name)),
+      widest(rows.map(({ remark }) => remark ?? "")),
+    ];
     this.left = nameWidth + 10;
     const remarkRoom = remarkWidth && remarkWidth + 10;
     this.cellWidth = Math.min(WIDEST_CELL, (canvas.clientWidth - this.left - remarkRoom) / this.columns);
     const edge = (column) => Math.round(this.left + column * this.cellWidth);
-    const gap = this.cellWidth >= 8 ? 1 : 0, muted = themeColour("muted");
-    const stops = ramp.map((name) => themeColour(name).match(/\w\w/g).map((hex) => parseInt(hex, 16)));
+    const gap = this.cellWidth >= 8 ? 1 : 0,
+      muted = themeColour("muted");
+    const stops = ramp.map((name) =>
+      themeColour(name)
+        .match(/\w\w/g)
+        .map((hex) => parseInt(hex, 16)),
+    );
 
     Object.assign(context, { textBaseline: "middle", textAlign: "right" });
     rows.forEach(({ name, values, remark }, row) => {
@@ -71,6 +84,14 @@ class HeatMap {
 
 // The colours, between the names of their two ends.
 function rampKey(ramp, low, high, explanation) {
-  const bar = styled(element("span.ramp"), { background: `linear-gradient(to right, ${ramp.map((name) => `var(--${name})`)})` });
-  return element("div.key.note", element("span", low), bar, element("span", high), explanation && element("span", `\u00b7 ${explanation}`));
+  const bar = styled(element("span.ramp"), {
+    background: `linear-gradient(to right, ${ramp.map((name) => `var(--${name})`)})`,
+  });
+  return element(
+    "div.key.note",
+    element("span", low),
+    bar,
+    element("span", high),
+    explanation && element("span", `\u00b7 ${explanation}`),
+  );
 }

@@ -29,31 +29,47 @@ function overMean(values) {
 const largestOverMean = (values) => overMean(values).reduce((most, value) => Math.max(most, value));
 
 function expertLoadCard(run) {
-  const ramp = ["cold", "even", "hot"], OCTAVES = 2;
-  const grids = gridsNamed(run, "expert_load"), heatMap = new HeatMap();
+  const ramp = ["cold", "even", "hot"],
+    OCTAVES = 2;
+  const grids = gridsNamed(run, "expert_load"),
+    heatMap = new HeatMap();
   const chooser = stepper(run.spans.length, (span) => {
     const rows = grids.map((grid) => {
-      const tokens = spanOf(grid, span), busiest = largestOverMean(tokens);
-      return { name: layerName(grid.layer), tokens, values: overMean(tokens), remark: busiest > 0 ? `max ${busiest.toFixed(1)}\u00d7` : "" };
+      const tokens = spanOf(grid, span),
+        busiest = largestOverMean(tokens);
+      return {
+        name: layerName(grid.layer),
+        tokens,
+        values: overMean(tokens),
+        remark: busiest > 0 ? `max ${busiest.toFixed(1)}\u00d7` : "",
+      };
     });
     heatMap.show({
       rows,
       ramp,
       share: (ratio) => 0.5 + Math.log2(ratio) / (2 * OCTAVES),
       columnName: String,
-      describe: ({ name, tokens, values }, expert) =>
-        [`${name}, expert ${expert}`, `${formatNumber(values[expert], 3)}\u00d7 the mean: ${formatNumber(tokens[expert], 4)} tokens a step`],
+      describe: ({ name, tokens, values }, expert) => [
+        `${name}, expert ${expert}`,
+        `${formatNumber(values[expert], 3)}\u00d7 the mean: ${formatNumber(tokens[expert], 4)} tokens a step`,
+      ],
     });
     return spanName(run, span);
   });
-  const node = element("div.card", element("div.heading", element("h3", swatch(run), run.name), chooser), heatMap.node,
-    rampKey(ramp, "\u00bc\u00d7", "4\u00d7", "each expert's tokens over its layer's mean"));
+  const node = element(
+    "div.card",
+    element("div.heading", element("h3", swatch(run), run.name), chooser),
+    heatMap.node,
+    rampKey(ramp, "\u00bc\u00d7", "4\u00d7", "each expert's tokens over its layer's mean"),
+  );
   return { run, node, draw: () => heatMap.draw() };
 }
 
 // One statistic by layer and time. A list, such as the experts' load, counts by its largest entry over its mean.
 function statisticCard(run, chosenName) {
-  const ramp = ["even", "accent"], heatMap = new HeatMap(), body = element("div");
+  const ramp = ["even", "accent"],
+    heatMap = new HeatMap(),
+    body = element("div");
   const draw = () => {
     const rows = gridsNamed(run, chosenName()).map((grid) => ({
       name: layerName(grid.layer),
@@ -76,11 +92,20 @@ function statisticCard(run, chosenName) {
 
 function expertSection(runs) {
   const parts = runs.filter((run) => gridsNamed(run, "expert_load").length > 0).map(expertLoadCard);
-  const unlogged = runs.filter((run) => run.lines > 0 && patternOf(run).includes("E") && !parts.some((part) => part.run === run));
-  const advice = unlogged.length > 0 &&
-    element("p.note", `Not logged by ${unlogged.map((run) => run.name).join(", ")}. A run needs --log-layer-statistics for it.`);
+  const unlogged = runs.filter(
+    (run) => run.lines > 0 && patternOf(run).includes("E") && !parts.some((part) => part.run === run),
+  );
+  const advice =
+    unlogged.length > 0 &&
+    element(
+      "p.note",
+      `Not logged by ${unlogged.map((run) => run.name).join(", ")}. A run needs --log-layer-statistics for it.`,
+    );
   const cards = element("div.cards.wide", ...parts.map((part) => part.node));
-  return { parts, node: (parts.length > 0 || advice) && element("section.experts", element("h2", "Expert load"), cards, advice) };
+  return {
+    parts,
+    node: (parts.length > 0 || advice) && element("section.experts", element("h2", "Expert load"), cards, advice),
+  };
 }
 
 function statisticsSection(runs) {
@@ -91,5 +116,9 @@ function statisticsSection(runs) {
   const parts = runs.filter((run) => run.grids.length > 0).map((run) => statisticCard(run, () => choice.value));
   choice.onchange = () => parts.forEach((part) => part.draw());
   const cards = element("div.cards.wide", ...parts.map((part) => part.node));
-  return { parts, node: parts.length > 0 && element("section.statistics", element("div.heading", element("h2", "Layers"), choice), cards) };
+  return {
+    parts,
+    node:
+      parts.length > 0 && element("section.statistics", element("div.heading", element("h2", "Layers"), choice), cards),
+  };
 }

@@ -55,7 +55,11 @@ function wireAxes(runs, view) {
 // The window starts near a fiftieth of the middling run, but not so wide that it hides an upset.
 function wireSmoothing(runs, view) {
   const lengths = runs.map((run) => run.lines).sort((a, b) => a - b);
-  const widest = (steps) => Math.max(0, WINDOWS.findLastIndex((window) => window <= steps));
+  const widest = (steps) =>
+    Math.max(
+      0,
+      WINDOWS.findLastIndex((window) => window <= steps),
+    );
   const slider = Object.assign(byId("smoothing"), { max: Math.max(1, widest(lengths.at(-1) / 4)) });
   const read = () => {
     view.window = WINDOWS[slider.valueAsNumber];
@@ -70,27 +74,45 @@ function wireSmoothing(runs, view) {
 }
 
 function wireLegend(runs, view) {
-  byId("legend").append(...runs.map((run) => toggle(element("button.run", swatch(run), run.name), true, (visible) => {
-    run.visible = visible;
-    view.changed({});
-  })));
+  byId("legend").append(
+    ...runs.map((run) =>
+      toggle(element("button.run", swatch(run), run.name), true, (visible) => {
+        run.visible = visible;
+        view.changed({});
+      }),
+    ),
+  );
 }
 
 function main() {
   const data = JSON.parse(byId("data").textContent);
-  const runs = data.runs.map(readRun), parts = [], view = makeView(parts);
+  const runs = data.runs.map(readRun),
+    parts = [],
+    view = makeView(parts);
   const names = runs.map((run) => run.name).join(" \u00b7 ");
   const title = data.title ?? (names.length <= 60 || runs.length === 1 ? names : `A comparison of ${runs.length} runs`);
   document.title = byId("title").textContent = title;
-  byId("subtitle").textContent = "Hover for values, drag across a chart to zoom, and click a run's name below the table to hide it.";
+  byId("subtitle").textContent =
+    "Hover for values, drag across a chart to zoom, and click a run's name below the table to hide it.";
   byId("footer").textContent = `Made by braid ${data.version}. This file holds all that it shows.`;
   byId("overview").append(overviewCard(runs, new Map(Object.entries(data.layer_titles))));
 
   const { known, others, charts } = metricSections(runs, view);
   const [rewards, ...training] = known;
-  const rollouts = rolloutSection(runs), experts = expertSection(runs), statistics = statisticsSection(runs);
+  const rollouts = rolloutSection(runs),
+    experts = expertSection(runs),
+    statistics = statisticsSection(runs);
   const nothing = runs.every((run) => run.lines === 0) && element("h2", "No step has ended yet.");
-  const sections = [nothing, rewards, rollouts.node, ...training, experts.node, statistics.node, others, optionsSection(runs)];
+  const sections = [
+    nothing,
+    rewards,
+    rollouts.node,
+    ...training,
+    experts.node,
+    statistics.node,
+    others,
+    optionsSection(runs),
+  ];
   document.querySelector("main").append(...sections.filter(Boolean));
   parts.push(...charts, ...rollouts.parts, ...experts.parts, ...statistics.parts);
 

@@ -24,7 +24,8 @@ function formatTicks(values) {
 }
 
 const formatWhole = (value) => formatNumber(value, 16);
-const formatPercent = (value, digits = 3) => (Number.isFinite(value) ? `${formatNumber(100 * value, digits)}%` : NOT_FINITE);
+const formatPercent = (value, digits = 3) =>
+  Number.isFinite(value) ? `${formatNumber(100 * value, digits)}%` : NOT_FINITE;
 const plural = (count, noun) => `${formatWhole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 // The two largest units, or with `exact` all that are not zero.
@@ -32,8 +33,15 @@ function formatDuration(seconds, exact = false) {
   if (!(seconds >= 60)) return `${formatNumber(seconds, exact ? 6 : 3)}s`;
   const whole = exact ? seconds : Math.round(seconds);
   const hours = Math.floor(whole / 3600);
-  const parts = [[hours, "h"], [Math.floor(whole / 60) % 60, "m"], [hours > 0 && !exact ? 0 : whole % 60, "s"]];
-  return parts.filter(([count]) => count > 0).map(([count, unit]) => formatNumber(count) + unit).join(" ");
+  const parts = [
+    [hours, "h"],
+    [Math.floor(whole / 60) % 60, "m"],
+    [hours > 0 && !exact ? 0 : whole % 60, "s"],
+  ];
+  return parts
+    .filter(([count]) => count > 0)
+    .map(([count, unit]) => formatNumber(count) + unit)
+    .join(" ");
 }
 
 // The first index of a rising array whose value is at least `value`.
@@ -85,7 +93,8 @@ function ticks({ low, high, isLog }, most, round = roundStep) {
   if (!isLog || high / low < 8) return multiples(round((high - low) / most), low, high);
   const decades = Math.log10(high) - Math.log10(low);
   const factors = decades * 3 <= most + 1 ? [1, 2, 5] : [1];
-  const values = multiples(Math.ceil(decades / most), Math.floor(Math.log10(low)), Math.log10(high))
-    .flatMap((power) => factors.map((factor) => round(factor * 10 ** power)));
+  const values = multiples(Math.ceil(decades / most), Math.floor(Math.log10(low)), Math.log10(high)).flatMap((power) =>
+    factors.map((factor) => round(factor * 10 ** power)),
+  );
   return [...new Set(values)].filter((value) => value >= low && value <= high);
 }

@@ -41,7 +41,8 @@ function medianOf(run, key) {
 
 const factOf = (run, key) => (run.facts.has(key) ? Number(run.facts.get(key)) : undefined);
 const endOf = (run, axis) => run.axes.get(AXES[axis])?.at(-1);
-const formatLoss = (value) => (Math.abs(value) >= 0.01 && Math.abs(value) < 1e4 ? value.toFixed(4) : formatNumber(value, 4));
+const formatLoss = (value) =>
+  Math.abs(value) >= 0.01 && Math.abs(value) < 1e4 ? value.toFixed(4) : formatNumber(value, 4);
 
 function activeRemark(run) {
   const active = factOf(run, "active_parameters");
@@ -78,21 +79,37 @@ function hardwareOf({ facts }) {
 }
 
 function overviewCard(runs, titles) {
-  const columns = SUMMARY_COLUMNS.map((column) => ({ ...column, values: runs.map(column.value) }))
-    .filter(({ values }) => values.some((value) => value !== undefined));
-  const patterns = runs.map(patternOf), isLong = patterns.some((pattern) => pattern.length > 24);
+  const columns = SUMMARY_COLUMNS.map((column) => ({ ...column, values: runs.map(column.value) })).filter(
+    ({ values }) => values.some((value) => value !== undefined),
+  );
+  const patterns = runs.map(patternOf),
+    isLong = patterns.some((pattern) => pattern.length > 24);
   const machines = new Set(runs.map(hardwareOf));
-  const rows = runs.map((run, i) => element("tr",
-    element("td.name", swatch(run), element("b", run.name), machines.size > 1 && element("p.note", hardwareOf(run))),
-    element("td.left", drawPattern(patterns[i], titles, isLong)),
-    ...columns.map((column) => summaryCell(run, column, column.values[i]))));
-  const head = element("tr", element("th", "run"), element("th.left", "layers"), ...columns.map(({ title }) => element("th", title)));
-  const kinds = [...titles].filter(([symbol]) => patterns.some((pattern) => pattern.includes(symbol)))
+  const rows = runs.map((run, i) =>
+    element(
+      "tr",
+      element("td.name", swatch(run), element("b", run.name), machines.size > 1 && element("p.note", hardwareOf(run))),
+      element("td.left", drawPattern(patterns[i], titles, isLong)),
+      ...columns.map((column) => summaryCell(run, column, column.values[i])),
+    ),
+  );
+  const head = element(
+    "tr",
+    element("th", "run"),
+    element("th.left", "layers"),
+    ...columns.map(({ title }) => element("th", title)),
+  );
+  const kinds = [...titles]
+    .filter(([symbol]) => patterns.some((pattern) => pattern.includes(symbol)))
     .map(([symbol, title]) => element("span.kind", layerTile(symbol, title), title));
   const method = "Loss and reward are means of the last 2% of steps; speeds are medians.";
   const machine = machines.size === 1 && hardwareOf(runs[0]) ? ` Run on ${hardwareOf(runs[0])}.` : "";
-  return element("div.card", element("div.scroll", element("table", head, ...rows)), element("div.key.note", ...kinds),
-    element("p.note", method + machine));
+  return element(
+    "div.card",
+    element("div.scroll", element("table", head, ...rows)),
+    element("div.key.note", ...kinds),
+    element("p.note", method + machine),
+  );
 }
 
 function optionsSection(allRuns) {
@@ -100,10 +117,38 @@ function optionsSection(allRuns) {
   if (runs.length === 0) return null;
   const names = [...new Set(runs.flatMap((run) => [...run.options.keys()]))].sort();
   const differs = (name) => runs.some((run) => run.options.get(name) !== runs[0].options.get(name));
-  const table = (head, shownNames, shownRuns) => element("div.scroll", element("table", head, ...shownNames.map((name) =>
-    element("tr.mono", element("td", `--${name}`), ...shownRuns.map((run) => element("td", run.options.get(name) ?? "\u2013"))))));
+  const table = (head, shownNames, shownRuns) =>
+    element(
+      "div.scroll",
+      element(
+        "table",
+        head,
+        ...shownNames.map((name) =>
+          element(
+            "tr.mono",
+            element("td", `--${name}`),
+            ...shownRuns.map((run) => element("td", run.options.get(name) ?? "\u2013")),
+          ),
+        ),
+      ),
+    );
   const [different, shared] = [names.filter(differs), names.filter((name) => !differs(name))];
-  const head = element("tr", element("th", "where they differ"), ...runs.map((run) => element("th", swatch(run), run.name)));
-  return element("section.options", element("h2", "Options"), element("div.card", different.length > 0 && table(head, different, runs),
-    element("details", element("summary", plural(shared.length, runs.length > 1 ? "shared option" : "option")), table(null, shared, [runs[0]]))));
+  const head = element(
+    "tr",
+    element("th", "where they differ"),
+    ...runs.map((run) => element("th", swatch(run), run.name)),
+  );
+  return element(
+    "section.options",
+    element("h2", "Options"),
+    element(
+      "div.card",
+      different.length > 0 && table(head, different, runs),
+      element(
+        "details",
+        element("summary", plural(shared.length, runs.length > 1 ? "shared option" : "option")),
+        table(null, shared, [runs[0]]),
+      ),
+    ),
+  );
 }

@@ -2,7 +2,9 @@
 
 // Control characters, which a young model draws often, are shown as their pictures.
 function visibleText(text = "") {
-  const pictured = text.replace(/[\0-\x08\x0b-\x1f]/g, (control) => String.fromCharCode(0x2400 + control.charCodeAt(0)));
+  const pictured = text.replace(/[\0-\x08\x0b-\x1f]/g, (control) =>
+    String.fromCharCode(0x2400 + control.charCodeAt(0)),
+  );
   return text === "" ? element("pre.note", "(empty)") : element("pre", pictured.replaceAll("\x7f", "\u2421"));
 }
 
@@ -15,7 +17,15 @@ function turnsOf({ prompt, label, responses }) {
     ...(label === undefined ? [] : [turn(element("p.note", "label"), label)]),
     ...responses.map(({ text, tokens, reward }) => {
       const score = element(isBest(reward) ? "b.best" : "b", formatNumber(reward ?? NaN, 3));
-      return turn(element("div", element("span.note", "reward "), score, tokens !== null && element("p.note", plural(tokens, "token"))), text);
+      return turn(
+        element(
+          "div",
+          element("span.note", "reward "),
+          score,
+          tokens !== null && element("p.note", plural(tokens, "token")),
+        ),
+        text,
+      );
     }),
   ];
 }
@@ -27,7 +37,10 @@ function rolloutCard(run) {
     body.replaceChildren(...turnsOf(sample));
     return `rollout ${formatWhole(sample.rollout)}`;
   });
-  return { run, node: element("div.card", element("div.heading", element("h3", swatch(run), run.name), chooser), body) };
+  return {
+    run,
+    node: element("div.card", element("div.heading", element("h3", swatch(run), run.name), chooser), body),
+  };
 }
 
 function rolloutSection(runs) {

@@ -2,9 +2,27 @@
 
 // What a chart may have along its foot.
 const AXES = [
-  { key: "iteration", name: "step", format: formatWhole, tick: (value) => formatCount(value, 8), round: roundWholeStep },
-  { key: "tokens_seen", name: "tokens", format: formatCount, tick: (value) => formatCount(value, 8), round: roundWholeStep },
-  { key: "elapsed_seconds", name: "time", format: formatDuration, tick: (value) => formatDuration(value, true), round: roundTimeStep },
+  {
+    key: "iteration",
+    name: "step",
+    format: formatWhole,
+    tick: (value) => formatCount(value, 8),
+    round: roundWholeStep,
+  },
+  {
+    key: "tokens_seen",
+    name: "tokens",
+    format: formatCount,
+    tick: (value) => formatCount(value, 8),
+    round: roundWholeStep,
+  },
+  {
+    key: "elapsed_seconds",
+    name: "time",
+    format: formatDuration,
+    tick: (value) => formatDuration(value, true),
+    round: roundTimeStep,
+  },
 ];
 
 function unpack({ type, base64 }) {
@@ -26,7 +44,11 @@ class Series {
   along(axis) {
     const line = this.run.axes.get(axis);
     if (!line || !this.rows) return line;
-    if (!this.places.has(axis)) this.places.set(axis, Float64Array.from(this.rows, (row) => line[row] ?? 0));
+    if (!this.places.has(axis))
+      this.places.set(
+        axis,
+        Float64Array.from(this.rows, (row) => line[row] ?? 0),
+      );
     return this.places.get(axis);
   }
 
@@ -80,7 +102,8 @@ function joinInitialValues(run) {
 // The name of a colour of the theme. Beyond those of the style sheet, hues follow the golden angle.
 function runColour(index) {
   const name = `run-${index}`;
-  if (!themeColour(name)) document.documentElement.style.setProperty(`--${name}`, `hsl(${(index * 137.5) % 360} 55% 55%)`);
+  if (!themeColour(name))
+    document.documentElement.style.setProperty(`--${name}`, `hsl(${(index * 137.5) % 360} 55% 55%)`);
   return name;
 }
 
@@ -97,7 +120,8 @@ function readRun(given, index) {
     series: new Map(),
     axes: new Map(),
   };
-  for (const { name, values, rows } of given.series) run.series.set(name, new Series(run, unpack(values), rows ? unpack(rows) : null));
+  for (const { name, values, rows } of given.series)
+    run.series.set(name, new Series(run, unpack(values), rows ? unpack(rows) : null));
   run.lines = run.series.get("iteration")?.values.length ?? 0;
   for (const axis of AXES) {
     if (run.series.has(axis.key)) run.axes.set(axis, risingLine(run.series.get(axis.key), run.lines));
