@@ -13,6 +13,12 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# Libraries that the scripts took from conda-forge. The run path also serves what is opened at run time.
+if(EXISTS ${PROJECT_SOURCE_DIR}/.deps/libraries/conda-meta)
+  list(APPEND CMAKE_PREFIX_PATH ${PROJECT_SOURCE_DIR}/.deps/libraries)
+  list(APPEND CMAKE_BUILD_RPATH ${PROJECT_SOURCE_DIR}/.deps/libraries/lib)
+endif()
+
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LINKED REQUIRED IMPORTED_TARGET json-c yaml-0.1 libpcre2-8 libutf8proc zlib libzstd libxxhash sleef)
