@@ -153,11 +153,24 @@ static bool check_counts(const ModelConfig *config, const Options *own, const Op
     return true;
 }
 
+/* What belongs to a run, as the weight of a balance loss does, is in no model's files. So a preset's value holds too.
+ */
+static bool merge_run_options(Arena *arena, Options *merged, const Options *user, Error *err) {
+    const Json *of_model = json_owned(arena, options_to_json(user, TRAIT_MODEL));
+    Json *of_run = json_owned(arena, options_to_json(user, TRAIT_RUN));
+    json_object_object_foreach(of_run, name, value) {
+        const bool wanted = json_get(of_model, name) && options_source(user, name) == SOURCE_PRESET;
+        if (wanted && !options_set_json(merged, name, value, SOURCE_PRESET, err)) return false;
+    }
+    return true;
+}
+
 ModelConfig *model_config_of_loaded(Arena *arena, const Options *own, const Options *user, Error *err) {
     const ModelConfig *stored = model_config_resolve(arena, own, 0, err);
     if (!stored || !check_counts(stored, own, user, err)) return NULL;
 
     Options *merged = options_copy(arena, own);
+    if (!merge_run_options(arena, merged, user, err)) return NULL;
     if (stored->mtp.stored_blocks > 0) options_derive_int(merged, "mtp-stored-layers", stored->mtp.stored_blocks);
     Json *shape_flags = json_owned(arena, options_to_json(user, TRAIT_SHAPE));
     Json *model_flags = json_owned(arena, options_to_json(user, TRAIT_MODEL));
