@@ -2,13 +2,15 @@
 #include "check/probe.h"
 #include "check/weights.h"
 
+enum { MOST_LAYERS = 12 };
 static const float loss_scale = 8; /* keeps fp16's gradients clear of underflow */
 
 static Cost cost_of(const Subjects *subjects, const Subject *subject, int64_t length) {
     const double tokens = row_capacity(length), passes = 2 + NUDGES + DOCUMENTS;
     const double flops = 3 * (subject->flops.per_token * tokens + subject->flops.per_pair * tokens * tokens);
     const double seconds = flops / subjects->reference_flops_per_second + passes * flops / subjects->flops_per_second;
-    if (subject->reaches_far) return (Cost){INFINITY}; /* the edges of its windows would go unchecked */
+    /* The edges of long windows would go unchecked, and the noise of a deep stack would drown a fault. */
+    if (subject->reaches_far || (subject->layers > MOST_LAYERS && !subject->description)) return (Cost){INFINITY};
     return (Cost){seconds + subject->parameters * 8e-8, 8 * subject->parameters, 24 * subject->parameters};
 }
 
@@ -96,7 +98,7 @@ static void report_gradients(Report *report, const char *claim, const Comparison
         const double size = fmax(part->size, least * part->count), noise = sqrt(part->noise / size);
         const double relative = sqrt(part->error / size), error = isfinite(relative) ? relative : INFINITY;
         /* The noise of a few numbers is itself a noisy figure. */
-        const double limit = limits->gradient + NOISE_FACTOR * (1 + 2 / part->count) * (isfinite(noise) ? noise : 0);
+        const double limit = limits->gradient + NOISE_FACTOR * (1 + 4 / part->count) * (isfinite(noise) ? noise : 0);
         if (error / limit >= worst.error / worst.limit)
             worst = (Finding){claim, worst.measure, error, limit, part->name};
         LIST_PUSH(c->arena, errors, (float)error);

@@ -5,7 +5,7 @@
 #include "check/choices.h"
 
 /* A limit is the floor for the activations' type plus NOISE_FACTOR times the noise that NUDGES nudges show. */
-enum { NUDGES = 4, NOISE_FACTOR = 4 };
+enum { NUDGES = 4, NOISE_FACTOR = 3 };
 
 typedef struct CheckLimits {
     double logprob, most_logprob;     /* nats: the floor, and the limit however noisy the model is */

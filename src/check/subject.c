@@ -72,6 +72,7 @@ static Model *measure(Arena *arena, Subject *subject, Error *err) {
     subject->flops = model_flops(model, &(PassSpec){PASS_SCORE, shape, MTP_SCORED});
     subject->parameters = (double)params_count(model->params);
     subject->hidden = (double)model->config->shared.hidden;
+    subject->layers = model->config->layer_count;
     subject->reaches_far = description_reaches_far(model->config->description);
     return model;
 }

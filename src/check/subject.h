@@ -10,7 +10,7 @@ typedef struct Subject {
     const int *source_layers; /* of a slice: the model's number for each layer of its decoder */
     bool narrowed;            /* so the model's weights do not fit it */
     bool reaches_far;         /* short documents do not fill its windows */
-    double parameters, hidden;
+    double parameters, hidden, layers;
     Flops flops;
 } Subject;
 

@@ -178,7 +178,7 @@ static void undo_nudge(void *nudge) {
 }
 
 bool weights_nudge(Arena *arena, Model *model, const Row *row, uint64_t trial, Error *err) {
-    static const float units[] = {[DTYPE_F32] = 0x1p-22F, [DTYPE_BF16] = 0x1p-8F, [DTYPE_F16] = 0x1p-11F};
+    static const float units[] = {[DTYPE_F32] = 0x1p-22F, [DTYPE_BF16] = 0x1p-9F, [DTYPE_F16] = 0x1p-12F};
     const Param *words = params_find(model->params, "embedding.word_embeddings.weight");
     const int64_t hidden = words->spec.shape[1], elements = row->real_tokens * hidden;
     const size_t element = dtype_size(words->dtype);

@@ -14,9 +14,9 @@ def without_times(steps):
     return [{key: value for key, value in step.items() if key not in TIMED} for step in steps]
 
 
-def run_flags(kind, folder):
+def run_flags(kind, folder, pattern="G-*-/*-"):
     """Ten steps with dropout, accumulation, clipping, a schedule and validation."""
-    model = models.flags("G-*-/*-", "--hidden-dropout", 0.1, "--attention-dropout", 0.1, head=64)
+    model = models.flags(pattern, "--hidden-dropout", 0.1, "--attention-dropout", 0.1, head=64)
     steps = ("--train-iters", 10, "--global-batch-size", 4, "--micro-batch-size", 2, "--split", "80,20,0")
     steps += ("--eval-interval", 3, "--eval-iters", 1)
     if kind == "text":
@@ -42,7 +42,8 @@ def test_ten_steps_equal_five_a_restart_and_five(braid, device, tmp_path, kind, 
 
 def test_the_same_run_gives_the_same_bits(braid, device, tmp_path):
     """P24, whatever the number of threads; another seed does not."""
-    run = (*run_flags("packed", tmp_path), "--device", device, "--train-iters", 20)
+    run = (*run_flags("packed", tmp_path, "GE*-/*E"), "--moe-ffn-hidden-size", 16, "--device", device)
+    run += ("--train-iters", 20)
     results = []
     for name, more in [("first", ("--threads", 1)), ("second", ("--threads", 3)), ("other", ("--seed", 1))]:
         models.train(braid, tmp_path / name, *run, *more)
