@@ -1,7 +1,7 @@
 # The CPU kernels are written once, over src/kernels/cpu/vector.h, and compiled once for each instruction set.
 # cpu_device_open picks among their tables.
 set(cpu_folder ${PROJECT_SOURCE_DIR}/src/kernels/cpu)
-set(cpu_shared_sources ${cpu_folder}/device.c ${cpu_folder}/sgemm.c ${cpu_folder}/tasks.c)
+set(cpu_shared_sources ${cpu_folder}/device.c ${cpu_folder}/tasks.c)
 file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS ${cpu_folder}/*.c)
 list(REMOVE_ITEM cpu_kernel_sources ${cpu_shared_sources})
 target_sources(braid_core PRIVATE ${cpu_shared_sources})

@@ -33,11 +33,6 @@ libraries=(
     "libcmocka-dev        | cmocka      | pkg-config --exists cmocka"
     "libcurl4-openssl-dev | libcurl     | has_header curl/curl.h"
 )
-if [[ $(uname -m) == x86_64 ]]; then
-    libraries+=("libdnnl-dev | onednn=*=omp* | has_header dnnl.h")
-else
-    libraries+=("libopenblas-openmp-dev | openblas=*=*openmp* | pkg-config --exists openblas")
-fi
 mpi=("libopenmpi-dev openmpi-bin | openmpi | has_mpi")
 python_tools=("python3 python3-venv | python=3.12 | find_python")
 

@@ -9,6 +9,9 @@ C_LINKAGE_BEGIN
 typedef struct Kernels Kernels;
 typedef struct Recording Recording; /* queued work that can be queued again at once */
 
+/* How the CPU makes large products; see kernels/cpu/method.h. */
+typedef enum ProductMethod { PRODUCT_PLAIN, PRODUCT_PAIRED, PRODUCT_AMX } ProductMethod;
+
 struct Device {
     const char *kind; /* "cpu", "cuda" or "reference" */
     char description[128];
@@ -19,6 +22,8 @@ struct Device {
     size_t memory_bytes;   /* free when it was opened */
     double peak_flops;     /* dense, for 16-bit operands; 0 if unknown */
     double peak_bandwidth; /* of its memory, in bytes a second; 0 if unknown */
+
+    ProductMethod product_method;
 
     /* Zeroed and aligned to DEVICE_ALIGNMENT; NULL if there is no room. */
     void *(*allocate)(Device *, size_t bytes);

@@ -1,7 +1,7 @@
 #include "kernels/host.h"
 
 #include <limits.h>
-#include <sched.h>
+#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -109,9 +109,7 @@ static size_t free_memory(void) {
 
 int host_threads(const DeviceRequest *request) {
     if (request->threads > 0) return request->threads;
-    cpu_set_t mask;
-    const bool has_mask = sched_getaffinity(0, sizeof mask, &mask) == 0;
-    const int64_t cores = max_i64(1, has_mask ? CPU_COUNT(&mask) : sysconf(_SC_NPROCESSORS_ONLN));
+    const int64_t cores = omp_get_num_procs(); /* not this thread's mask, which OMP_PROC_BIND narrows to one core */
     const char *setting = getenv("OMP_NUM_THREADS");
     const int64_t asked = setting ? strtoll(setting, NULL, 10) : 0;
     return (int)(asked > 0 ? min_i64(asked, cores) : cores);

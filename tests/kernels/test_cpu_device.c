@@ -48,7 +48,7 @@ static int threads_of_process(void) {
 }
 
 /* It must run before any test that starts threads, since OpenMP keeps them. */
-static void the_product_library_starts_no_threads(void **state) {
+static void a_product_on_one_thread_starts_no_others(void **state) {
     omp_set_num_threads(4);
     Fixture f = fixture_open(1);
     const int before = threads_of_process();
@@ -84,7 +84,7 @@ static void an_instruction_set_is_honoured_or_refused(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_product_library_starts_no_threads),
+        cmocka_unit_test(a_product_on_one_thread_starts_no_others),
         cmocka_unit_test(denormals_are_flushed_inside_kernels_only),
         cmocka_unit_test(an_instruction_set_is_honoured_or_refused),
     };

@@ -76,6 +76,7 @@ static const ExpertsCase experts_cases[] = {
     {{"one expert has every pair", .lengths = {210}}, 3, 2, 16, 8, .bias = true, .spread = SPREAD_ONE},
     {{"counts of exactly one tile", .lengths = {128}}, 2, 2, 16, 16, .spread = SPREAD_IN_TURN},
     {{"padding alone", .lengths = {5}}, 3, 2, 16, 16, .bias = true, .shared = true, .padding = 5},
+    {{"large enough for a CPU's quicker products", .lengths = {100}}, 1, 1, 96, 104},
     {{"several tiles of the width", .lengths = {20}}, 2, 1, 328, 16},
     {{"several tiles of a gated expert", .lengths = {20}}, 2, 1, 16, 200, .bias = true},
     {{"several tiles of an ungated expert", .lengths = {20}}, 2, 1, 16, 264, .ungated = true},

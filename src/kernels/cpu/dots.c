@@ -2,8 +2,6 @@
  * in. Neither operand is packed, so a decoding step reads each weight once, in the order of memory. */
 #include "kernels/cpu/dots.h"
 
-#include "kernels/cpu/sgemm.h"
-
 #if defined(__AVX512F__) || defined(__aarch64__)
 enum { BLOCK_ROWS = 6, BLOCK_COLS = 4 }; /* 32 registers */
 #else
@@ -76,11 +74,7 @@ static void multiply_columns(const Matmul *p, int64_t first, int64_t end, int64_
     }
 }
 
-void multiply_rows(const Matmul *p, bool rows_apart) {
-    if (!rows_apart) {
-        sgemm(p);
-        return;
-    }
+void multiply_by_dots(const Matmul *p) {
     REQUIRE(p->transpose_b && !p->transpose_a);
     const int64_t panel = round_up(ceil_div(PANEL_FLOATS, max_i64(p->a.cols, 1)), BLOCK_ROWS);
     for (int64_t first = 0; first < p->c.rows; first += panel) {

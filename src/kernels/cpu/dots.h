@@ -1,9 +1,8 @@
-/* Products whose rows do not depend on each other, to the last bit. */
+/* Products of a few rows, and those whose rows must have the same bits however many there are (see Device). */
 #pragma once
 
 #include "kernels/cpu/rows.h"
 #include "kernels/kernels.h"
 
-/* c = a b^T or c += a b^T, on this thread and without the bias. It is `sgemm`, unless `rows_apart` (see Device): the
- * library picks its order of summation by the number of rows, so braid's own code runs then. */
-void multiply_rows(const Matmul *product, bool rows_apart) PER_ISA(multiply_rows);
+/* c = a b^T or c += a b^T, on this thread and without the bias. */
+void multiply_by_dots(const Matmul *product) PER_ISA(multiply_by_dots);

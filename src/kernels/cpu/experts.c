@@ -2,12 +2,10 @@
  * in the cache. A weight's gradient is cut by rows instead, and each piece walks all its expert's pairs in order. */
 #include "kernels/cpu/activation.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/dots.h"
-#include "kernels/cpu/sgemm.h"
-#include "kernels/cpu/tile.h"
+#include "kernels/cpu/product.h"
 
 enum {
-    BLOCK_PAIRS = 256,   /* the most in a block; the library packs the expert's weights again for each */
+    BLOCK_PAIRS = 256,   /* the most in a block; the expert's weights are packed again for each */
     GRADIENT_ROWS = 256, /* of a piece of a weight's gradient */
 };
 
@@ -23,7 +21,8 @@ typedef struct Job {
     int64_t block_count;
     Matrix terms;              /* [pairs, width], by place: of y, or of dx */
     Matrix weighted, d_hidden; /* backward, by place: w a, and the gradient of `hidden` */
-    bool rows_apart;
+    Multiplier multiplier;
+    int64_t packing_floats; /* the start of a task's workspace is the multiplier's */
 } Job;
 
 /* With a tile's stride, which keeps the rows from evicting each other. */
@@ -44,7 +43,8 @@ static Matrix scratch_matrix(Launch *launch, int64_t rows, int64_t cols) {
 static Job job_new(Launch *launch, const Experts *op) {
     const int64_t pairs = op->x.rows * op->top_k;
     Job job = {op, op->x.cols, op->w2.cols, op->w1.rows / op->experts, min_i64(BLOCK_PAIRS, pairs)};
-    job.rows_apart = launch->device->rows_apart;
+    job.multiplier = multiplier_for(launch->device, pairs / op->experts, job.inner, job.width);
+    job.packing_floats = multiply_alone_floats(job.multiplier, max_i64(job.block_pairs, max_i64(job.width, job.fused)));
     job.blocks = scratch_take(launch, (size_t)(pairs / BLOCK_PAIRS + op->experts) * sizeof(Block));
     job.terms = scratch_matrix(launch, pairs, job.width);
     for (int32_t e = 0; e < op->experts && !launch->measuring; e++) {
@@ -56,6 +56,14 @@ static Job job_new(Launch *launch, const Experts *op) {
         }
     }
     return job;
+}
+
+static TileSupply supply_of(const Job *job, const Task *task) {
+    return (TileSupply){task->workspace + job->packing_floats};
+}
+
+static void multiply(const Job *job, const Task *task, Matmul product) {
+    multiply_alone(job->multiplier, &product, task->workspace);
 }
 
 static Matrix of_expert(Matrix stack, const Experts *op, int64_t expert) {
@@ -98,12 +106,12 @@ static void forward_block(const void *arguments, const Task *task) {
     const Experts *op = job->op;
     const Block block = job->blocks[task->index];
     const int64_t inner = job->inner;
-    TileSupply supply = {task->workspace};
+    TileSupply supply = supply_of(job, task);
     const Matrix x = gather(op, op->x, block.first, block.count, &supply);
     const Matrix weighted = take_matrix(&supply, block.count, inner);
     const Matrix hidden = op->hidden.data ? matrix_rows(op->hidden, block.first, block.count)
                                           : take_matrix(&supply, block.count, job->fused);
-    multiply_rows(&(Matmul){x, of_expert(op->w1, op, block.expert), hidden, .transpose_b = true}, job->rows_apart);
+    multiply(job, task, (Matmul){x, of_expert(op->w1, op, block.expert), hidden, .transpose_b = true});
     for (int64_t i = 0; op->b1 && i < block.count; i++) {
         row_add(float_row(hidden, i), op->b1 + block.expert * job->fused, 1, job->fused);
     }
@@ -116,8 +124,7 @@ static void forward_block(const void *arguments, const Task *task) {
         }
     }
     const Matrix terms = matrix_rows(job->terms, block.first, block.count);
-    multiply_rows(&(Matmul){weighted, of_expert(op->w2, op, block.expert), terms, .transpose_b = true},
-                  job->rows_apart);
+    multiply(job, task, (Matmul){weighted, of_expert(op->w2, op, block.expert), terms, .transpose_b = true});
     for (int64_t i = 0; op->b2 && i < block.count; i++) {
         row_add(float_row(terms, i), op->b2 + block.expert * job->width, weight_at(op, block.first + i), job->width);
     }
@@ -154,8 +161,8 @@ void cpu_experts(Launch *launch, const Experts *op) {
     const Job job = job_new(launch, op);
     const int64_t rows = job.block_pairs;
     const Work blocks = {.items = job.block_count,
-                         .workspace = matrix_floats(rows, job.width) + matrix_floats(rows, job.inner) +
-                                      matrix_floats(rows, job.fused)};
+                         .workspace = job.packing_floats + matrix_floats(rows, job.width) +
+                                      matrix_floats(rows, job.inner) + matrix_floats(rows, job.fused)};
     run_tasks(launch, blocks, forward_block, &job);
     if (op->y.data) sum_terms(launch, &job, op->base, op->y);
 }
@@ -182,26 +189,23 @@ static void backward_block(const void *arguments, const Task *task) {
     const Job *job = arguments;
     const Experts *op = job->op;
     const Block block = job->blocks[task->index];
-    const Matrix dy = gather(op, op->dy, block.first, block.count, &(TileSupply){task->workspace});
-    sgemm(&(Matmul){dy, of_expert(op->w2, op, block.expert), matrix_rows(job->weighted, block.first, block.count)});
+    TileSupply supply = supply_of(job, task);
+    const Matrix dy = gather(op, op->dy, block.first, block.count, &supply);
+    multiply(job, task,
+             (Matmul){dy, of_expert(op->w2, op, block.expert), matrix_rows(job->weighted, block.first, block.count)});
     for (int64_t i = 0; i < block.count; i++) {
         float d_weight = activation_backward(job, block.first + i);
         if (op->b2) d_weight += row_dot(float_row(dy, i), op->b2 + block.expert * job->width, job->width);
         op->d_weights[op->pair_at[block.first + i]] = d_weight;
     }
-    sgemm(&(Matmul){matrix_rows(job->d_hidden, block.first, block.count), of_expert(op->w1, op, block.expert),
-                    matrix_rows(job->terms, block.first, block.count)});
-}
-
-/* gradient += a^T b. The library is much slower where it transposes `a` itself. */
-static void add_outer_products(Matrix gradient, Matrix a, Matrix b, TileSupply *supply) {
-    const Matrix transposed = take_matrix(supply, a.cols, a.rows);
-    tile_transpose(matrix_tile(transposed, 0, 0), matrix_tile(a, 0, 0), a.rows, a.cols);
-    sgemm(&(Matmul){transposed, b, gradient, .accumulate = true});
+    multiply(job, task,
+             (Matmul){matrix_rows(job->d_hidden, block.first, block.count), of_expert(op->w1, op, block.expert),
+                      matrix_rows(job->terms, block.first, block.count)});
 }
 
 /* Rows from `row` of one expert's d_w1 and d_b1. */
-static void first_gradient(const Job *job, int64_t row, Block block, TileSupply *supply) {
+static void first_gradient(const Job *job, int64_t row, Block block, const Task *task) {
+    TileSupply supply = supply_of(job, task);
     const Experts *op = job->op;
     const int64_t rows = min_i64(GRADIENT_ROWS, job->fused - row);
     const Matrix d_hidden = matrix_columns(matrix_rows(job->d_hidden, block.first, block.count), row, rows);
@@ -209,21 +213,24 @@ static void first_gradient(const Job *job, int64_t row, Block block, TileSupply 
         row_add(op->d_b1 + block.expert * job->fused + row, float_row(d_hidden, i), 1, rows);
     }
     if (!op->d_w1.data) return;
-    const Matrix x = gather(op, op->x, block.first, block.count, supply);
-    add_outer_products(matrix_rows(op->d_w1, block.expert * job->fused + row, rows), d_hidden, x, supply);
+    const Matrix x = gather(op, op->x, block.first, block.count, &supply);
+    const Matrix gradient = matrix_rows(op->d_w1, block.expert * job->fused + row, rows);
+    multiply(job, task, (Matmul){d_hidden, x, gradient, .transpose_a = true, .accumulate = true});
 }
 
 /* Rows from `row` of one expert's d_w2 and d_b2. */
-static void second_gradient(const Job *job, int64_t row, Block block, TileSupply *supply) {
+static void second_gradient(const Job *job, int64_t row, Block block, const Task *task) {
+    TileSupply supply = supply_of(job, task);
     const Experts *op = job->op;
     const int64_t rows = min_i64(GRADIENT_ROWS, job->width - row);
-    const Matrix dy = gather(op, matrix_columns(op->dy, row, rows), block.first, block.count, supply);
+    const Matrix dy = gather(op, matrix_columns(op->dy, row, rows), block.first, block.count, &supply);
     for (int64_t i = 0; op->d_b2 && i < block.count; i++) {
         row_add(op->d_b2 + block.expert * job->width + row, float_row(dy, i), weight_at(op, block.first + i), rows);
     }
     if (!op->d_w2.data) return;
     const Matrix weighted = matrix_rows(job->weighted, block.first, block.count);
-    add_outer_products(matrix_rows(op->d_w2, block.expert * job->width + row, rows), dy, weighted, supply);
+    const Matrix gradient = matrix_rows(op->d_w2, block.expert * job->width + row, rows);
+    multiply(job, task, (Matmul){dy, weighted, gradient, .transpose_a = true, .accumulate = true});
 }
 
 static int64_t pieces_per_expert(const Job *job) {
@@ -247,7 +254,7 @@ static void gradient_piece(const void *arguments, const Task *task) {
     for (int64_t b = 0; b < job->block_count; b++) {
         const Block block = job->blocks[b];
         if (block.expert != expert) continue;
-        (of_first ? first_gradient : second_gradient)(job, row, block, &(TileSupply){task->workspace});
+        (of_first ? first_gradient : second_gradient)(job, row, block, task);
     }
 }
 
@@ -255,7 +262,7 @@ void cpu_experts_backward(Launch *launch, const Experts *op) {
     Job job = job_new(launch, op);
     job.weighted = scratch_matrix(launch, job.terms.rows, job.inner);
     job.d_hidden = scratch_matrix(launch, job.terms.rows, job.fused);
-    const int64_t workspace = matrix_floats(job.block_pairs, job.width) + matrix_floats(GRADIENT_ROWS, job.block_pairs);
+    const int64_t workspace = job.packing_floats + matrix_floats(job.block_pairs, job.width);
     if (!launch->measuring) row_clear(op->d_weights, job.terms.rows);
     run_tasks(launch, (Work){.items = job.block_count, .workspace = workspace}, backward_block, &job);
     run_tasks(launch, (Work){.items = op->experts * pieces_per_expert(&job), .workspace = workspace}, gradient_piece,

@@ -84,7 +84,6 @@ static void add_parts(WorkSum sum, float *parts, int64_t tasks) {
 static void run_thread(Run *run) {
     const uint64_t callers_mode = float_mode();
     set_float_mode(callers_mode | FLUSH_DENORMALS);
-    omp_set_num_threads(1); /* for this region only: a library that a task calls starts no threads */
     for (int64_t index = run->next_task++; index < run->tasks; index = run->next_task++) run_task(run, index);
     for (int s = 0; s < WORK_SUMS; s++) {
         if (run->work.sums[s].total) add_parts(run->work.sums[s], run->parts[s], run->tasks);

@@ -52,6 +52,26 @@ typedef struct TileProduct {
 
 void tile_multiply(const TileProduct *product) PER_ISA(tile_multiply);
 
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int32_t QuadIndices __attribute__((vector_size(sizeof(Quad))));
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (QuadIndices){__VA_ARGS__})
+#endif
+
+/* Of [4, 4]. */
+static inline void transpose_quads(Tile destination, Tile source) {
+    Quad in[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) memcpy(&in[i], tile_row(source, i), sizeof(Quad));
+    const Quad top_left = SHUFFLE(in[0], in[1], 0, 4, 1, 5), top_right = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
+    const Quad low_left = SHUFFLE(in[2], in[3], 0, 4, 1, 5), low_right = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
+    const Quad out[4] = {SHUFFLE(top_left, low_left, 0, 1, 4, 5), SHUFFLE(top_left, low_left, 2, 3, 6, 7),
+                         SHUFFLE(top_right, low_right, 0, 1, 4, 5), SHUFFLE(top_right, low_right, 2, 3, 6, 7)};
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) memcpy(tile_row(destination, i), &out[i], sizeof(Quad));
+}
+
 /* `source` is [rows, cols], of any size. */
 void tile_transpose(Tile destination, Tile source, int64_t rows, int64_t cols) PER_ISA(tile_transpose);
 
