@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/guard.h"
+
 enum { BLOCK_BYTES = 64 * 1024, LINE_BYTES = 64, SMALL_ALIGNMENT = 16 };
 
 typedef struct Block {
@@ -55,20 +57,24 @@ static char *add_block(Arena *arena, size_t bytes) {
     block->next = arena->blocks;
     arena->blocks = block;
     char *start = (char *)(block + 1);
-    return start + padding_for(start, LINE_BYTES);
+    const size_t padding = padding_for(start, LINE_BYTES);
+    guard_memory(start + padding + bytes, LINE_BYTES - padding, true);
+    return start + padding;
 }
 
 void *arena_alloc(Arena *arena, size_t bytes) {
     if (bytes > BLOCK_BYTES / 4) return add_block(arena, bytes);
     size_t padding = padding_for(arena->free_start, bytes >= LINE_BYTES ? LINE_BYTES : SMALL_ALIGNMENT);
-    if (!arena->free_start || padding + bytes > arena->free_bytes) {
+    if (!arena->free_start || padding + bytes + GUARD_BYTES > arena->free_bytes) {
         arena->free_start = add_block(arena, BLOCK_BYTES);
         arena->free_bytes = BLOCK_BYTES;
+        guard_memory(arena->free_start, BLOCK_BYTES, true);
         padding = 0;
     }
     char *start = arena->free_start + padding;
-    arena->free_start = start + bytes;
-    arena->free_bytes -= padding + bytes;
+    guard_memory(start, bytes, false);
+    arena->free_start = start + bytes + GUARD_BYTES;
+    arena->free_bytes -= padding + bytes + GUARD_BYTES;
     return start;
 }
 

@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/guard.h"
+
 bool text_starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
@@ -56,8 +58,14 @@ bool path_is_directory(const char *path) {
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
+static void guard_last_page(Bytes mapping, bool forbidden) {
+    const size_t mapped = (size_t)round_up((int64_t)mapping.size, getpagesize());
+    guard_memory(mapping.data + mapping.size, mapped - mapping.size, forbidden);
+}
+
 static void unmap(void *mapping) {
     const Bytes *bytes = mapping;
+    guard_last_page(*bytes, false);
     munmap((void *)bytes->data, bytes->size);
 }
 
@@ -70,6 +78,7 @@ static bool map_descriptor(Arena *arena, int descriptor, const char *path, Bytes
     void *data = mmap(NULL, bytes->size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (data == MAP_FAILED) return errno_error(err, "map", path);
     bytes->data = data;
+    guard_last_page(*bytes, true);
     arena_defer(arena, unmap, arena_copy(arena, bytes, sizeof *bytes));
     return true;
 }

@@ -5,13 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_NESTING = 64 };
+#include "base/input.h"
 
-static int64_t line_of(const char *text, size_t offset) {
-    int64_t line = 1;
-    for (size_t i = 0; i < offset; i++) line += text[i] == '\n';
-    return line;
-}
+enum { MAX_NESTING = 64 };
 
 static Json *parse_with(int flags, const char *text, size_t size, int64_t *line, Error *err) {
     if (line) *line = 1;
@@ -33,7 +29,11 @@ static Json *parse_with(int flags, const char *text, size_t size, int64_t *line,
 
     const char *cause = json ? "text follows the value" : "the value is null";
     json_object_put(json);
-    if (line) *line = line_of(text, end < size ? end : size);
+    if (line) *line = line_at(text, end < size ? end : size);
+    if (status == json_tokener_error_depth) {
+        error_set(err, ERROR_USER, "this JSON is nested deeper than the limit of %d levels.", MAX_NESTING);
+        return NULL;
+    }
     error_set(err, ERROR_USER, "this is not valid JSON: %s.",
               status == json_tokener_success ? cause : json_tokener_error_desc(status));
     return NULL;
@@ -113,14 +113,14 @@ Json *json_owned(Arena *arena, Json *json) {
 }
 
 Json *json_read_object(Arena *arena, const char *path, Error *err) {
-    Bytes bytes;
-    if (!file_map(arena, path, &bytes, err)) return NULL;
+    Arena *scratch = arena_new();
+    Bytes text;
     int64_t line;
-    Json *json = json_owned(arena, json_parse(bytes.data, bytes.size, &line, err));
-    if (!json) {
-        error_prefix(err, "%s:%lld", path, (long long)line);
-        return NULL;
-    }
+    const bool read = input_text(scratch, path, MAX_TEXT_FILE_BYTES, &text, err);
+    Json *json = read ? json_owned(arena, json_parse(text.data, text.size, &line, err)) : NULL;
+    arena_free(scratch);
+    if (read && !json) error_prefix(err, "%s:%lld", path, (long long)line);
+    if (!json) return NULL;
     if (json_object_is_type(json, json_type_object)) return json;
     error_set(err, ERROR_USER, "%s must hold a JSON object.", path);
     return NULL;
@@ -151,8 +151,10 @@ const char *json_get_string(const Json *object, const char *key) {
 }
 
 bool json_as_int(const Json *json, int64_t *value) {
-    if (!json_object_is_type(json, json_type_int)) return false;
-    *value = json_object_get_int64(json);
+    const double number = json_object_is_type(json, json_type_double) ? json_object_get_double(json) : NAN;
+    const bool whole = fabs(number) <= 0x1p53 && number == floor(number);
+    if (!whole && !json_object_is_type(json, json_type_int)) return false;
+    *value = whole ? (int64_t)number : json_object_get_int64(json);
     return true;
 }
 

@@ -220,6 +220,10 @@ static bool encode_ids(const Encoder *e, Json *record, Error *err) {
     for (int64_t i = 0; i < count; i++) {
         Json *entry = json_object_array_get_idx(list, (size_t)i);
         if (as_index(entry, size, &ids.items[i])) continue;
+        if (json_object_is_type(entry, json_type_string)) {
+            return user_error(err, "input_ids[%lld] is the text %.60s, not a number.\nWrite ids without quotes.",
+                              (long long)i, json_line(entry));
+        }
         return user_error(err, "input_ids[%lld] is %.60s, but the vocabulary has the %lld ids from 0 to %lld.",
                           (long long)i, json_line(entry), (long long)size, (long long)size - 1);
     }

@@ -1,7 +1,7 @@
 /* The records of a file, each as JSON text: its lines, the items of the one array that it holds, or Parquet's rows. */
 #pragma once
 
-#include "data/stream.h"
+#include "base/stream.h"
 
 typedef struct JsonItems JsonItems;
 

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "data/stream.h"
+#include "base/stream.h"
 
 /* The folders that a walk is inside, so that a link to one of them is not followed for ever. */
 typedef struct Ancestor {

@@ -9,7 +9,9 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "base/input.h"
 #include "base/log.h"
+#include "formats/checksum.h"
 
 enum { COMMIT_LENGTH = 40, LONGEST_NAME = 200, ANNOUNCED_BYTES = 1000000, SECONDS_BETWEEN_NOTES = 10 };
 
@@ -52,12 +54,11 @@ static const char *token_setting(Arena *arena, const char *home) {
     const char *text = environment_text("HF_TOKEN");
     if (!text) text = environment_text("HUGGING_FACE_HUB_TOKEN");
     if (!text) {
+        const char *path = path_setting(arena, "HF_TOKEN_PATH", path_join(arena, home, "token"));
         Bytes file;
         Error absent;
-        if (!file_map(arena, path_setting(arena, "HF_TOKEN_PATH", path_join(arena, home, "token")), &file, &absent)) {
-            return NULL;
-        }
-        text = arena_strndup(arena, file.data, file.size);
+        if (!input_text(arena, path, MAX_TEXT_FILE_BYTES, &file, &absent)) return NULL;
+        text = file.data;
     }
     text += strspn(text, " \t\r\n");
     return *text ? arena_strndup(arena, text, strcspn(text, " \t\r\n")) : NULL;
@@ -221,6 +222,27 @@ static bool request_all(HubClient *client, const HubEntry *entry, Download *down
     return fsync(download->descriptor) == 0 || errno_error(err, "write", download->path);
 }
 
+/* The hub's ETag is the content's checksum. What fails it is fetched once more from its start, since the fault may lie
+ * in what an earlier run left. */
+static bool request_verified(HubClient *client, const HubEntry *entry, Download *download, Error *err) {
+    if (!is_checksum(entry->etag)) {
+        log_warning("%s gave no checksum for %s, so it cannot be verified.", client->endpoint, download->file);
+        return request_all(client, entry, download, err);
+    }
+    const char *found = NULL;
+    for (int tries = 0; tries < 2; tries++, download->received = 0) {
+        if (!request_all(client, entry, download, err)) return false;
+        found = file_checksum(client->arena, download->path, entry->etag, err);
+        if (!found) return false;
+        if (strcmp(found, entry->etag) == 0) return true;
+    }
+    unlink(download->path);
+    return system_error(err,
+                        "it arrived damaged twice: its checksum is %s, but should be %s.\n"
+                        "Check HF_ENDPOINT, the proxy and the disk.",
+                        found, entry->etag);
+}
+
 static bool download_blob(HubClient *client, const char *file, const HubEntry *entry, const char *blob, Error *err) {
     Download download = {file, arena_printf(client->arena, "%s.incomplete", blob), .size = entry->size};
     download.descriptor = open(download.path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
@@ -231,7 +253,7 @@ static bool download_blob(HubClient *client, const char *file, const HubEntry *e
     if (entry->size >= ANNOUNCED_BYTES) {
         log_info("downloading %s of %s (%s)", file, client->repository, human_bytes((double)entry->size).text);
     }
-    const bool ok = request_all(client, entry, &download, err);
+    const bool ok = request_verified(client, entry, &download, err);
     close(download.descriptor);
     return ok && (rename(download.path, blob) == 0 || errno_error(err, "write", blob));
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/input.h"
 #include "base/scratch.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the files are little-endian");
@@ -132,8 +133,8 @@ static bool count_tokens(Indexed *indexed, Error *err) {
 bool indexed_open(Arena *arena, const char *prefix, Indexed *indexed, Error *err) {
     *indexed = (Indexed){0};
     Bytes idx;
-    if (!file_map(arena, arena_printf(arena, "%s.idx", prefix), &idx, err)) return false;
-    if (!file_map(arena, arena_printf(arena, "%s.bin", prefix), &indexed->bin, err)) return false;
+    if (!input_map(arena, arena_printf(arena, "%s.idx", prefix), &idx, err)) return false;
+    if (!input_map(arena, arena_printf(arena, "%s.bin", prefix), &indexed->bin, err)) return false;
     if (read_index(idx, indexed, err) && count_tokens(indexed, err)) return true;
     const Error cause = *err;
     return user_error(err, "%s.idx: %s\nCopy the pair again, or make it anew with braid prepare.", prefix,

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/input.h"
 #include "base/json.h"
 
 enum { MAX_HEADER_BYTES = 100 * 1000 * 1000, WIDEST_ELEMENT = 8 };
@@ -85,11 +86,13 @@ static bool read_entry(Arena *arena, const Json *entry, Bytes body, StoredTensor
     if (!type || tensor->rank < 0 || read_sizes(json_get(entry, "data_offsets"), range, 2) != 2) {
         return user_error(err, "it has no valid dtype, shape and data_offsets.");
     }
-    int64_t bytes = (int64_t)stored_element_bytes(type);
+    int64_t bytes = (int64_t)stored_element_bytes(type), extent = bytes;
     if (bytes == 0) return user_error(err, "its dtype, %s, is not one that braid knows.", type);
     for (int axis = 0; axis < tensor->rank; axis++) {
-        if (__builtin_mul_overflow(bytes, tensor->shape[axis], &bytes))
+        /* An empty axis must not hide the size of the others, which are multiplied in other orders too. */
+        if (__builtin_mul_overflow(extent, max_i64(tensor->shape[axis], 1), &extent))
             return user_error(err, "its shape is too large.");
+        bytes *= tensor->shape[axis];
     }
     if (range[1] - range[0] != bytes) return user_error(err, "its data_offsets do not fit its shape and dtype.");
     if ((uint64_t)range[1] > body.size) {
@@ -102,10 +105,6 @@ static bool read_entry(Arena *arena, const Json *entry, Bytes body, StoredTensor
 }
 
 static bool read_tensors(Arena *arena, const char *path, Bytes file, TensorSet *set, Error *err) {
-    static const char lfs_pointer[] = "version https://git-lfs";
-    if (file.size >= sizeof lfs_pointer && memcmp(file.data, lfs_pointer, sizeof lfs_pointer - 1) == 0) {
-        return user_error(err, "this is a Git LFS pointer, not the weights.\nRun `git lfs pull` in its repository.");
-    }
     uint64_t length = UINT64_MAX;
     if (file.size >= sizeof length) memcpy(&length, file.data, sizeof length);
     if (length > MAX_HEADER_BYTES || length > file.size - sizeof length) {
@@ -127,7 +126,7 @@ static bool read_tensors(Arena *arena, const char *path, Bytes file, TensorSet *
 
 static bool read_file(Arena *arena, const char *path, TensorSet *set, Error *err) {
     Bytes file;
-    if (!file_map(arena, path, &file, err)) return false;
+    if (!input_map(arena, path, &file, err)) return false;
     return read_tensors(arena, arena_strdup(arena, path), file, set, err) || error_context(err, "%s", path);
 }
 
@@ -157,7 +156,13 @@ static bool read_shards(Arena *arena, const char *directory, const char *index_p
         if (!file || strchr(file, '/')) {
             return user_error(err, "%s: the shard of %s must be a file in the same directory.", index_path, name);
         }
-        if (!json_get(seen, file) && !read_file(arena, path_join(arena, directory, file), set, err)) return false;
+        if (json_get(seen, file)) continue;
+        const char *path = path_join(arena, directory, file);
+        if (!path_exists(path)) {
+            return user_error(err, "%s lists the shard %s, which is missing.\nCopy or download all the model's files.",
+                              index_path, file);
+        }
+        if (!read_file(arena, path, set, err)) return false;
         json_object_object_add(seen, file, json_object_new_boolean(true));
     }
     if (!sort_distinct(set, err)) return false;

@@ -1,5 +1,7 @@
 #include "formats/torch.h"
 
+#include "base/input.h"
+
 typedef struct TorchType {
     const char *stored, *dtype, *storage;
 } TorchType;
@@ -40,7 +42,7 @@ bool torch_read(Arena *arena, Bytes bytes, TorchArchive *archive, Error *err) {
 
 bool torch_read_file(Arena *arena, const char *path, TorchArchive *archive, Error *err) {
     Bytes bytes;
-    if (!file_map(arena, path, &bytes, err)) return false;
+    if (!input_map(arena, path, &bytes, err)) return false;
     return torch_read(arena, bytes, archive, err) || error_context(err, "%s", path);
 }
 

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/input.h"
+
 static int compare_items(const void *a, const void *b) {
     return strcmp(((const DistItem *)a)->tensor.name, ((const DistItem *)b)->tensor.name);
 }
@@ -78,7 +80,7 @@ DistDirectory *torch_dist_open(Arena *arena, const char *path, Error *err) {
     Arena *scratch = arena_new();
     const char *file = path_join(scratch, path, ".metadata");
     Bytes bytes;
-    bool ok = file_map(scratch, file, &bytes, err);
+    bool ok = input_map(scratch, file, &bytes, err);
     if (ok) {
         const Pickle *metadata = pickle_read(scratch, bytes, err);
         ok = (metadata && read_metadata(directory, metadata, err)) || error_context(err, "%s", file);
@@ -93,7 +95,7 @@ static bool map_file(DistDirectory *directory, const char *name, Bytes *file, Er
         *file = directory->files.items[number];
         return true;
     }
-    if (!file_map(directory->arena, path_join(directory->arena, directory->path, name), file, err)) return false;
+    if (!input_map(directory->arena, path_join(directory->arena, directory->path, name), file, err)) return false;
     json_object_object_add(directory->file_numbers, name, json_object_new_int64(directory->files.count));
     LIST_PUSH(directory->arena, directory->files, *file);
     return true;

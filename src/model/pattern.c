@@ -71,7 +71,7 @@ static void read_blocks(Settings *settings, const char *whole, const char *text,
     if (!*text) return;
     const size_t length = strcspn(text + 1, "/");
     int count = 0;
-    for (const char *block = text; *block && !settings->failed; block += length + 1, count++) {
+    for (const char *block = text; !settings->failed && *block; block += length + 1, count++) {
         settings_check(settings, strcspn(block + 1, "/") == length && strncmp(block, text, length + 1) == 0,
                        "the pattern '%s' has MTP blocks that differ; every depth must have the same layers.", whole);
     }

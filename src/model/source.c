@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+#include "base/input.h"
 #include "formats/quantised.h"
 
 const char *checkpoint_path(Arena *arena, const char *run_directory, int64_t iteration) {
@@ -14,7 +15,7 @@ bool latest_checkpoint(Arena *arena, const char *run_directory, const char **pat
     *path = NULL;
     if (!path_exists(marker)) return true;
     Bytes bytes;
-    if (!file_map(arena, marker, &bytes, err)) return false;
+    if (!input_text(arena, marker, MAX_TEXT_FILE_BYTES, &bytes, err)) return false;
     char *text = arena_strndup(arena, bytes.data, (size_t)min_i64((int64_t)bytes.size, 64)), *end;
     const bool is_release = text_starts_with(text, RELEASE_FOLDER);
     const long long iteration = strtoll(text, &end, 10);
@@ -129,7 +130,7 @@ bool model_source_open(Arena *arena, const char *name, HubFiles files, ModelSour
     if (path_is_directory(path)) return open_directory(arena, path, source, err);
 
     source->directory = path_parent(arena, path);
-    if (text_ends_with(path, ".json")) return read_config(arena, path, NULL, source, err);
+    if (path_has_extension(path, ".json")) return read_config(arena, path, NULL, source, err);
     return safetensors_read(arena, path, &source->weights, err) &&
            (source->weights.count > 0 || user_error(err, "%s has no tensors.", path));
 }

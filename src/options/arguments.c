@@ -1,10 +1,13 @@
 /* The words of a command line. */
 #include <string.h>
 
+#include "base/input.h"
 #include "base/log.h"
 #include "options/older.h"
 #include "options/presets.h"
 #include "options/store.h"
+
+enum { MAX_RUN_FILE_BYTES = 4 << 20 };
 
 typedef struct Arguments {
     const char *const *words;
@@ -75,7 +78,7 @@ static bool read_run_file(Options *options, Command command, const char *path, E
                           path);
     }
     Bytes yaml;
-    return file_map(options->arena, path, &yaml, err) &&
+    return input_text(options->arena, path, MAX_RUN_FILE_BYTES, &yaml, err) &&
            options_read_yaml(options, command, path, yaml, SOURCE_RUN_FILE, err);
 }
 
@@ -127,7 +130,7 @@ bool options_parse(Options *options, Command command, int count, const char *con
             if (!options_set(options, taker->name, arguments[rest.next++], SOURCE_FLAG, err)) return false;
             continue;
         }
-        const bool is_yaml = text_ends_with(word, ".yaml") || text_ends_with(word, ".yml");
+        const bool is_yaml = path_has_extension(word, ".yaml") || path_has_extension(word, ".yml");
         if (is_yaml && run_file) return user_error(err, "%s and %s are two run files.\nKeep one.", run_file, word);
         if (!is_yaml && rest.next > 0) {
             return user_error(err, "'%s', after '%s', belongs to no flag.\nQuote a value that has spaces or a '*'.",

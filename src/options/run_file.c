@@ -2,24 +2,29 @@
 #include <string.h>
 #include <yaml.h>
 
+#include "base/input.h"
 #include "base/log.h"
 #include "options/store.h"
+
+enum { MAX_NESTING = 16, MAX_REFERENCES = 256 };
 
 typedef struct RunFile {
     Options *options;
     Command command;
     OptionSource source;
     const char *place;
+    Bytes text;
     yaml_document_t document;
     size_t *lines;     /* where each option of the table was set, or 0 */
     StringList unused; /* training options that the command has no use for */
 } RunFile;
 
-static bool syntax_error(const yaml_parser_t *parser, const char *place, Error *err) {
+static bool syntax_error(const RunFile *file, const yaml_parser_t *parser, Error *err) {
+    const char *place = file->place;
     const char *problem = parser->problem ? parser->problem : "it cannot be read";
     if (parser->error == YAML_READER_ERROR) {
-        return user_error(err, "%s: this is not a YAML text: %s at byte %zu.\nSave the run file as UTF-8.", place,
-                          problem, parser->problem_offset);
+        return user_error(err, "%s:%lld: this is not a YAML text: %s.\nSave the run file as UTF-8.", place,
+                          (long long)line_at(file->text.data, parser->problem_offset), problem);
     }
     const size_t line = parser->problem_mark.line + 1;
     if (strstr(problem, "alias") || (parser->context && strstr(parser->context, "alias"))) {
@@ -100,7 +105,7 @@ static bool read_document(RunFile *file, Error *err) {
 /* Several documents read as one, so a key cannot hide behind a "---". */
 static bool read_documents(RunFile *file, yaml_parser_t *parser, Error *err) {
     for (bool more = true; more;) {
-        if (!yaml_parser_load(parser, &file->document)) return syntax_error(parser, file->place, err);
+        if (!yaml_parser_load(parser, &file->document)) return syntax_error(file, parser, err);
         more = yaml_document_get_root_node(&file->document) != NULL;
         const bool ok = read_document(file, err);
         yaml_document_delete(&file->document);
@@ -109,15 +114,44 @@ static bool read_documents(RunFile *file, yaml_parser_t *parser, Error *err) {
     return true;
 }
 
+/* libyaml's time grows with the square of the nesting, and of the count of anchors and directives. So those are counted
+ * first, token by token. A mistake in the syntax is left for the parser to report. */
+static bool check_limits(RunFile *file, yaml_parser_t *parser, Error *err) {
+    int blocks = 0, references = 0;
+    for (yaml_token_t token; yaml_parser_scan(parser, &token);) {
+        const yaml_token_type_t type = token.type;
+        const size_t line = token.start_mark.line + 1;
+        yaml_token_delete(&token);
+        if (type == YAML_STREAM_END_TOKEN) break;
+        blocks += type == YAML_BLOCK_MAPPING_START_TOKEN || type == YAML_BLOCK_SEQUENCE_START_TOKEN;
+        blocks -= type == YAML_BLOCK_END_TOKEN;
+        references += type == YAML_ANCHOR_TOKEN || type == YAML_ALIAS_TOKEN || type == YAML_TAG_DIRECTIVE_TOKEN;
+        if (blocks + parser->flow_level > MAX_NESTING) {
+            return user_error(err, "%s:%zu: this is nested deeper than the limit of %d levels.\nRun files are flat.",
+                              file->place, line, MAX_NESTING);
+        }
+        if (references > MAX_REFERENCES) {
+            return user_error(err, "%s:%zu: the limit is %d anchors, aliases and directives.\nWrite the values out.",
+                              file->place, line, MAX_REFERENCES);
+        }
+    }
+    return true;
+}
+
+static bool run_parser(RunFile *file, bool (*read)(RunFile *, yaml_parser_t *, Error *), Error *err) {
+    yaml_parser_t parser;
+    if (!yaml_parser_initialize(&parser)) return system_error(err, "there is no memory left to read %s.", file->place);
+    yaml_parser_set_input_string(&parser, (const unsigned char *)file->text.data, file->text.size);
+    const bool ok = read(file, &parser, err);
+    yaml_parser_delete(&parser);
+    return ok;
+}
+
 bool options_read_yaml(Options *options, Command command, const char *place, Bytes yaml, OptionSource source,
                        Error *err) {
-    RunFile file = {options, command, source, place};
+    RunFile file = {options, command, source, place, yaml};
     file.lines = ARENA_ARRAY(options->arena, size_t, options->table.count);
-    yaml_parser_t parser;
-    if (!yaml_parser_initialize(&parser)) return system_error(err, "there is no memory left to read %s.", place);
-    yaml_parser_set_input_string(&parser, (const unsigned char *)yaml.data, yaml.size);
-    const bool ok = read_documents(&file, &parser, err);
-    yaml_parser_delete(&parser);
+    const bool ok = run_parser(&file, check_limits, err) && run_parser(&file, read_documents, err);
     if (ok && source == SOURCE_RUN_FILE && file.unused.count > 0) {
         log_info("%s: %s has no use for %s", place, command_name(command),
                  words_joined(options->arena, file.unused, ", "));

@@ -1,5 +1,6 @@
 #include "text/chat_template.h"
 
+#include "base/input.h"
 #include "formats/hub.h"
 #include "text/chat.h"
 #include "text/fields.h"
@@ -40,9 +41,15 @@ static void read_templates(Arena *arena, TemplateFiles files, Json *templates) {
     }
 }
 
-static bool map_if_present(Arena *arena, const char *directory, const char *name, Bytes *file, Error *err) {
+/* A mistake in the file is named here, since its later readers are quiet. */
+static bool read_template_file(Arena *arena, const char *path, Bytes *file, Error *err) {
+    return read_valid_text(arena, path, file, err) &&
+           (!path_has_extension(path, ".json") || json_read_object(arena, path, err));
+}
+
+static bool read_if_present(Arena *arena, const char *directory, const char *name, Bytes *file, Error *err) {
     const char *path = path_join(arena, directory, name);
-    return !path_exists(path) || file_map(arena, path, file, err);
+    return !path_exists(path) || read_template_file(arena, path, file, err);
 }
 
 /* The value of --chat-template: a template, a file that holds one, or a model that has one. */
@@ -55,15 +62,11 @@ static bool find_given(Arena *arena, const char *value, TemplateFiles *files, Er
     const char *path = hub_resolve(arena, value, HUB_SMALL_FILES, err);
     if (!path) return false;
     if (path_is_directory(path)) {
-        return map_if_present(arena, path, jinja_file, &files->jinja, err) &&
-               map_if_present(arena, path, config_file, &files->config, err) &&
-               map_if_present(arena, path, json_file, &files->json, err);
+        return read_if_present(arena, path, jinja_file, &files->jinja, err) &&
+               read_if_present(arena, path, config_file, &files->config, err) &&
+               read_if_present(arena, path, json_file, &files->json, err);
     }
-    if (text_ends_with(path, ".json")) return file_map(arena, path, &files->json, err);
-    if (!file_map(arena, path, &files->jinja, err)) return false;
-    files->jinja = bytes_without_mark(files->jinja);
-    return utf8_valid_length(files->jinja) == files->jinja.size ||
-           user_error(err, "%s is not UTF-8.\nSave it as UTF-8, for example with iconv.", path);
+    return read_template_file(arena, path, path_has_extension(path, ".json") ? &files->json : &files->jinja, err);
 }
 
 /* Every key such as "bos_token", whose value is a string or an object with a "content". */

@@ -1,4 +1,5 @@
 /* Which tokenizer the options and the model ask for. */
+#include "base/input.h"
 #include "base/log.h"
 #include "formats/hub.h"
 #include "options/table.h"
@@ -131,7 +132,7 @@ static const char *infer_type(const Choice *c) {
     if (path_exists(path_join(c->arena, source, "tokenizer.json"))) return "HuggingFaceTokenizer";
     if (directory_has_sentencepiece(c->arena, source)) return "SentencePieceTokenizer";
     if (!path) return NULL;
-    return text_ends_with(path, ".model") ? "SentencePieceTokenizer" : "HuggingFaceTokenizer";
+    return path_has_extension(path, ".model") ? "SentencePieceTokenizer" : "HuggingFaceTokenizer";
 }
 
 /* Without this, a model whose tokenizer comes in another form would silently be fed bytes. What is put around a text

@@ -80,18 +80,11 @@ static Tokenizer *load_written(Arena *arena, FILE *out, const char *name, const 
     return tokenizer_of_text(arena, name, text, bytes_of(config), err);
 }
 
-static bool map_text(Arena *arena, const char *path, Bytes *text, Error *err) {
-    if (!file_map(arena, path, text, err)) return false;
-    *text = bytes_without_mark(*text);
-    return utf8_valid_length(*text) == text->size || user_error(err, "%s is not text in UTF-8.", path);
-}
-
 /* Takes a line, and cuts it at its first space. Without one, `*right` is empty. */
 static void take_pair(Bytes *rest, Bytes *left, Bytes *right) {
     const char *end = memchr(rest->data, '\n', rest->size);
     Bytes line = {rest->data, end ? (size_t)(end - rest->data) : rest->size};
     *rest = bytes_between(*rest, line.size + (end != NULL), rest->size);
-    if (line.size > 0 && line.data[line.size - 1] == '\r') line.size--;
     const char *space = memchr(line.data, ' ', line.size);
     *left = (Bytes){line.data, space ? (size_t)(space - line.data) : line.size};
     *right = bytes_between(line, left->size + (space != NULL), line.size);
@@ -101,7 +94,8 @@ static bool write_gpt2(Arena *arena, FILE *out, const char *vocabulary_path, con
                        Error *err) {
     Bytes vocabulary, merges;
     Bpe bpe = {0};
-    if (!map_text(arena, vocabulary_path, &vocabulary, err) || !map_text(arena, merges_path, &merges, err))
+    if (!read_valid_text(arena, vocabulary_path, &vocabulary, err) ||
+        !read_valid_text(arena, merges_path, &merges, err))
         return false;
     if (!bpe_read_vocabulary(arena, vocabulary, &bpe, err)) return error_context(err, "%s", vocabulary_path);
     StringList specials = words_of(arena, "<|endoftext|>");
@@ -178,8 +172,10 @@ static bool read_ranks(Arena *arena, Bytes text, Spellings *tokens, Error *err) 
         }
         return true;
     }
-    const Json *list = json_owned(arena, json_parse(text.data, text.size, NULL, err));
-    if (!list || (!json_object_is_type(list, json_type_array) && !field_list(list, "vocab", &list, err))) return false;
+    int64_t line;
+    const Json *list = json_owned(arena, json_parse(text.data, text.size, &line, err));
+    if (!list) return error_context(err, "line %lld", (long long)line);
+    if (!json_object_is_type(list, json_type_array) && !field_list(list, "vocab", &list, err)) return false;
     for (size_t i = 0; i < json_object_array_length(list); i++) {
         const Json *entry = json_object_array_get_idx(list, i);
         int64_t rank = -1;
@@ -236,7 +232,7 @@ static bool write_tiktoken(Arena *arena, FILE *out, const char *path, const Opti
     Bytes text;
     Spellings tokens = {0};
     Bpe bpe = {.ignore_merges = true};
-    if (!map_text(arena, path, &text, err)) return false;
+    if (!read_valid_text(arena, path, &text, err)) return false;
     if (!read_ranks(arena, text, &tokens, err) || !fill_vocabulary(arena, options, specials, tokens, &bpe, err))
         return error_context(err, "%s", path);
     put_head(out, &bpe, specials, options_is(options, "tiktoken-pattern", "v1") ? pattern_v1 : pattern_v2);

@@ -54,11 +54,14 @@ void tokenizer_keep_file(Arena *arena, Tokenizer *tokenizer, const char *name, B
     tokenizer->save = save;
 }
 
-/* They stay mapped, so that a tokenizer can be saved after the checkpoint that it came from is gone. */
-static bool map_files(Loader *l) {
+/* They are kept, so that a tokenizer can be saved after the checkpoint that it came from is gone. */
+static bool read_files(Loader *l) {
     for (size_t i = 0; i < COUNT(file_names); i++) {
         const char *path = i == TOKENIZER_FILE ? l->path : path_join(l->scratch, l->directory, file_names[i]);
-        if ((i == TOKENIZER_FILE || path_exists(path)) && !file_map(l->arena, path, &l->files[i], l->err)) return false;
+        if (i != TOKENIZER_FILE && !path_exists(path)) continue;
+        const bool only_carried =
+            words_include("added_tokens.json vocab.json merges.txt tokenizer.model", file_names[i]);
+        if (!(only_carried ? file_map : read_valid_text)(l->arena, path, &l->files[i], l->err)) return false;
     }
     return true;
 }
@@ -236,7 +239,7 @@ Tokenizer *tokenizer_load(Arena *arena, const char *path, Error *err) {
                      .files = ARENA_ARRAY(arena, Bytes, COUNT(file_names)),
                      .tokenizer = ARENA_NEW(arena, Tokenizer),
                      .err = err};
-    const bool ok = map_files(&loader) && read_beside(&loader, file_names[CONFIG_FILE], &loader.config) &&
+    const bool ok = read_files(&loader) && read_beside(&loader, file_names[CONFIG_FILE], &loader.config) &&
                     read_beside(&loader, file_names[SPECIAL_TOKENS_FILE], &loader.special_tokens) && load(&loader);
     arena_free(loader.scratch);
     return ok ? loader.tokenizer : NULL;

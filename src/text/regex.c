@@ -8,7 +8,7 @@
 #include "text/unicode.h"
 #include "text/utf8.h"
 
-enum { ASCII = 128, SYMBOLS = 256, MAX_PATTERN_BYTES = 16384 };
+enum { ASCII = 128, SYMBOLS = 256, MAX_PATTERN_BYTES = 16384, LEAST_STEPS = 10000000, STEPS_PER_SYMBOL = 64 };
 
 struct Regex {
     pcre2_code *code;
@@ -160,7 +160,6 @@ Matcher *matcher_new(Arena *arena) {
     matcher->data = pcre2_match_data_create(1, NULL);
     matcher->context = pcre2_match_context_create(NULL);
     REQUIRE(matcher->data && matcher->context);
-    pcre2_set_match_limit(matcher->context, UINT32_MAX); /* a long run of spaces takes a step for each */
     matcher->offsets = pcre2_get_ovector_pointer(matcher->data);
     arena_defer(arena, release_matcher, matcher);
     return matcher;
@@ -168,6 +167,9 @@ Matcher *matcher_new(Arena *arena) {
 
 bool regex_find(const Regex *regex, Matcher *matcher, Bytes symbols, size_t from, Match *match) {
     PCRE2_SPTR subject = (PCRE2_SPTR)symbols.data;
+    /* A long run of spaces takes a step for each, but a pattern that backtracks without end must give up soon. */
+    pcre2_set_match_limit(matcher->context,
+                          (uint32_t)min_i64(LEAST_STEPS + STEPS_PER_SYMBOL * (int64_t)symbols.size, UINT32_MAX));
     int status = PCRE2_ERROR_JIT_STACKLIMIT;
     if (regex->compiled_to_machine_code) {
         status = pcre2_jit_match(regex->code, subject, symbols.size, from, 0, matcher->data, matcher->context);

@@ -5,7 +5,7 @@
 
 static Bytes take(Bytes *rest, size_t size) {
     const Bytes taken = {rest->data, size};
-    *rest = bytes_between(*rest, size, rest->size);
+    if (size > 0) *rest = bytes_between(*rest, size, rest->size); /* an absent member has no data */
     return taken;
 }
 

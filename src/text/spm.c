@@ -1,6 +1,7 @@
 /* A SentencePiece model as a pipeline, which gives the ids of the sentencepiece library. */
 #include <math.h>
 
+#include "base/input.h"
 #include "text/fields.h"
 #include "text/pipeline.h"
 #include "text/spm_file.h"
@@ -171,7 +172,7 @@ Tokenizer *tokenizer_sentencepiece(Arena *arena, const char *path, Error *err) {
     const char *directory = path_is_directory(path) ? path : NULL;
     if (directory) path = path_join(arena, directory, model_name);
     Bytes bytes;
-    if (!file_map(arena, path, &bytes, err)) return NULL;
+    if (!input_map(arena, path, &bytes, err)) return NULL;
     SpmFile *file = ARENA_NEW(arena, SpmFile);
     Pipeline *pipeline = ARENA_NEW(arena, Pipeline);
     if (!spm_file_parse(arena, bytes, file, err) || !build_pipeline(arena, file, pipeline, err)) {
@@ -193,7 +194,7 @@ Tokenizer *tokenizer_sentencepiece(Arena *arena, const char *path, Error *err) {
     static const char template_name[] = "chat_template.jinja";
     const char *template_path = directory ? path_join(arena, directory, template_name) : "";
     if (!path_exists(template_path)) return tokenizer;
-    if (!file_map(arena, template_path, &bytes, err)) return NULL;
+    if (!input_text(arena, template_path, MAX_TEXT_FILE_BYTES, &bytes, err)) return NULL;
     tokenizer_keep_file(arena, tokenizer, template_name, bytes);
     return tokenizer;
 }

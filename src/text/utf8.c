@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/input.h"
+
 Utf8Step utf8_step(const char *text, size_t size) {
     const uint8_t first = (uint8_t)text[0];
     if (first < 0xc2 || first > 0xf4) return (Utf8Step){.length = 1, .valid = first < 0x80};
@@ -57,4 +59,12 @@ int utf8_write(char *out, int32_t code_point) {
     }
     out[0] = (char)(marks[length] | code_point);
     return length;
+}
+
+bool read_valid_text(Arena *arena, const char *path, Bytes *text, Error *err) {
+    if (!input_text(arena, path, MAX_TEXT_FILE_BYTES, text, err)) return false;
+    const size_t valid = utf8_valid_length(*text);
+    return valid == text->size ||
+           user_error(err, "%s:%lld: the byte 0x%02X is not UTF-8.\nSave the file as UTF-8, for example with iconv.",
+                      path, (long long)line_at(text->data, valid), (uint8_t)text->data[valid]);
 }

@@ -63,8 +63,5 @@ static inline Bytes bytes_of(const char *text) {
     return (Bytes){text, strlen(text)};
 }
 
-/* Drops a byte-order mark. */
-static inline Bytes bytes_without_mark(Bytes text) {
-    const Bytes mark = bytes_of("\xef\xbb\xbf");
-    return bytes_start_with(text, mark) ? bytes_between(text, mark.size, text.size) : text;
-}
+/* As input_text, and refuses what is not valid UTF-8, naming the line. */
+bool read_valid_text(Arena *arena, const char *path, Bytes *text, Error *err);

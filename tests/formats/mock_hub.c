@@ -31,7 +31,9 @@ static void answer_as_storage(Arena *arena, MockHub *hub, int client, const char
     hub->downloads++;
     hub->weight_bytes_sent += sent;
     send_head(client, range ? 206 : 200, headers, (size_t)(size - first));
-    dprintf(client, "%.*s", sent, file->content + first);
+    char *body = arena_strndup(arena, file->content + first, (size_t)sent);
+    if (hub->behaviour.damaged_bodies-- > 0) body[0] ^= 1;
+    dprintf(client, "%s", body);
 }
 
 static void answer_with_file(Arena *arena, MockHub *hub, int client, const char *request, const MockFile *file) {
@@ -42,6 +44,7 @@ static void answer_with_file(Arena *arena, MockHub *hub, int client, const char 
         return;
     }
     const char *etag = b->etag ? b->etag : arena_printf(arena, "etag-%s", file->name);
+    if (file->checksum) etag = file->checksum;
     const size_t size = strlen(file->content);
     if (text_ends_with(file->name, ".safetensors")) {
         const char *place = b->redirect ? b->redirect : arena_printf(arena, "http://localhost:%d/storage", hub->port);

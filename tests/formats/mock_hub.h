@@ -9,6 +9,7 @@
 
 typedef struct MockFile {
     const char *name, *content;
+    const char *checksum; /* its ETag, if not NULL */
 } MockFile;
 
 typedef struct MockBehaviour {
@@ -20,6 +21,7 @@ typedef struct MockBehaviour {
     int busy_answers;      /* the first so many requests get 503 */
     int weight_bytes;      /* the connection breaks after so many bytes of weights; 0: never */
     int announced_surplus; /* added to the size that the redirect states for weights */
+    int damaged_bodies;    /* the first so many bodies of weights start with a wrong byte */
     bool ignores_ranges;
 } MockBehaviour;
 

@@ -9,6 +9,16 @@
 #define WEIGHTS "0123456789abcdefghijklmnopqrstuvwxyz"
 #define INDEX(second) "{\"weight_map\": {\"a\": \"1.safetensors\", \"b\": \"" second "\"}}"
 
+/* By sha256sum and git hash-object. */
+#define WEIGHTS_SHA256 "74e7e5bb9d22d6db26bf76946d40fff3ea9f0346b884fd0694920fccfad15e33"
+#define CONFIG_SHA1 "9e26dfeeb6e641a33dae4961196235bdb965b21b"
+#define EMPTY_SHA1 "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
+
+static const MockFile summed[] = {{"config.json", "{}", CONFIG_SHA1},
+                                  {"merges.txt", "", EMPTY_SHA1},
+                                  {"model.safetensors", WEIGHTS, WEIGHTS_SHA256},
+                                  {0}};
+static const MockFile altered_config[] = {{"config.json", "[]", CONFIG_SHA1}, {0}};
 static const MockFile single[] = {
     {"config.json", "{}"}, {"tokenizer.json", "{ }"}, {"model.safetensors", WEIGHTS}, {0}};
 static const MockFile sharded[] = {{"config.json", "{}"},
@@ -79,6 +89,12 @@ static const struct {
     {"breaks without ranges", {single, .weight_bytes = 7, .ignores_ranges = true}, "downloading model.safetensors"},
     {"more bytes than announced", {single, .announced_surplus = -1}, "more than the 35 bytes"},
     {"fewer bytes than announced", {single, .announced_surplus = 1}, "36 of 37 bytes"},
+    {"both kinds of checksum, and an empty file", {summed}},
+    {"a checksum over a resumed download", {summed, .weight_bytes = 7}},
+    {"damage that a second try mends", {summed, .damaged_bodies = 1}},
+    {"damage before a break", {summed, .weight_bytes = 7, .damaged_bodies = 1}},
+    {"lasting damage", {summed, .damaged_bodies = 2}, "should be " WEIGHTS_SHA256},
+    {"a small file with other bytes of the right size", {altered_config}, "config.json: it arrived damaged"},
     {"a missing shard", {lost_shard}, "2.safetensors is missing"},
     {"no safetensors", {pickled}, "Only safetensors"},
     {"a shard outside the snapshot", {escaping}, "not a safetensors file beside it"},
@@ -162,6 +178,17 @@ static void only_a_complete_snapshot_serves_without_the_hub(void **state) {
     arena_free(f.arena);
 }
 
+static void damaged_bytes_never_stay_in_the_cache(void **state) {
+    Fixture f = start((MockBehaviour){summed, .damaged_bodies = 2});
+    const char *blob = path_join(f.arena, cache_of(&f), "blobs/" WEIGHTS_SHA256);
+    const char *leftover = arena_printf(f.arena, "%s.incomplete", blob);
+    assert_null(hub_resolve(f.arena, "owner/model", HUB_WITH_WEIGHTS, &f.err));
+    assert_false(path_exists(blob) || path_exists(leftover));
+    write_file(&f, leftover, "not its start");
+    assert_string_equal(content_of(&f, resolve(&f, "owner/model", HUB_WITH_WEIGHTS), "model.safetensors"), WEIGHTS);
+    arena_free(f.arena);
+}
+
 static void the_token_goes_to_the_hub_alone(void **state) {
     Fixture f = start((MockBehaviour){single, .token = "from-file"});
     write_file(&f, path_join(f.arena, f.home, ".cache/huggingface/token"), "from-file\n");
@@ -208,6 +235,7 @@ int main(void) {
         cmocka_unit_test(the_cache_has_the_standard_layout_and_is_reused),
         cmocka_unit_test(an_interrupted_download_goes_on),
         cmocka_unit_test(only_a_complete_snapshot_serves_without_the_hub),
+        cmocka_unit_test(damaged_bytes_never_stay_in_the_cache),
         cmocka_unit_test(the_token_goes_to_the_hub_alone),
         cmocka_unit_test(each_variable_wins_over_the_one_before),
         cmocka_unit_test(a_proxy_carries_the_requests),

@@ -1,6 +1,7 @@
 /* PEFT's adapter_config.json. */
 #include <math.h>
-#include <regex.h>
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 
 #include "model/lora/adapters.h"
 #include "options/table.h"
@@ -39,18 +40,17 @@ bool peft_config_check(const Json *config, Error *err) {
 
 /* As PEFT does: the pattern, in Python's syntax, matches the name from its start or from a dot, to its end. */
 static bool pattern_matches(Arena *arena, const char *pattern, const char *name, bool *matches, Error *err) {
-    const char *posix = "";
-    for (const char *c = pattern; *c; c++) {
-        const bool digits = c[0] == '\\' && c[1] == 'd';
-        posix = digits ? arena_printf(arena, "%s[0-9]", posix) : arena_printf(arena, "%s%c", posix, *c);
-        c += digits;
-    }
-    regex_t regex;
-    if (strstr(posix, "(?") || regcomp(&regex, arena_printf(arena, "^(.*\\.)?(%s)$", posix), REG_EXTENDED | REG_NOSUB))
-        return user_error(err, "braid cannot read the regular expression %s of alpha_pattern.", pattern);
-    *matches = regexec(&regex, name, 0, NULL, 0) == 0;
-    regfree(&regex);
-    return true;
+    int problem;
+    PCRE2_SIZE place;
+    const char *whole = arena_printf(arena, "^(.*\\.)?(%s)$", pattern);
+    pcre2_code *code = pcre2_compile((PCRE2_SPTR)whole, PCRE2_ZERO_TERMINATED, 0, &problem, &place, NULL);
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    const int status = pcre2_match(code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, match, NULL); /* takes NULL */
+    pcre2_match_data_free(match);
+    pcre2_code_free(code);
+    *matches = status >= 0;
+    return *matches || status == PCRE2_ERROR_NOMATCH ||
+           user_error(err, "the regular expression %.200s of alpha_pattern is malformed, or takes too long.", pattern);
 }
 
 static bool find_alpha(Arena *arena, const Json *config, const char *name, const Json **alpha, Error *err) {

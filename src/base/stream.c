@@ -1,4 +1,4 @@
-#include "data/stream.h"
+#include "base/stream.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -180,6 +180,11 @@ static void unify_line_ends(Stream *stream, size_t from) {
 bool stream_peek(Stream *stream, size_t size, Bytes *text, Error *err) {
     Buffer *out = &stream->text;
     while (unread(out) < size && !out->finished) {
+        if (unread(out) > MAX_UNREAD_BYTES) {
+            return user_error(err,
+                              "this record, line or word is longer than the limit of %d MiB.\nSplit it into several.",
+                              MAX_UNREAD_BYTES >> 20);
+        }
         if (!fill_unpacked(stream, err) || !reserve(out, err)) return false;
         out->finished = unread(&stream->unpacked) == 0;
         if (out->finished) break;
@@ -244,6 +249,14 @@ static bool detect_encoding(Stream *stream, Error *err) {
     return true;
 }
 
+static const char lfs_pointer[] = "version https://git-lfs";
+
+bool check_not_lfs_pointer(Bytes start, Error *err) {
+    if (start.size < sizeof lfs_pointer || memcmp(start.data, lfs_pointer, strlen(lfs_pointer)) != 0) return true;
+    return user_error(
+        err, "this is a Git LFS pointer, not the file that it stands for.\nRun `git lfs pull` in its repository.");
+}
+
 static void stream_close(void *resource) {
     Stream *stream = resource;
     if (stream->packing == PACKING_GZIP) inflateEnd(&stream->gzip);
@@ -263,7 +276,11 @@ Stream *stream_open(Arena *arena, const char *path, Error *err) {
         return NULL;
     }
     arena_defer(arena, stream_close, stream);
-    if (detect_packing(stream, err) && detect_encoding(stream, err)) return stream;
+    Bytes start;
+    if (detect_packing(stream, err) && detect_encoding(stream, err) &&
+        stream_peek(stream, sizeof lfs_pointer, &start, err) && check_not_lfs_pointer(start, err)) {
+        return stream;
+    }
     error_prefix(err, "%s", path);
     return NULL;
 }
