@@ -12,6 +12,7 @@ set(CMAKE_C_FLAGS_RELEASE "-O2")
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+include(cmake/sanitisers.cmake)
 
 # Libraries that the scripts took from conda-forge. The run path also serves what is opened at run time.
 if(EXISTS ${PROJECT_SOURCE_DIR}/.deps/libraries/conda-meta)

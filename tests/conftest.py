@@ -22,6 +22,7 @@ def launcher(ranks):
         pytest.skip("braid was built without MPI")
     settings = "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca pml ob1 --quiet"
     sharing = 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 exec "$@"'
+    settings += " -x ASAN_OPTIONS=detect_leaks=0"  # Open MPI leaks
     return ["mpirun", *settings.split(), "-np", ranks, "sh", "-c", sharing, "sh"]
 
 
@@ -44,8 +45,13 @@ class Braid:
     def json_lines(self, *arguments, **settings):
         return [json.loads(line) for line in self(*arguments, **settings).stdout.split("\n") if line]
 
+    def needs_true_memory(self):
+        if b"__asan_init" in self.path.read_bytes():
+            pytest.skip("the sanitisers take memory of their own")
+
     def peak_memory(self, *arguments):
         """The most resident bytes of a command that must succeed."""
+        self.needs_true_memory()
         process = subprocess.Popen([str(word) for word in (self.path, *arguments)], cwd=ROOT)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)

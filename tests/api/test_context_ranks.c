@@ -83,6 +83,7 @@ static int start_ranks(char *program) {
     arena_free(arena);
     const struct CMUnitTest tests[] = {cmocka_unit_test(two_ranks_start)};
     if (!has_mpi) return cmocka_run_group_tests(tests, NULL, NULL);
+    setenv("ASAN_OPTIONS", "detect_leaks=0", 1); /* Open MPI leaks */
     execlp("mpirun", "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "btl",
            "self,vader", "--mca", "pml", "ob1", "-np", "2", program, NULL);
     perror("mpirun");

@@ -149,6 +149,7 @@ def two_hosts(tmp_path):
         agent.write_text(f'#!/bin/sh\nshift\nexec ip netns exec {names[1]} unshare --uts sh -c "hostname second; $*"\n')
         agent.chmod(0o755)
         settings = f"--allow-run-as-root --bind-to none --mca plm_rsh_agent {agent} --mca btl self,tcp --mca pml ob1"
+        settings += " -x ASAN_OPTIONS=detect_leaks=0"
         yield names, ["ip", "netns", "exec", names[0], "mpirun", *settings.split(), "--host", "10.213.0.1,10.213.0.2"]
     finally:
         for name in names:

@@ -81,6 +81,7 @@ def resident_bytes(braid, *flags):
 
 def test_a_fully_sharded_rank_holds_a_quarter_and_what_plan_says(braid, tmp_path):
     """Saving and exporting are part of the run. The process itself and MPI are measured with a tiny model."""
+    braid.needs_true_memory()
     settings = ("--device", "cpu", "--threads", 1, "--seq-length", 16, "--global-batch-size", 4, "--use-megatron-fsdp")
     run = (*settings, "--mock-data", "--train-iters", 1, "--eval-iters", 0)
     model = models.flags("*-" * 24, "--ffn-hidden-size", 1024, hidden=1024)

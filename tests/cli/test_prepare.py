@@ -87,6 +87,7 @@ def test_a_failure_leaves_no_file(braid, tmp_path, text, words):
 
 
 def test_a_corpus_three_times_the_memory_limit(braid, tmp_path):
+    braid.needs_true_memory()
     limit = 32 << 20
     line = b"The old river holds the rope. " * 1000 + b"\n"
     lines = 3 * limit // len(line)
