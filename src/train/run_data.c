@@ -10,13 +10,17 @@ static int64_t evaluation_rows(const Options *options, const RunData *data, Data
     return options_given(options, "eval-iters") && available > 0 ? rows : min_i64(rows, available);
 }
 
+/* Data that the user has set aside is evaluated at the end at least. */
 static bool evaluates(const Options *options) {
-    return options_has(options, "eval-interval") || options_given(options, "eval-iters");
+    static const char *const flags[] = {"eval-iters", "split", "valid-data-path", "test-data-path",
+                                        "per-split-data-args-path"};
+    bool asked = options_has(options, "eval-interval");
+    for (size_t i = 0; i < COUNT(flags); i++) asked |= options_given(options, flags[i]);
+    return asked;
 }
 
 static bool order_test(const Options *options, RunData *data, Error *err) {
-    if (evaluates(options) || options_has(options, "test-data-path"))
-        data->test_rows = evaluation_rows(options, data, PART_TEST);
+    if (evaluates(options)) data->test_rows = evaluation_rows(options, data, PART_TEST);
     return dataset_order(data->dataset, PART_TEST, data->test_rows, err);
 }
 

@@ -71,6 +71,14 @@ def test_the_test_part_is_measured_as_the_validation_part_is(braid, tmp_path):
     assert whole["test_loss"] == whole["validation_loss"]
 
 
+@pytest.mark.parametrize("flag", ["--split", "--valid-data-path"])
+def test_data_that_is_set_aside_is_validated_without_an_interval(braid, tmp_path, flag):
+    data = write_lines(tmp_path / "pairs.jsonl", [{"prompt": "a", "completion": "bc"}] * 8)
+    held_out = (flag, "1,1,0" if flag == "--split" else data)
+    lines = models.train(braid, tmp_path / "run", *LLAMA, "--data-path", data, "--seq-length", 8, "--lr", 0, *held_out)
+    assert lines[-1]["validation_loss"] == pytest.approx(lines[-1]["lm_loss"], rel=1e-5)
+
+
 def rates(lines):
     return [line["learning_rate"] for line in lines]
 
