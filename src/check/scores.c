@@ -138,7 +138,7 @@ static bool check_sampling(const Probe *plain, int64_t length, Report *report) {
 }
 
 bool check_scores(Arena *arena, Subjects *subjects, Report *report, Error *err) {
-    const Choice choice = subjects_choose(subjects, cost_of, 20);
+    const Choice choice = subjects_choose(subjects, cost_of, 25);
     const Options *options = subject_options(arena, &choice.subject, subjects->device_kind, subjects->precision);
     Model *model = subject_place(arena, options, NEED_WEIGHTS, err);
     if (!model) return false;

@@ -201,12 +201,29 @@ static bool open_whole(Subjects *subjects, Options *options, const char *name, E
     return model_check_length(subjects->model, FEWEST_POSITIONS, err) || error_context(err, "the checks' documents");
 }
 
-Subjects *subjects_open(Arena *arena, Options *options, Error *err) {
+static bool is_not_save(const Option *option) {
+    return strcmp(option->name, "save") != 0;
+}
+
+/* A run would lock its --save, and read all of a checkpoint to go on from. Here only the model's name is wanted. */
+static bool find_model(Arena *arena, const char *save, Options *without_save, const char **name, Error *err) {
+    *name = NULL;
+    if (save && !latest_checkpoint(arena, save, name, err)) return false;
+    if (*name && !options_has(without_save, "ckpt-step")) return true;
+    set_flag(without_save, "finetune", "true");
+    Starts starts;
+    if (!find_starts(arena, without_save, &starts, err)) return false;
+    *name = starts.model;
+    return true;
+}
+
+Subjects *subjects_open(Arena *arena, const Options *flags, Error *err) {
     Subjects *subjects = ARENA_NEW(arena, Subjects);
     subjects->arena = arena;
-    Starts starts;
-    const bool ok = find_starts(arena, options, &starts, err) &&
-                    open_whole(subjects, options, starts.saved ? starts.saved->path : starts.model, err) &&
-                    describe_device(subjects, options, err);
+    Options *options = options_new(arena);
+    copy_options(arena, options, flags, is_not_save);
+    const char *name;
+    const bool ok = find_model(arena, options_text(flags, "save"), options, &name, err) &&
+                    open_whole(subjects, options, name, err) && describe_device(subjects, options, err);
     return ok ? subjects : NULL;
 }

@@ -29,7 +29,7 @@ typedef struct Subjects {
 } Subjects;
 
 /* Reads the model that these flags of `train` would start or go on from, but not its weights. */
-Subjects *subjects_open(Arena *arena, Options *options, Error *err);
+Subjects *subjects_open(Arena *arena, const Options *flags, Error *err);
 
 typedef struct Cost {
     double seconds, device_bytes, host_bytes;

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from files import assert_gradients_match, gradient_errors, whole_norm
 
-MIXERS = ["G-", "*-"]
+MIXERS = ["G-", "*-", "M", "K", "+", "*E"]
 PRECISIONS = ["--fp32", "--bf16"]
 
 
@@ -25,7 +25,7 @@ def test_packed_documents_match_their_runs_alone(braid, device, tmp_path, patter
 @pytest.mark.parametrize("pattern", MIXERS)
 def test_rewriting_a_document_or_a_tail_changes_no_other_bit(braid, device, tmp_path, pattern, precision):
     """P1 and P2."""
-    model = models.flags(pattern, "--device", device, precision, head=64)
+    model = models.flags(pattern, "--moe-ffn-hidden-size", 16, "--device", device, precision, head=64)
     first, second, third = models.documents([45, 70, 40])
     other_first, _, other_third = models.documents([45, 70, 40], seed=1)
     before, _ = models.score(braid, tmp_path, model, [first, second, third])
