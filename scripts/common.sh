@@ -192,9 +192,6 @@ configure() {
     if [[ ! -f $BRAID_BUILD/CMakeCache.txt ]] && has_any ninja >/dev/null; then
         arguments+=(-G Ninja)
     fi
-    if [[ -d $deps/libraries/conda-meta ]]; then # the run path also serves what is opened at run time
-        arguments+=(-DCMAKE_PREFIX_PATH="$deps/libraries" -DCMAKE_BUILD_RPATH="$deps/libraries/lib")
-    fi
     quietly cmake "${arguments[@]}" "$@" || die "CMake failed. If $BRAID_BUILD/ is from another set-up, remove it."
 }
 
