@@ -23,7 +23,8 @@ static const float *gate_row(const Activate *op, int64_t t, float *buffer) {
     return buffer;
 }
 
-static void activate_rows(const void *arguments, const Task *task) {
+/* Not inlined, so that `y_again` meets the same instructions. */
+__attribute__((noinline)) static void activate_rows(const void *arguments, const Task *task) {
     const Activate *op = arguments;
     const Activation function = op->function;
     const float limit = op->clamp > 0 ? op->clamp : INFINITY;
@@ -49,6 +50,11 @@ static void activate_backward_rows(const void *arguments, const Task *task) {
     const Activation function = op->function;
     const float limit = op->clamp > 0 ? op->clamp : INFINITY;
     const int64_t width = op->dy.cols;
+    if (op->y_again.data) { /* here, so that the rows come from memory once */
+        Activate again = *op;
+        again.y = op->y_again;
+        activate_rows(&again, task);
+    }
     for (int64_t t = task->first; t < task->end; t++) {
         const float *x = gate_row(op, t, task->workspace), *up = float_row(op->up, t), *dy = float_row(op->dy, t);
         float *dx = gates_heads(op) ? task->workspace + width : float_row(op->dx, t), *d_up = float_row(op->d_up, t);
@@ -71,10 +77,5 @@ static void activate_backward_rows(const void *arguments, const Task *task) {
 }
 
 void cpu_activate_backward(Launch *launch, const Activate *op) {
-    if (op->y_again.data) {
-        Activate again = *op;
-        again.y = op->y_again;
-        cpu_activate(launch, &again);
-    }
     run_tasks(launch, activate_work(op), activate_backward_rows, op);
 }

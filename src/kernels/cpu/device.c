@@ -22,22 +22,22 @@ typedef struct Choice {
 
 /* Those that this processor runs, fastest first. */
 typedef struct Choices {
-    Choice items[3];
-    int count;
+    Choice items[4]; /* the last has no name */
 } Choices;
 
 static Choices usable_sets(void) {
     Choices sets = {0};
+    int count = 0;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512bw")) {
-        sets.items[sets.count++] = (Choice){"avx512", &cpu_kernels_avx512};
+        sets.items[count++] = (Choice){"avx512", &cpu_kernels_avx512};
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        sets.items[sets.count++] = (Choice){"avx2", &cpu_kernels_avx2};
+        sets.items[count++] = (Choice){"avx2", &cpu_kernels_avx2};
     }
 #endif
-    sets.items[sets.count++] = (Choice){"baseline", &cpu_kernels_baseline};
+    sets.items[count] = (Choice){"baseline", &cpu_kernels_baseline};
     return sets;
 }
 
@@ -62,16 +62,16 @@ static bool has_spare_adders(const Kernels *kernels) {
 static Choices usable_methods(const Kernels *kernels) {
     const Choice plain = {"plain", .method = PRODUCT_PLAIN}, paired = {"paired", .method = PRODUCT_PAIRED};
 #if defined(__x86_64__)
-    if (has_amx(kernels)) return (Choices){{{"amx", .method = PRODUCT_AMX}, plain, paired}, 3};
-    if (has_spare_adders(kernels)) return (Choices){{paired, plain}, 2};
+    if (has_amx(kernels)) return (Choices){{{"amx", .method = PRODUCT_AMX}, plain, paired}};
+    if (has_spare_adders(kernels)) return (Choices){{paired, plain}};
 #endif
-    return (Choices){{plain, paired}, 2};
+    return (Choices){{plain, paired}};
 }
 
 static bool choose(const char *variable, Choices choices, Choice *chosen, Error *err) {
     const char *wanted = getenv(variable);
     char names[64] = "";
-    for (int i = 0; i < choices.count; i++) {
+    for (int i = 0; choices.items[i].name; i++) {
         *chosen = choices.items[i];
         if (!wanted || !*wanted || strcmp(wanted, chosen->name) == 0) return true;
         snprintf(names + strlen(names), sizeof names - strlen(names), "%s%s", i ? ", " : "", chosen->name);

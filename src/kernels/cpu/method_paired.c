@@ -9,9 +9,9 @@
 #include "kernels/cpu/panels.h"
 
 #if defined(__AVX512F__)
-enum { ROWS = 12, MOST_DEPTH = 256, STRIP_LINES = 288 };
+enum { ROWS = 12, STRIP_LINES = 288 };
 #else
-enum { ROWS = 4, MOST_DEPTH = 384, STRIP_LINES = 160 };
+enum { ROWS = 4, STRIP_LINES = 256 };
 #endif
 
 enum {
@@ -150,7 +150,7 @@ static void multiply(const PanelProduct *p) {
 const Method paired_method = {
     .widths = {ROWS, COLS},
     .depth_step = STEP,
-    .most_depth = MOST_DEPTH,
+    .most_depth = 192, /* a panel of b fills less than half of the first cache */
     .strip_lines = STRIP_LINES,
     .element_bytes = sizeof(float),
     .floats_per_line = FLOATS_PER_LINE,

@@ -48,23 +48,24 @@ void multiply_strip(const Method *method, const Strip *strip, const float *share
     const Side side = lines.side, other = side == SIDE_A ? SIDE_B : SIDE_A;
     const int64_t width = method->widths[side], floats = panel_floats(method, side, lines.depth);
     const int64_t shared_floats = panel_floats(method, other, lines.depth);
+    const int64_t shared_width = method->widths[other], end = min_i64(count, first + turn_lines(method, other));
+    const float *turn_panels = shared_panels + first / shared_width * shared_floats;
     PanelProduct product = {.depth = lines.depth, .accumulate = strip->accumulate, .passing = side};
     product.panels[side] = strip->panels;
-    product.panels[other] = shared_panels + first / method->widths[other] * shared_floats;
-    product.ahead = product.panels[other] + shared_floats;
+    product.ahead = turn_panels + packed_floats(method, other, end - first, lines.depth);
     product.ahead_floats = round_up(ceil_div(shared_floats, ceil_div(lines.count, width)), LINE_FLOATS);
-    int64_t counts[2];
-    counts[other] = min_i64(method->widths[other], count - first);
-    for (int64_t line = 0; line < lines.count; line += width) {
-        counts[side] = min_i64(width, lines.count - line);
-        product.c = meeting_place(strip->c, side, line, first);
-        if (counts[side] == width && counts[other] == method->widths[other]) {
-            method->multiply(&product);
-        } else {
-            multiply_at_edge(method, product, counts[SIDE_A], counts[SIDE_B]);
+    for (int64_t line = 0; line < lines.count; line += width, product.panels[side] += floats) {
+        product.panels[other] = turn_panels;
+        for (int64_t shared = first; shared < end; shared += shared_width, product.panels[other] += shared_floats) {
+            const int64_t own = min_i64(width, lines.count - line), others = min_i64(shared_width, end - shared);
+            product.c = meeting_place(strip->c, side, line, shared);
+            if (own == width && others == shared_width) {
+                method->multiply(&product);
+            } else {
+                multiply_at_edge(method, product, side == SIDE_A ? own : others, side == SIDE_A ? others : own);
+            }
+            product.ahead += product.ahead_floats;
         }
-        product.panels[side] += floats;
-        product.ahead += product.ahead_floats;
     }
 }
 
@@ -87,7 +88,7 @@ static void multiply_stretch(const Method *method, const Operands *o, Tile c, bo
         const Strip strip = {lines_part(o->passing, line, method->strip_lines, 0, o->stretch), strip_panels,
                              meeting_place(c, o->passing.side, line, 0), accumulate};
         method->pack(strip_panels, &strip.lines);
-        for (int64_t first = 0; first < o->shared.count; first += method->widths[o->shared.side])
+        for (int64_t first = 0; first < o->shared.count; first += turn_lines(method, o->shared.side))
             multiply_strip(method, &strip, workspace, first, o->shared.count);
     }
 }

@@ -51,8 +51,12 @@ typedef struct Strip {
     bool accumulate;
 } Strip;
 
-/* Multiplies all of the strip by the shared panel that starts at line `first` of `count`, and meanwhile fetches the
- * next of `shared_panels`. */
+/* The shared lines that meet a strip at one time: enough to repay bringing each of its panels into the first cache. */
+static inline int64_t turn_lines(const Method *method, Side side) {
+    return round_up(16, method->widths[side]);
+}
+
+/* Multiplies all of the strip by one turn's shared lines, from line `first` of `count`, while fetching the next's. */
 void multiply_strip(const Method *method, const Strip *strip, const float *shared_panels, int64_t first, int64_t count)
     PER_ISA(multiply_strip);
 

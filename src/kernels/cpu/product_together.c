@@ -16,10 +16,10 @@ enum {
     CACHE_LINE = LINE_FLOATS * sizeof(float),
 };
 
-/* Of one strip. A turn is one stretch against one shared panel; turns are taken stretch by stretch. */
+/* Of one strip. A turn is one stretch against turn_lines shared lines; turns are taken stretch by stretch. */
 typedef struct Progress {
     atomic_int next_turn, workers;
-    atomic_uchar stretches_done[]; /* for each shared panel */
+    atomic_uchar stretches_done[]; /* for each turn of a stretch */
 } Progress;
 
 typedef struct Slab {
@@ -44,6 +44,10 @@ static int64_t panel_count(const Method *method, const Lines *lines) {
 
 static int64_t stretch_count(const Operands *o) {
     return ceil_div(o->shared.depth, o->stretch);
+}
+
+static int64_t turns_per_stretch(const Slab *slab) {
+    return ceil_div(slab->operands.shared.count, turn_lines(slab->method, slab->operands.shared.side));
 }
 
 /* Part `index` of `parts` nearly equal ones, in whole panels. */
@@ -81,23 +85,23 @@ static void take_turns(const Slab *slab, int64_t index, float *workspace) {
     const Method *method = slab->method;
     const Operands *o = &slab->operands;
     const Range range = range_of(method, &o->passing, index, slab->strips);
-    const int64_t panels = panel_count(method, &o->shared), turns = panels * stretch_count(o);
+    const int64_t places = turns_per_stretch(slab), turns = places * stretch_count(o);
     Progress *progress = progress_of(slab, index);
     Strip strip = {.panels = workspace, .c = meeting_place(slab->c, o->passing.side, range.first, 0)};
     int64_t packed = -1;
     progress->workers++;
     for (int64_t turn = progress->next_turn++; turn < turns; turn = progress->next_turn++) {
-        const int64_t stretch = turn / panels, panel = turn % panels;
+        const int64_t stretch = turn / places, place = turn % places;
         if (stretch != packed) {
             strip.lines = lines_part(o->passing, range.first, range.count, stretch * o->stretch, o->stretch);
             strip.accumulate = slab->accumulate || stretch > 0;
             method->pack(workspace, &strip.lines);
             packed = stretch;
         }
-        atomic_uchar *done = &progress->stretches_done[panel];
+        atomic_uchar *done = &progress->stretches_done[place];
         while (*done < stretch) sched_yield(); /* rare: that turn was taken a whole stretch ago */
         multiply_strip(method, &strip, slab->panels + stretch * slab->stretch_floats,
-                       panel * method->widths[o->shared.side], o->shared.count);
+                       place * turn_lines(method, o->shared.side), o->shared.count);
         atomic_store_explicit(done, stretch + 1, memory_order_release);
     }
 }
@@ -105,12 +109,12 @@ static void take_turns(const Slab *slab, int64_t index, float *workspace) {
 /* The strip where one more worker would get the most turns, or -1. Helpers look from different places. */
 static int64_t lagging_strip(const Slab *slab, int64_t from) {
     const Operands *o = &slab->operands;
-    const int64_t turns = panel_count(slab->method, &o->shared) * stretch_count(o);
+    const int64_t turns = turns_per_stretch(slab) * stretch_count(o);
     int64_t lagging = -1, most_lines = LEAST_HELPED_LINES - 1;
     for (int64_t i = from; i < from + slab->strips; i++) {
         const Progress *progress = progress_of(slab, i % slab->strips);
         const int64_t lines =
-            (turns - progress->next_turn) * slab->method->widths[o->shared.side] / (progress->workers + 1);
+            (turns - progress->next_turn) * turn_lines(slab->method, o->shared.side) / (progress->workers + 1);
         if (lines <= most_lines) continue;
         lagging = i % slab->strips;
         most_lines = lines;
