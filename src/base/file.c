@@ -116,8 +116,26 @@ bool directory_create(const char *path, Error *err) {
     if (ok && mkdir(path, 0777) != 0 && !(errno == EEXIST && path_is_directory(path))) {
         ok = errno_error(err, "create the directory", path);
     }
+    ok = ok && directory_sync(parent, err);
     arena_free(arena);
     return ok;
+}
+
+/* Pipes, and the directories of some file systems, have nothing to sync. */
+static bool descriptor_sync(int descriptor) {
+    return fsync(descriptor) == 0 || errno == EINVAL || errno == ENOTSUP || errno == EROFS;
+}
+
+bool directory_sync(const char *path, Error *err) {
+    const int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0) return errno == EACCES || errno_error(err, "open", path); /* one may write and not list */
+    const bool ok = descriptor_sync(descriptor) || errno_error(err, "write", path);
+    close(descriptor);
+    return ok;
+}
+
+bool stream_sync(FILE *stream, const char *path, Error *err) {
+    return (fflush(stream) == 0 && descriptor_sync(fileno(stream))) || errno_error(err, "write", path);
 }
 
 bool directory_check_unused(const char *path, Error *err) {
@@ -196,11 +214,28 @@ OutputDirectory *output_directory_open(Arena *arena, const char *path, Error *er
     return output;
 }
 
-bool output_directory_commit(OutputDirectory *output, Error *err) {
+static bool tree_sync(Arena *arena, const char *path, Error *err) {
+    StringList names;
+    bool ok = directory_list(arena, path, &names, err);
+    for (int64_t i = 0; ok && i < names.count; i++) {
+        const char *inside = path_join(arena, path, names.items[i]);
+        if (path_is_directory(inside)) ok = tree_sync(arena, inside, err);
+    }
+    return ok && directory_sync(path, err);
+}
+
+static bool take_name(const OutputDirectory *output, Error *err) {
     if (path_exists(output->path)) {
         if (!path_remove(output->replaced_path, err)) return false;
         if (rename(output->path, output->replaced_path) != 0) return errno_error(err, "replace", output->path);
     }
-    if (rename(output->temporary_path, output->path) != 0) return errno_error(err, "write", output->path);
-    return path_remove(output->replaced_path, err);
+    return rename(output->temporary_path, output->path) == 0 || errno_error(err, "write", output->path);
+}
+
+bool output_directory_commit(OutputDirectory *output, Error *err) {
+    Arena *arena = arena_new();
+    const bool ok = tree_sync(arena, output->temporary_path, err) && take_name(output, err) &&
+                    directory_sync(path_parent(arena, output->path), err) && path_remove(output->replaced_path, err);
+    arena_free(arena);
+    return ok;
 }

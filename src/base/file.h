@@ -34,6 +34,12 @@ bool directory_list(Arena *arena, const char *path, StringList *names, Error *er
 /* Creates the directory and its missing parents. */
 bool directory_create(const char *path, Error *err);
 
+/* Puts the directory's names on the disk. */
+bool directory_sync(const char *path, Error *err);
+
+/* Puts what has been written to a stream on the disk. A pipe or a terminal is only flushed. */
+bool stream_sync(FILE *stream, const char *path, Error *err);
+
 /* Refuses a path that is a file, or a directory with anything in it. */
 bool directory_check_unused(const char *path, Error *err);
 
@@ -64,5 +70,5 @@ typedef struct OutputDirectory {
 
 OutputDirectory *output_directory_open(Arena *arena, const char *path, Error *err);
 
-/* Gives the directory its name, in place of whatever had it. */
+/* Gives the directory its name, on the disk, in place of whatever had it. Its files must have been synced. */
 bool output_directory_commit(OutputDirectory *output, Error *err);

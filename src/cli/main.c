@@ -1,4 +1,5 @@
 #include <omp.h>
+#include <signal.h>
 #include <string.h>
 
 #include "cli/commands.h"
@@ -112,6 +113,7 @@ int main(int count, char **arguments) {
         print_usage(stderr);
         return ERROR_USER;
     }
+    signal(SIGXFSZ, SIG_IGN); /* a limit on the size of files is then an error, as a full disk is */
     Error err = {ERROR_SYSTEM, "unknown failure."};
     bool ok = world_start(print_error, &err);
     if (world()->rank == 0) log_set_sink(print_log_line, NULL);

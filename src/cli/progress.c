@@ -5,7 +5,15 @@
 
 #include "cli/output.h"
 
+/* From a signal's handler. */
+static void announce_stop(void) {
+    static const char text[] = "\nSaving and stopping at the end of this step. Ctrl-C again ends the run at once.\n";
+    if (write(STDERR_FILENO, text, sizeof text - 1) < 0) return;
+}
+
 Progress progress_start(const Run *run) {
+    const Model *model = run->model;
+    if (run->saver) stopping_catch_signals(model->arena, model->mesh->rank == 0 ? announce_stop : NULL);
     return (Progress){
         .run = run,
         .first = run->position.iteration + 1,

@@ -16,6 +16,13 @@ Mesh *mesh_alone(Arena *arena, Device *device) {
     return mesh_new(arena, &(RankLayout){1, 1, 1, 1, 1, 1, 1, 1, .instances = 1}, 0, device);
 }
 
+Mesh *mesh_of_hosts(Arena *arena) {
+    Mesh *mesh = mesh_alone(arena, NULL);
+    mesh->layout.ranks = mesh->layout.data = mesh->layout.expert_data = world()->ranks;
+    mesh->rank = world()->rank;
+    return mesh;
+}
+
 static bool (*unwatched_wait)(Device *, Error *);
 
 static bool watched_wait(Device *device, Error *err) {

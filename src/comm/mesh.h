@@ -48,6 +48,9 @@ struct Mesh {
 Mesh *mesh_new(Arena *arena, const RankLayout *layout, int rank, Device *device);
 Mesh *mesh_alone(Arena *arena, Device *device);
 
+/* All the world's ranks and no device, for exchanges of the host's memory before a layout is known. */
+Mesh *mesh_of_hosts(Arena *arena);
+
 /* Makes a mesh of the world's ranks ready for exchanges. A rank that then waits longer than the limit ends the job. */
 bool mesh_connect(Mesh *mesh, double limit_seconds, Error *err);
 

@@ -32,3 +32,10 @@ bool span_read(const Span *span, int64_t document, int64_t offset, const Record 
     if (document == 0) offset += span->skipped;
     return span->corpus->read(span->corpus, span->first + document, offset, part, err);
 }
+
+void span_note_source(const Span *span, int64_t document, const Row *row) {
+    const RowSources *sources = row->sources;
+    if (!sources) return;
+    LIST_PUSH(sources->arena, *sources->places,
+              span->corpus->place(span->corpus, sources->arena, span->first + document));
+}

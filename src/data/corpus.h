@@ -43,3 +43,6 @@ Span span_by_tokens(const Corpus *corpus, double from, double to);
 /* As the functions of a corpus, with documents counted from the span's first. */
 int64_t span_length(const Span *span, int64_t document);
 bool span_read(const Span *span, int64_t document, int64_t offset, const Record *part, Error *err);
+
+/* Adds the document's place to the row's sources, if it keeps them. */
+void span_note_source(const Span *span, int64_t document, const Row *row);

@@ -32,7 +32,7 @@ static bool mock_read(const Corpus *corpus, int64_t document, int64_t offset, co
 }
 
 static const char *mock_place(const Corpus *corpus, Arena *arena, int64_t document) {
-    return corpus->name;
+    return arena_printf(arena, "%s, document %lld", corpus->name, (long long)document);
 }
 
 const Corpus *corpus_mock(Arena *arena, Vocabulary vocabulary, int64_t longest, uint64_t seed) {

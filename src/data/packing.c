@@ -184,6 +184,7 @@ bool packing_row(Packing *packing, int64_t index, Row *row, Error *err) {
         const int64_t document = packing->document_of[packing->row_slots[i]];
         packing->record.length = packed_length(packing, document);
         if (!span_read(&packing->span, document, 0, &packing->record, err)) return false;
+        span_note_source(&packing->span, document, row);
         row_add(row, &packing->record);
     }
     row_pad(row);

@@ -1,7 +1,13 @@
 /* What data/ hands to the model: one row of packed documents. */
 #pragma once
 
-#include "base/arena.h"
+#include "base/file.h"
+
+/* Collects where a row's documents come from, for a message. */
+typedef struct RowSources {
+    Arena *arena;
+    StringList *places;
+} RowSources;
 
 typedef struct Row {
     int32_t length;      /* of each array by position */
@@ -12,6 +18,7 @@ typedef struct Row {
     int32_t *starts; /* [segments + 1], increasing from 0 to `length`; no state or attention crosses one */
     int32_t *routes; /* optional: [length, route_width]; see routes.h */
     int64_t route_width;
+    const RowSources *sources; /* optional */
 } Row;
 
 /* One record of a data file, as tokens. */

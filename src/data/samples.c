@@ -207,6 +207,7 @@ bool samples_row(Samples *samples, int64_t index, bool by_document, Row *row, Er
         const Record part = {.ids = samples->tokens + filled,
                              .length = min_i64(length - offset, row->length + 1 - filled)};
         if (!span_read(&samples->span, document, offset, &part, err)) return false;
+        span_note_source(&samples->span, document, row);
         filled += part.length;
         offset = 0;
     }

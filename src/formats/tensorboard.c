@@ -6,6 +6,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#define FILE_PREFIX "events.out.tfevents."
+
 enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
 enum { MAX_TAG = 200, MAX_MESSAGE = 256 };
 
@@ -22,6 +24,16 @@ typedef struct Message {
 static void put_varint(Message *message, uint64_t value) {
     for (; value >= 0x80; value >>= 7) message->bytes[message->size++] = (uint8_t)(value | 0x80);
     message->bytes[message->size++] = (uint8_t)value;
+}
+
+static uint64_t take_varint(const uint8_t **next, const uint8_t *end) {
+    uint64_t value = 0;
+    for (int shift = 0; *next < end && shift < 64; shift += 7) {
+        const uint8_t byte = *(*next)++;
+        value |= (uint64_t)(byte & 0x7f) << shift;
+        if (byte < 0x80) break;
+    }
+    return value;
 }
 
 static void put_field(Message *message, unsigned number, unsigned wire_type, const void *data, size_t size) {
@@ -66,15 +78,67 @@ static void close_stream(void *stream) {
     fclose(stream);
 }
 
-EventFile *events_open(Arena *arena, const char *directory, Error *err) {
+/* Reads what put_event wrote. Returns the record's bytes, or 0 if it is not whole. Only scalars have a `tag`. */
+static size_t read_event(Bytes rest, int64_t *step, Bytes *tag) {
+    enum { HEAD = 12, TAIL = 4, STEP_START = 10, AFTER_TAG = 5, SUMMARY_KEY = 5 << 3 | DELIMITED, NESTING = 3 };
+    uint64_t length;
+    uint32_t checksum;
+    if (rest.size < HEAD + TAIL) return 0;
+    memcpy(&length, rest.data, sizeof length);
+    if (length <= STEP_START || length > MAX_MESSAGE || length > rest.size - HEAD - TAIL) return 0;
+    const uint8_t *next = (const uint8_t *)rest.data + HEAD, *end = next + length;
+    memcpy(&checksum, end, sizeof checksum);
+    if (checksum != masked_checksum(next, length)) return 0;
+    next += STEP_START;
+    *step = (int64_t)take_varint(&next, end);
+    *tag = (Bytes){0};
+    if (next < end && *next == SUMMARY_KEY) {
+        for (int i = 0; i < 2 * NESTING; i++) take_varint(&next, end); /* a key and a length at each level */
+        if (end - next > AFTER_TAG) *tag = (Bytes){(const char *)next, (size_t)(end - next - AFTER_TAG)};
+    }
+    return HEAD + length + TAIL;
+}
+
+static bool rewind_file(const char *path, int64_t last_step, const char *other_axis, Error *err) {
+    Arena *arena = arena_new();
+    Bytes file = {0}, tag;
+    bool ok = file_map(arena, path, &file, err);
+    const size_t ending = strlen(other_axis);
+    size_t kept = 0;
+    int64_t step;
+    for (size_t size; ok && (size = read_event((Bytes){file.data + kept, file.size - kept}, &step, &tag));
+         kept += size) {
+        const bool follows = tag.size >= ending && memcmp(tag.data + tag.size - ending, other_axis, ending) == 0;
+        if (!follows && step > last_step) break;
+    }
+    arena_free(arena);
+    if (ok && kept < file.size) ok = truncate(path, (off_t)kept) == 0 || errno_error(err, "write", path);
+    return ok;
+}
+
+bool events_rewind(const char *directory, const char *owner, int64_t step, const char *other_axis, Error *err) {
+    Arena *arena = arena_new();
+    StringList names = {0};
+    bool ok = !path_is_directory(directory) || directory_list(arena, directory, &names, err);
+    const char *ending = arena_printf(arena, ".%s", owner);
+    for (int64_t i = 0; ok && i < names.count; i++) {
+        const char *name = names.items[i];
+        if (text_starts_with(name, FILE_PREFIX) && strstr(name, ".braid.") && text_ends_with(name, ending))
+            ok = rewind_file(path_join(arena, directory, name), step, other_axis, err);
+    }
+    arena_free(arena);
+    return ok;
+}
+
+EventFile *events_open(Arena *arena, const char *directory, const char *owner, Error *err) {
     static const char version[] = "brain.Event:2";
     if (!directory_create(directory, err)) return NULL;
     EventFile *file = ARENA_NEW(arena, EventFile);
     /* Readers take a directory's files in the order of their names. */
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    file->path = arena_printf(arena, "%s/events.out.tfevents.%010lld.%09ld.braid.%d", directory, (long long)now.tv_sec,
-                              now.tv_nsec, (int)getpid());
+    file->path = arena_printf(arena, "%s/" FILE_PREFIX "%010lld.%09ld.braid.%d.%s", directory, (long long)now.tv_sec,
+                              now.tv_nsec, (int)getpid(), owner);
     file->stream = fopen(file->path, "we");
     if (!file->stream) {
         error_set_errno(err, "write", file->path);
@@ -96,4 +160,8 @@ void events_add(EventFile *file, const char *tag, int64_t step, double value) {
 
 bool events_flush(EventFile *file, Error *err) {
     return (fflush(file->stream) == 0 && !ferror(file->stream)) || errno_error(err, "write", file->path);
+}
+
+bool events_sync(EventFile *file, Error *err) {
+    return stream_sync(file->stream, file->path, err);
 }

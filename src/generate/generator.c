@@ -151,7 +151,8 @@ static bool take_draw(Generator *g, int32_t draw, Error *err) {
     Slot *slot = &g->slots[g->draw_slots[draw]];
     const int64_t index = slot->owner, width = g->routes ? route_width(g->model->config->routes) : 0;
     Completion *c = &g->completions[index];
-    if (!isfinite(g->logprobs[draw])) return system_error(err, "the model's logits are not finite.");
+    c->not_finite = !isfinite(g->logprobs[draw]);
+    if (c->not_finite) return system_error(err, "the model's logits are not finite.");
     const int32_t *segment = g->row->starts + g->draws[draw].row;
     for (int64_t i = segment[0] * width; g->routes && i < segment[1] * width; i++)
         LIST_PUSH(g->arena, c->routes, g->routes[i]);

@@ -28,6 +28,7 @@ typedef struct Completion {
     LIST(float) logprobs;
     LIST(int32_t) routes; /* if asked for: those of every token that was an input, which the last never is */
     Finish finish;
+    bool not_finite; /* its logits were not, which failed the generation */
 
     /* With a tokenizer: valid UTF-8 and no NUL after it, without an end token, a stop token, or a stop string and what
      * follows that. The first `settled` bytes can no longer turn out to be a stop string's start. */

@@ -124,10 +124,19 @@ void program_unload(Program *program) {
     program->memory = NULL;
 }
 
+static _Thread_local Inspector inspector;
+static _Thread_local void *inspector_context;
+
+void program_set_inspector(Inspector inspect, void *context) {
+    inspector = inspect;
+    inspector_context = context;
+}
+
 static void launch_nodes(const Program *program, int64_t first, int64_t end) {
     device_of(program)->rows_apart = program->graph->rows_apart;
     for (int64_t i = first; i < end; i = node_loop_end(program->graph, i)) {
         const Node *node = program->graph->nodes.items[i];
+        if (inspector) inspector(inspector_context, program, i);
         if (node->op->repeats) {
             while (node->op->repeats(node->operands))
                 launch_nodes(program, i + 1, node_loop_end(program->graph, i) - 1);
@@ -169,7 +178,7 @@ void program_run(Program *program, Direction direction) {
     const int64_t end = direction == FORWARD ? graph->forward_nodes : graph->nodes.count;
     const uint64_t overwriting = choose_overwriting_nodes(graph, first, end);
     const bool varies = graph->exchanges || graph->has_slots || graph->params->last_gradients;
-    if (program->node_seconds || !device->record || varies) {
+    if (program->node_seconds || !device->record || varies || inspector) {
         (program->node_seconds ? time_nodes : launch_nodes)(program, first, end);
         return;
     }

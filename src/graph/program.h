@@ -50,6 +50,10 @@ void program_use_slot(Program *program, size_t offset);
 /* Queues a pass. The device's `wait` reports any failure. */
 void program_run(Program *program, Direction direction);
 
+/* While it is set, the programs that this thread runs are not recorded, and call `inspect` before each node. */
+typedef void (*Inspector)(void *context, const Program *program, int64_t node_number);
+void program_set_inspector(Inspector inspect, void *context);
+
 /* The address of a pinned tensor; and queued copies of its first `bytes`. */
 void *program_address(const Program *program, const Tensor *x);
 void program_upload(const Program *program, const Tensor *x, const void *host, size_t bytes);

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "comm/world.h"
 #include "kernels/open.h"
+#include "model/checksums.h"
 #include "model/lora/lora.h"
 #include "model/spellings.h"
 #include "options/table.h"
@@ -157,8 +158,14 @@ static bool load_base_weights(Model *model, Error *err) {
     return ok;
 }
 
+static bool verify_weights(const Model *model, Error *err) {
+    return model->source.weights.count == 0 ||
+           checksums_verify_model(mesh_group(model->mesh, AXES_ALL), model->source.directory, err);
+}
+
 bool model_load_weights(Model *model, Error *err) {
-    return load_base_weights(model, err) && (!model->lora || lora_load_weights(model, err));
+    return verify_weights(model, err) && load_base_weights(model, err) &&
+           (!model->lora || lora_load_weights(model, err));
 }
 
 Model *model_load(Arena *arena, const Options *options, ParamNeeds needs, Error *err) {

@@ -81,7 +81,8 @@ const FlagGroup ignored_groups[] = {
                  "tokenizer-hf-no-use-fast use-gigatoken legacy-tokenizer dataloader-fast-cache-load "
                  "dataloader-defer-npy-index-mmap exit-signal-handler-for-dataloader no-data-sharding disable-msc",
      .values = "num-workers num-dataset-builder-threads per-dataset-sequences-path data-impl"},
-    {"how checkpoints are stored; braid tells a format by its files, and has no random state to save",
+    {"how checkpoints are stored; braid always saves in the background and with checksums, tells a format by its "
+     "files, and has no random state to save",
      .switches = "auto-detect-ckpt-format no-ckpt-fully-parallel-save ckpt-assume-constant-structure async-save "
                  "use-persistent-ckpt-worker use-dist-ckpt no-ckpt-load-validate-sharding-integrity "
                  "disable-ckpt-load-validate-sharding-integrity no-strict-fsdp-dtensor-load "
@@ -90,12 +91,12 @@ const FlagGroup ignored_groups[] = {
                  "ckpt-drop-redundant-extra-state no-save-rng no-load-rng",
      .values = "ckpt-format async-strategy",
      .lists = "ckpt-fully-parallel-* dist-ckpt-* async-ckpt-* ckpt-pg-tensors-cache-*"},
-    {"diagnostics that braid does not have; it always stops at a loss that is not finite",
+    {"diagnostics that braid does not have",
      .switches = "no-one-logger enable-one-logger log-progress "
                  "log-device-memory-used log-energy log-moe-overload-factor log-straggler "
                  "disable-straggler-on-startup no-barrier-with-level-1-timing log-batch-size-to-tensorboard "
                  "log-learning-rate-to-tensorboard use-pytorch-profiler record-memory-history record-shapes "
-                 "nvtx-ranges no-check-for-nan-in-loss-and-grad check-for-large-grads check-for-spiky-loss "
+                 "nvtx-ranges check-for-large-grads check-for-spiky-loss "
                  "run-workload-inspector-server test-mode",
      .values = "rerun-mode timing-log-level timing-log-option logging-level tensorboard-queue-size "
                "log-memory-interval profile-step-start profile-step-end memory-snapshot-path config-logger-dir "

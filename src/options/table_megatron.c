@@ -22,8 +22,13 @@ static const Option loading[] = {
 static const Option stopping[] = {
     {"exit-duration-in-mins", OPTION_NUMBER, NULL, "Save and stop at the first step that ends after this long",
      .range = RANGE_POSITIVE},
-    {"exit-signal-handler", OPTION_SWITCH, NULL, "On SIGTERM, finish the step, save and stop",
+    {"exit-signal-handler", OPTION_SWITCH, NULL,
+     "On SIGTERM, SIGINT or SIGUSR1, finish the step, save and stop. The command does so anyway with --save",
      .aliases = "exit-signal-handler-for-training"},
+    {"no-check-for-nan-in-loss-and-grad", OPTION_SWITCH, NULL,
+     "Skip a step whose loss or gradient is not finite, with a warning, and do not stop"},
+    {"max-non-finite-steps", OPTION_INT, "100", "But stop after more than so many in a row",
+     .range = RANGE_SIZE_OR_ZERO},
     {"skip-train", OPTION_SWITCH, NULL, "Only validate the model, once", .commands = COMMANDS_TRAINING},
 };
 

@@ -50,9 +50,9 @@ const FlagGroup refused_groups[] = {
      .values = "logits-save-dir logits-save-top-k logits-save-top-p logits-save-top-p-min-k logits-save-dtype "
                "logits-load-dir logits-load-decode-threads logits-load-prefetch-factor "
                "logits-load-msc-prefetch-depth logits-load-kd-loss-alpha"},
-    {"braid saves only whole checkpoints, and keeps the newest with --keep-last",
+    {"braid saves only whole checkpoints",
      .values = "save-params-interval save-activations-interval save-tokens-per-expert-interval save-wgrads-interval "
-               "save-dgrads-interval save-retain-interval"},
+               "save-dgrads-interval"},
     {"braid takes its layout from the flags alone, and loads any checkpoint under it",
      .switches = "use-mp-args-from-checkpoint-args"},
     {"`braid convert` does that", .switches = "ckpt-convert-update-legacy-dist-opt-format",
@@ -64,7 +64,8 @@ const FlagGroup refused_groups[] = {
      .values = "error-injection-rate=0 fault-injector-ranks fault-injector-num-ranks fault-injector-fault-types "
                "fault-injector-fault-probabilities fault-injector-fault-delay fault-injector-delay-start-iteration "
                "fault-injector-mtti-seconds fault-injector-offset-seconds fault-injector-seed"},
-    {"only SIGTERM ends a run with a checkpoint", .values = "exit-signal=SIGTERM"},
+    {"SIGTERM, SIGINT and SIGUSR1 all end a run with a checkpoint, and no other signal does",
+     .values = "exit-signal=SIGTERM"},
     {"it is now --apply-wd-to-qk-layernorm", .values = "no-weight-decay-cond-type"},
     {"Megatron has dropped it too, for --micro-batch-size", .values = "batch-size"},
     {"Megatron has dropped it too, for --lr-warmup-fraction", .values = "warmup"},

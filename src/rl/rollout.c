@@ -3,6 +3,8 @@
 #include "base/log.h"
 #include "comm/exchange.h"
 #include "rl/advantages.h"
+#include "rl/passes.h"
+#include "train/culprit.h"
 
 /* One call of the sampler. */
 typedef struct Round {
@@ -20,6 +22,36 @@ static int rank_of(const Round *round, int64_t response) {
     return (int)(response / round->source->group_size % round->ranks->size);
 }
 
+typedef struct Rescoring {
+    Model *model;
+    Sample sample;
+} Rescoring;
+
+static bool score_again(void *context, Error *err) {
+    Rescoring *rescoring = context;
+    return samples_score(rescoring->model, &(SamplePasses){0}, &rescoring->sample, 1, err);
+}
+
+/* Other ranks may not have failed, and so cannot be asked to run the model again. */
+static bool report_not_finite(const Round *round, const Completion *c, Error *err) {
+    const Prompt *prompt = prompts_at(round->source->prompts, c->sample / round->source->group_size);
+    const int64_t length = c->tokens.count + 1; /* any id stands for the token that could not be drawn */
+    int32_t *ids = ARENA_ARRAY(round->arena, int32_t, c->prompt_length + length);
+    memcpy(ids, c->prompt, (size_t)c->prompt_length * sizeof *ids);
+    for (int64_t t = 0; t < c->tokens.count; t++) ids[c->prompt_length + t] = c->tokens.items[t];
+    Rescoring rescoring = {round->model,
+                           {ids, c->prompt_length, length, .logprobs = ARENA_ARRAY(round->arena, float, length)}};
+    Culprit culprit;
+    Error ignored;
+    if (round->model->mesh->layout.ranks > 1 ||
+        !culprit_find(round->model, &(Repetition){score_again, &rescoring, .bad_loss = true}, &culprit, &ignored)) {
+        return error_context(err, "%s", prompt->place);
+    }
+    const Error cause = *err;
+    return system_error(err, "%s: %s The first such value came from %s.", prompt->place, cause.message,
+                        culprit.description);
+}
+
 static bool sample_own(Round *round, Error *err) {
     const Source *source = round->source;
     for (int64_t i = 0; i < round->count; i++) {
@@ -29,7 +61,12 @@ static bool sample_own(Round *round, Error *err) {
         round->completions[round->own_count++] =
             (Completion){prompt->ids.items, prompt->ids.count, .sample = round->first * source->group_size + i};
     }
-    return generate(round->arena, round->model, &source->generation, round->completions, round->own_count, err);
+    if (generate(round->arena, round->model, &source->generation, round->completions, round->own_count, err))
+        return true;
+    for (const Completion *c = round->completions; c < round->completions + round->own_count; c++) {
+        if (c->not_finite) return report_not_finite(round, c, err);
+    }
+    return false;
 }
 
 /* A response travels as its length, its finish and its tokens. */

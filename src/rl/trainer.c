@@ -6,6 +6,7 @@
 #include "comm/exchange.h"
 #include "rl/examples.h"
 #include "rl/reference.h"
+#include "train/non_finite.h"
 
 typedef struct Loop {
     Trainer *trainer;
@@ -169,6 +170,36 @@ static void share_results(const Model *model, const Totals *own, Totals *all, Po
     host_max(ranks, &metrics->largest_gap, 1);
 }
 
+typedef struct StepSamples {
+    Loop *loop;
+    const Sample *samples; /* of all ranks */
+    StepOutcome *outcome;
+    StepLoss loss;
+    Totals own_totals;
+} StepSamples;
+
+static bool queue_gradient(void *context, Error *err) {
+    StepSamples *step = context;
+    const Trainer *t = step->loop->trainer;
+    const SampleObjective objective = {add_loss, &step->loss, step->outcome->loss_scale, &step->outcome->totals,
+                                       .ends_step = true};
+    int64_t count;
+    Sample *own = own_samples(step->loop->arena, step->samples, t->step_samples, &count);
+    if (!samples_backward(t->run->model, &t->passes, &objective, own, count, &step->own_totals, err)) return false;
+    buffers_collect_statistics(t->run->model->buffers);
+    return true;
+}
+
+static bool name_prompts(void *context, Arena *arena, StringList *places, Error *err) {
+    const StepSamples *step = context;
+    const Trainer *t = step->loop->trainer;
+    for (const Sample *s = step->samples; s < step->samples + t->step_samples; s++) {
+        if (s == step->samples || s->group != s[-1].group)
+            LIST_PUSH(arena, *places, prompts_at(t->source.prompts, s->group)->place);
+    }
+    return true;
+}
+
 static bool take_step(Loop *loop, int64_t index, Json *line, Error *err) {
     const Trainer *t = loop->trainer;
     Run *run = t->run;
@@ -183,20 +214,18 @@ static bool take_step(Loop *loop, int64_t index, Json *line, Error *err) {
     };
     const Sample *samples = loop->rollout.samples.items + index * t->step_samples;
     samples_add_counts(model, samples, t->step_samples, &outcome.totals);
-    StepLoss loss = {&t->loss, policy_divisor(&t->loss, samples, t->step_samples)};
-    const SampleObjective objective = {add_loss, &loss, outcome.loss_scale, &outcome.totals, .ends_step = true};
-    int64_t count;
-    Sample *own = own_samples(loop->arena, samples, t->step_samples, &count);
-    Totals own_totals = {0};
-    if (!samples_backward(model, &t->passes, &objective, own, count, &own_totals, err)) return false;
-    share_results(model, &own_totals, &outcome.totals, &loss.metrics);
-    buffers_collect_statistics(model->buffers);
+    StepSamples step = {loop, samples, &outcome, {&t->loss, policy_divisor(&t->loss, samples, t->step_samples)}};
+    outcome.batch = (StepBatch){name_prompts, queue_gradient, &step};
+    if (!queue_gradient(&step, err)) return false;
+    PolicyMetrics metrics = step.loss.metrics;
+    share_results(model, &step.own_totals, &outcome.totals, &metrics);
+    outcome.rates.vetoed = !losses_are_finite(&outcome.totals);
     if (!optimiser_step(run->optimiser, outcome.rates, &outcome.norm, err) ||
         !run_record_step(run, &outcome, line, err))
         return false;
 
     add_all(loop->arena, line, "", loop->rollout_metrics);
-    policy_metrics_report(&t->loss, &loss.metrics, line);
+    policy_metrics_report(&t->loss, &metrics, line);
     return true;
 }
 
@@ -223,7 +252,8 @@ static bool save(Loop *loop, Error *err) {
     Run *run = loop->trainer->run;
     if (loop->saved_iteration == run->position.iteration) return true;
     loop->saved_iteration = run->position.iteration;
-    return run_save(run, err);
+    MetricsFile *examples = loop->trainer->examples;
+    return on_first_rank(run->model->mesh, !examples || metrics_sync(examples, err), err) && run_save(run, err);
 }
 
 static bool take_rollout(Loop *loop, Error *err) {
@@ -236,7 +266,7 @@ static bool take_rollout(Loop *loop, Error *err) {
         return false;
     if (loop->unrewarded) {
         Error unsaved;
-        if (!save(loop, &unsaved)) log_warning("%s", unsaved.message);
+        if (!save(loop, &unsaved) || !saver_finish(t->run->saver, &unsaved)) log_warning("%s", unsaved.message);
     }
     if (!sampled || loop->unrewarded) return false;
     loop->stopped = run_should_stop(t->run, loop->stopped);
@@ -258,6 +288,7 @@ bool trainer_run(Trainer *t, StepObserver observer, void *context, Error *err) {
         arena_free(loop.arena);
         if (!ok) return false;
     }
+    if (!run_close(run, is_finished(t), err)) return false;
     if (!is_finished(t)) log_info("Stopped after rollout %lld.", (long long)rollouts_done(t));
-    return !is_finished(t) || run_export(run, err);
+    return true;
 }

@@ -3,11 +3,13 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "model/checksums.h"
 #include "model/export.h"
 #include "model/lora/lora.h"
 #include "model/shared_output.h"
+#include "options/table.h"
 
-enum { TRAINER_FORMAT_VERSION = 1 };
+enum { TRAINER_FORMAT_VERSION = 2, FIRST_WITH_CHECKSUMS = 2 };
 
 static const char trainer_file[] = "trainer.json";
 
@@ -51,21 +53,29 @@ static Json *trainer_json(Arena *arena, const RunIdentity *identity, const RunPo
     return json;
 }
 
-static bool is_ours(Arena *arena, const char *path) {
-    return path_exists(path_join(arena, path, trainer_file));
+bool checkpoint_is_braids(Arena *arena, const char *path) {
+    return path_exists(path_join(arena, path, trainer_file)) || path_exists(path_join(arena, path, CHECKSUMS_FILE));
 }
 
-static bool remove_older(Arena *arena, const char *run_directory, const char *newest, int64_t keep_last, Error *err) {
-    StringList names;
-    if (!directory_list(arena, run_directory, &names, err)) return false;
-    int64_t kept = 0;
-    for (int64_t i = names.count - 1; i >= 0; i--) {
-        const char *name = names.items[i], *path = path_join(arena, run_directory, name);
-        const bool numbered = text_starts_with(name, "iter_") && name[5 + strspn(name + 5, "0123456789")] == '\0';
-        if (!numbered || strcmp(path, newest) > 0 || !is_ours(arena, path)) continue;
-        if (++kept > keep_last && !path_remove(path, err)) return false;
+static bool check_needs_no_checksums(Arena *arena, const char *path, Error *err) {
+    const char *trainer = path_join(arena, path, trainer_file);
+    if (!path_exists(trainer)) {
+        StringList names;
+        return directory_list(arena, path, &names, err) && (names.count > 0 || user_error(err, "it is empty."));
     }
-    return true;
+    const Json *json = json_read_object(arena, trainer, err);
+    int64_t version = 0;
+    json_as_int(json_get(json, "format_version"), &version);
+    const bool has_lost_them = version >= FIRST_WITH_CHECKSUMS && version <= TRAINER_FORMAT_VERSION;
+    return json && (!has_lost_them || user_error(err, "it has no %s.", CHECKSUMS_FILE));
+}
+
+bool checkpoint_verify(Group *all, const char *path, Error *err) {
+    Arena *arena = arena_new();
+    const bool ok = path_exists(path_join(arena, path, CHECKSUMS_FILE)) ? checksums_verify(all, path, err)
+                                                                        : check_needs_no_checksums(arena, path, err);
+    arena_free(arena);
+    return ok || (err->kind == ERROR_USER && error_context(err, "%s is damaged", path));
 }
 
 typedef struct Contents {
@@ -92,27 +102,11 @@ static bool fill_checkpoint(void *context, const char *directory, Error *err) {
                          err);
 }
 
-static bool check_replaceable(Arena *arena, const char *path, Error *err) {
-    return !path_exists(path) || is_ours(arena, path) ||
-           user_error(err, "%s exists, and braid did not write it.\nMove it, or choose another --save.", path);
-}
-
-static bool make_newest(Arena *arena, const char *run_directory, int64_t iteration, int64_t keep_last, Error *err) {
-    const char *number = arena_printf(arena, "%lld", (long long)iteration);
-    return file_write(path_join(arena, run_directory, LATEST_CHECKPOINT_FILE), number, strlen(number), err) &&
-           (keep_last == 0 ||
-            remove_older(arena, run_directory, checkpoint_path(arena, run_directory, iteration), keep_last, err));
-}
-
-bool checkpoint_save(Model *model, Model *reference, const RunIdentity *identity, const RunPosition *position,
-                     const char *run_directory, int64_t keep_last, Error *err) {
+bool checkpoint_save(Saver *saver, Model *model, Model *reference, const RunIdentity *identity,
+                     const RunPosition *position, Error *err) {
     Arena *arena = arena_new();
-    const char *path = checkpoint_path(arena, run_directory, position->iteration);
     Contents contents = {arena, model, reference, trainer_json(arena, identity, position), identity->saves_moments};
-    const bool ok =
-        on_first_rank(model->mesh, check_replaceable(arena, path, err), err) &&
-        shared_directory_write(model->mesh, path, fill_checkpoint, &contents, err) &&
-        on_first_rank(model->mesh, make_newest(arena, run_directory, position->iteration, keep_last, err), err);
+    const bool ok = saver_start(saver, position->iteration, fill_checkpoint, &contents, err);
     arena_free(arena);
     return ok;
 }
@@ -146,7 +140,7 @@ static bool read_trainer(const Json *json, Checkpoint *checkpoint, Error *err) {
 }
 
 Checkpoint *checkpoint_open(Arena *arena, const char *path, Error *err) {
-    if (!is_ours(arena, path)) {
+    if (!path_exists(path_join(arena, path, trainer_file))) {
         error_set(err, ERROR_USER, "%s has no %s, so it is no checkpoint that braid can resume.", path, trainer_file);
         return NULL;
     }
@@ -174,6 +168,20 @@ static bool check_same(const char *path, Json *then, Json *now, const char *mend
     if (!name) return true;
     return user_error(err, "%s is from another run: --%s was %s there, and is %s here.\n%s", path, name,
                       value_text(then, name), value_text(now, name), mend);
+}
+
+static const char *name_of_data(Arena *arena, const Options *options) {
+    static const char *const lists[] = {"data-path", "train-data-path"}, *const files[] = {"data-args-path",
+                                                                                           "prompt-data"};
+    for (size_t i = 0; i < COUNT(lists); i++) {
+        if (!options_has(options, lists[i])) continue;
+        return arena_printf(arena, "--%s %.500s", lists[i], words_joined(arena, options_list(options, lists[i]), " "));
+    }
+    for (size_t i = 0; i < COUNT(files); i++) {
+        if (options_has(options, files[i]))
+            return arena_printf(arena, "--%s %s", files[i], options_text(options, files[i]));
+    }
+    return "this run's";
 }
 
 bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const RunIdentity *identity,
@@ -212,7 +220,11 @@ bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const Ru
     }
     if (!options_switch(options, "allow-data-change")) {
         if (!check_same(path, then->data_options, identity->data_options, other_data, err)) return false;
-        if (then->data != identity->data) return user_error(err, "%s was trained on other data.\n%s", path, other_data);
+        if (then->data != identity->data) {
+            return user_error(
+                err, "%s was trained on other data than %s: the files, their weights or the tokenizer differ.\n%s",
+                path, name_of_data(model->arena, options), other_data);
+        }
     }
     if (then->iterations != identity->iterations) {
         log_warning(

@@ -1,9 +1,10 @@
-/* A checkpoint is a model's directory (model/export.h) with the optimiser's moments and trainer.json beside it. It
+/* A checkpoint is a model's directory (model/export.h) with the optimiser's moments, trainer.json and checksums. It
  * holds nothing that differs between two runs of the same command. */
 #pragma once
 
 #include "model/model.h"
 #include "train/optimiser.h"
+#include "train/saver.h"
 
 #define CHECKPOINT_REFERENCE "reference"
 
@@ -33,10 +34,17 @@ typedef struct Checkpoint {
     bool is_adapter; /* it holds adapters alone, and `model` only describes their base */
 } Checkpoint;
 
-/* Writes run_directory/iter_N, whole or not at all, and then names it as the newest. With keep_last above 0, it removes
- * older checkpoints that braid wrote. `reference` is optional, and goes into a directory of its own inside. */
-bool checkpoint_save(Model *model, Model *reference, const RunIdentity *identity, const RunPosition *position,
-                     const char *run_directory, int64_t keep_last, Error *err);
+/* Starts to write iter_N, whole or not at all: see saver.h. `reference` is optional, and goes into a directory inside.
+ */
+bool checkpoint_save(Saver *saver, Model *model, Model *reference, const RunIdentity *identity,
+                     const RunPosition *position, Error *err);
+
+/* Whether braid wrote the directory as a checkpoint, whatever has become of it. */
+bool checkpoint_is_braids(Arena *arena, const char *path);
+
+/* Fails with an ERROR_USER, which names the file, if the checkpoint is damaged. It passes format 1, which has no
+ * checksums, and the models of other programs. All ranks call it. */
+bool checkpoint_verify(Group *all, const char *path, Error *err);
 
 /* Reads all but the tensors' values. The result lives as long as `arena`. */
 Checkpoint *checkpoint_open(Arena *arena, const char *path, Error *err);

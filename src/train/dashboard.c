@@ -1,10 +1,12 @@
 #include "train/dashboard.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 #include "base/log.h"
+#include "base/random.h"
 #include "formats/tensorboard.h"
 #include "model/pattern.h"
 #include "train/golden_values.h"
@@ -45,6 +47,27 @@ struct Dashboard {
     char iteration_line[LINE_BYTES], validation_line[LINE_BYTES], test_line[LINE_BYTES];
 };
 
+static const char twin_ending[] = " vs samples";
+
+static const char *absolute_directory(Arena *arena, const char *path) {
+    char *real = realpath(path, NULL);
+    const char *directory = path_join(arena, real ? real : path, "");
+    free(real);
+    return directory;
+}
+
+/* Runs may share a directory of events, so a file says whose it is. Those inside --save are its run's, wherever it
+ * moves. */
+static EventFile *open_events(Arena *arena, const char *directory, const char *save, int64_t iteration, Error *err) {
+    if (!save) return events_open(arena, directory, "unsaved", err);
+    if (!directory_create(directory, err)) return NULL;
+    const char *run = absolute_directory(arena, save), *owner = "own";
+    if (!text_starts_with(absolute_directory(arena, directory), run))
+        owner = arena_printf(arena, "%016llx", (unsigned long long)random_key(0, run));
+    return events_rewind(directory, owner, iteration, twin_ending, err) ? events_open(arena, directory, owner, err)
+                                                                        : NULL;
+}
+
 Dashboard *dashboard_open(Arena *arena, const Options *options, int64_t iteration, int ranks, bool writes, Error *err) {
     Dashboard *d = ARENA_NEW(arena, Dashboard);
     *d = (Dashboard){options, iteration + 1, ranks};
@@ -57,7 +80,7 @@ Dashboard *dashboard_open(Arena *arena, const Options *options, int64_t iteratio
                     events ? "Instead," : "Pass --tensorboard-dir DIR, and", events ? events : "DIR");
     }
     if (events && writes) {
-        d->events = events_open(arena, events, err);
+        d->events = open_events(arena, events, options_text(options, "save"), iteration, err);
         if (!d->events) return NULL;
     }
     if (golden && writes) {
@@ -103,7 +126,7 @@ static void add_scalar(Dashboard *d, const StepFacts *facts, const char *name, d
 /* By step, and by rows under a second name. */
 static void add_twins(Dashboard *d, const StepFacts *facts, const char *name, double value) {
     char twin[64];
-    snprintf(twin, sizeof twin, "%s vs samples", name);
+    snprintf(twin, sizeof twin, "%s%s", name, twin_ending);
     add_scalar(d, facts, name, value);
     if (d->events) events_add(d->events, twin, facts->consumed_rows, value);
 }
@@ -243,5 +266,5 @@ void dashboard_log(const Dashboard *d) {
 }
 
 bool dashboard_save(const Dashboard *d, Error *err) {
-    return !d->golden || golden_write(d->golden, err);
+    return (!d->events || events_sync(d->events, err)) && (!d->golden || golden_write(d->golden, err));
 }

@@ -24,5 +24,5 @@ bool dashboard_add_validation(Dashboard *dashboard, const Json *metrics, const S
 /* Logs the iteration line, if the latest step is due one, and the line of its validation, if it had one. */
 void dashboard_log(const Dashboard *dashboard);
 
-/* Writes the golden values so far. */
+/* Puts the events and the golden values so far on the disk. */
 bool dashboard_save(const Dashboard *dashboard, Error *err);

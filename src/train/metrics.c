@@ -54,6 +54,10 @@ bool metrics_append(MetricsFile *file, Json *line, Error *err) {
     return fflush(file->stream) == 0 || errno_error(err, "write", file->path);
 }
 
+bool metrics_sync(MetricsFile *file, Error *err) {
+    return stream_sync(file->stream, file->path, err);
+}
+
 void add_mtp_losses(Json *line, const Loss *losses, int depths) {
     if (depths == 0) return;
     Json *means = json_object_new_array();

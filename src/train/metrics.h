@@ -15,6 +15,7 @@ typedef struct MetricsFile {
 MetricsFile *metrics_open(Arena *arena, const char *path, int64_t iteration, Error *err);
 
 bool metrics_append(MetricsFile *file, Json *line, Error *err);
+bool metrics_sync(MetricsFile *file, Error *err);
 
 /* Adds mtp_loss, the means of losses[1..depths], if there are depths. */
 void add_mtp_losses(Json *line, const Loss *losses, int depths);

@@ -190,6 +190,7 @@ static void adapt_loss_scale(Optimiser *optimiser, bool overflowed) {
 bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *err) {
     const double step = (double)(optimiser->state.updates + 1);
     const UpdateScalars scalars = {
+        .gradient_squares = {rates.vetoed ? NAN : 0},
         .gradient_scale = 1 / optimiser->state.loss_scale,
         .max_norm = (float)optimiser->max_norm,
         .learning_rates = {(float)rates.rate, (float)rates.vocabulary_rate},
@@ -208,6 +209,13 @@ bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *
     if (isfinite(*norm)) optimiser->state.updates++;
     if (optimiser->scale_adapts) adapt_loss_scale(optimiser, !isfinite(*norm));
     return true;
+}
+
+bool optimiser_clear_gradients(Optimiser *optimiser, Error *err) {
+    Optimiser copy = *optimiser;
+    copy.tallies_gradient = copy.tallies_weights = false;
+    double norm;
+    return optimiser_step(&copy, (StepRates){.vetoed = true}, &norm, err);
 }
 
 bool optimiser_scale_gradients(Optimiser *optimiser, double factor, double *norm, Error *err) {

@@ -40,6 +40,7 @@ typedef struct StepRates {
     double rate;
     double vocabulary_rate; /* of the embedding and the output layer */
     double weight_decay;
+    bool vetoed; /* the step is treated as if its gradient were not finite */
 } StepRates;
 
 /* Sums the gradients over the ranks, updates the weights, clears the gradients and waits for the device. `*norm` is the
@@ -47,6 +48,9 @@ typedef struct StepRates {
  * the weights stay as they were.
  */
 bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *err);
+
+/* Leaves the gradients as a step does, and changes nothing else. */
+bool optimiser_clear_gradients(Optimiser *optimiser, Error *err);
 
 /* Sums the gradients over the ranks, multiplies them by `factor` and returns their norm. */
 bool optimiser_scale_gradients(Optimiser *optimiser, double factor, double *norm, Error *err);

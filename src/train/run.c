@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "model/export.h"
+#include "train/non_finite.h"
 #include "train/profile.h"
 
 static void add_number(Json *line, const char *key, double value) {
@@ -36,20 +37,14 @@ bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *er
     const Totals totals = outcome->totals;
     const StepRates rates = outcome->rates;
     const double norm = outcome->norm;
-
-    /* In fp16 an overflow only skips the update, and the loss scale falls. */
     const bool scaled = run->model->params->precision == DTYPE_F16;
-    if (!scaled && !(isfinite(norm) && isfinite(totals.losses[0].sum))) {
-        return system_error(err,
-                            "step %lld has a loss of %g and a gradient norm of %g, so the run stops.\n"
-                            "A lower --lr or a longer warm-up may help.",
-                            (long long)position->iteration + 1, loss_mean(totals.losses[0]), norm);
-    }
+    const bool updated = isfinite(norm) && losses_are_finite(&totals);
+
     position->iteration++;
     position->rows += outcome->rows;
     position->tokens += totals.real_tokens;
     position->optimiser = run->optimiser->state;
-    if (isfinite(norm)) position->scheduled_rows += outcome->scheduled_rows;
+    if (updated) position->scheduled_rows += outcome->scheduled_rows;
 
     add_count(line, "iteration", position->iteration);
     add_number(line, "lm_loss", loss_mean(totals.losses[0]));
@@ -63,7 +58,7 @@ bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *er
     if (options_has(run->options, "decoupled-lr")) add_number(line, "decoupled_learning_rate", rates.vocabulary_rate);
     if (scaled) add_number(line, "loss_scale", outcome->loss_scale);
     add_count(line, "tokens_seen", position->tokens);
-    if (!review_layers(run->model, run->options, &totals, isfinite(norm), line, err)) return false;
+    if (!review_layers(run->model, run->options, &totals, updated, line, err)) return false;
     add_speed(run, outcome, line);
     run->latest = (StepFacts){position->iteration,
                               run->data.length.iterations,
@@ -72,6 +67,37 @@ bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *er
                               .seconds = seconds_now() - outcome->started,
                               .next_rate = schedule_rates(&run->schedule, position->scheduled_rows).rate,
                               .loss_scale = position->optimiser.loss_scale};
+    return non_finite_report(run, outcome, line, err);
+}
+
+typedef struct StepRows {
+    Stepper *stepper;
+    int64_t first, count;
+    double loss_scale;
+} StepRows;
+
+static bool queue_gradient(void *context, Error *err) {
+    const StepRows *rows = context;
+    return stepper_queue_gradient(rows->stepper, rows->first, rows->count, rows->loss_scale, err);
+}
+
+static bool name_documents(void *context, Arena *arena, StringList *places, Error *err) {
+    const StepRows *rows = context;
+    return stepper_name_documents(rows->stepper, rows->first, rows->count, arena, places, err);
+}
+
+/* A loss can overflow while its gradient does not. To learn that before the update a GPU must be waited for, which a
+ * run that would stop there, and drop its weights, need not do. */
+static bool update_weights(Run *run, StepOutcome *step, Error *err) {
+    Device *device = run->model->device;
+    const bool loss_first = device->is_host || non_finite_is_skipped(run);
+    if (loss_first) {
+        if (!device->wait(device, err)) return false;
+        stepper_add_totals(run->stepper, &step->totals);
+        step->rates.vetoed = !losses_are_finite(&step->totals);
+    }
+    if (!optimiser_step(run->optimiser, step->rates, &step->norm, err)) return false;
+    if (!loss_first) stepper_add_totals(run->stepper, &step->totals);
     return true;
 }
 
@@ -84,12 +110,10 @@ static bool take_step(Run *run, Json *line, Error *err) {
     step.loss_scale = run->optimiser->state.loss_scale;
     const bool profiled = is_profiled(run);
     if (profiled) profile_start(run->stepper);
-    if (!stepper_queue_gradient(run->stepper, position->rows, step.rows, step.loss_scale, err) ||
-        !optimiser_step(run->optimiser, step.rates, &step.norm, err)) {
+    StepRows rows = {run->stepper, position->rows, step.rows, step.loss_scale};
+    step.batch = (StepBatch){name_documents, queue_gradient, &rows};
+    if (!queue_gradient(&rows, err) || !update_weights(run, &step, err) || !run_record_step(run, &step, line, err))
         return false;
-    }
-    stepper_add_totals(run->stepper, &step.totals);
-    if (!run_record_step(run, &step, line, err)) return false;
     if (profiled) profile_finish(run->stepper, &step.totals, seconds_now() - step.started);
     run_update_forecast(run);
     return true;
@@ -160,19 +184,20 @@ void run_update_forecast(Run *run) {
 bool run_write_metrics(Run *run, Json *line, double started, Error *err) {
     add_number(line, "elapsed_seconds", seconds_now() - started + (run->metrics ? run->metrics->earlier_seconds : 0));
     return (!run->metrics || metrics_append(run->metrics, line, err)) &&
-           dashboard_add(run->dashboard, line, &run->latest, err);
+           dashboard_add(run->dashboard, line, &run->latest, err) && saver_poll(run->saver, err);
 }
 
+/* The reports go first, so that after a loss of power no checkpoint is ahead of them. */
 bool run_save(Run *run, Error *err) {
-    const char *save = options_text(run->options, "save");
-    const int64_t keep_last = options_int(run->options, "keep-last");
-    return dashboard_save(run->dashboard, err) &&
-           (!save || checkpoint_save(run->model, run->reference, &run->identity, &run->position, save, keep_last, err));
+    const bool reported = (!run->metrics || metrics_sync(run->metrics, err)) && dashboard_save(run->dashboard, err);
+    return on_first_rank(run->model->mesh, reported, err) &&
+           (!run->saver ||
+            checkpoint_save(run->saver, run->model, run->reference, &run->identity, &run->position, err));
 }
 
-bool run_export(const Run *run, Error *err) {
+bool run_close(const Run *run, bool finished, Error *err) {
     const char *save = options_text(run->options, "save");
-    return !save || model_export_run(run->model, save, err);
+    return saver_finish(run->saver, err) && (!save || !finished || model_export_run(run->model, save, err));
 }
 
 bool run_should_stop(const Run *run, bool asked) {
@@ -200,6 +225,7 @@ bool run_train(Run *run, StepObserver observer, void *context, Error *err) {
         const bool due = stop || is_finished(run) || falls_on(run, options_int(options, "save-interval"));
         if (due && !run_save(run, err)) return false;
     }
+    if (!run_close(run, is_finished(run), err)) return false;
     if (!is_finished(run)) log_info("Stopped after step %lld.", (long long)run->position.iteration);
-    return !is_finished(run) || run_export(run, err);
+    return true;
 }

@@ -23,12 +23,14 @@ typedef struct Run {
     RunIdentity identity;
     RunPosition position;
     MetricsFile *metrics; /* optional */
+    Saver *saver;         /* with --save */
     Dashboard *dashboard;
     StepFacts latest; /* of the last step that was recorded */
     Stopping stopping;
     Forecast forecast;
     size_t peak_bytes;
-    int64_t first_iteration; /* of this process */
+    int64_t first_iteration;  /* of this process */
+    int64_t non_finite_steps; /* the latest, in a row */
 } Run;
 
 /* Checks the flags and files, plans the memory, and loads the model or the checkpoint to resume. All of it lives as
@@ -54,6 +56,13 @@ bool run_open_outputs(Arena *arena, Run *run, Error *err);
 /* Logs the model and the device. */
 void run_announce_model(const Run *run);
 
+/* What is asked of a step's batch, on all ranks, if its loss or gradient is not finite. */
+typedef struct StepBatch {
+    bool (*name_documents)(void *context, Arena *arena, StringList *places, Error *err);
+    bool (*repeat)(void *context, Error *err); /* queues its gradient again */
+    void *context;
+} StepBatch;
+
 /* What a step did, up to and including optimiser_step. */
 typedef struct StepOutcome {
     const Pass *pass; /* that it trained with */
@@ -62,18 +71,23 @@ typedef struct StepOutcome {
     double loss_scale, norm;
     int64_t rows, scheduled_rows; /* by which it advances the data and the schedule */
     double started;               /* seconds */
+    StepBatch batch;
 } StepOutcome;
 
-/* Advances the position, lets the layers review the step, and adds the metrics that every run has. */
+/* Advances the position, lets the layers review the step, and adds the metrics that every run has.
+ * It fails if the step was not finite, unless such steps are skipped. */
 bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *err);
 
 /* Before the first step, and after each that ends a unit of work, to log the time expected. */
 void run_start_forecast(Run *run);
 void run_update_forecast(Run *run);
 
-/* Adds the time since the run `started`, and appends the line to the run's metrics and its dashboard. */
+/* Adds the time since the run `started`, appends the line to the run's metrics and its dashboard, and looks in on a
+ * checkpoint that is being written. */
 bool run_write_metrics(Run *run, Json *line, double started, Error *err);
 
-/* Each does nothing without --save. */
+/* Each does nothing without --save. A checkpoint is written in the background: see saver.h. */
 bool run_save(Run *run, Error *err);
-bool run_export(const Run *run, Error *err);
+
+/* Waits for the last checkpoint, and exports the model of a `finished` run. */
+bool run_close(const Run *run, bool finished, Error *err);

@@ -4,6 +4,7 @@
 #include "train/facts.h"
 #include "train/megatron_resume.h"
 #include "train/run.h"
+#include "train/run_directory.h"
 #include "train/saved_schedule.h"
 
 /* The options with `trait`, less those that name files, whose contents have fingerprints. Defaults are left out, so
@@ -117,6 +118,14 @@ bool run_load_state(Arena *arena, Run *run, Error *err) {
     return checkpoint_restore(resumed, model, err);
 }
 
+/* Leaves the directory as if the run had ended cleanly at the checkpoint that it goes on from. */
+static bool settle_directory(const Run *run, const char *save, Error *err) {
+    const Checkpoint *saved = run->starts.saved;
+    return run_directory_tidy(save, saved ? run->starts.damaged : (StringList){0}, err) &&
+           (!saved ||
+            run_directory_advance(save, saved->position.iteration, retention_from_options(run->options), err));
+}
+
 static bool open_files(Arena *arena, Run *run, Error *err) {
     const char *save = options_text(run->options, "save"), *metrics = options_text(run->options, "metrics-file");
     if (save) {
@@ -125,7 +134,7 @@ static bool open_files(Arena *arena, Run *run, Error *err) {
             json_object_object_add(resolved, name, json_object_get(value));
         }
         json_object_object_del(resolved, "wandb-key"); /* a secret */
-        if (!directory_create(save, err) || !json_write_file(path_join(arena, save, "run.json"), resolved, err) ||
+        if (!settle_directory(run, save, err) || !json_write_file(path_join(arena, save, "run.json"), resolved, err) ||
             !facts_write(arena, run, save, err))
             return false;
         if (!metrics) metrics = path_join(arena, save, "metrics.jsonl");
@@ -141,7 +150,10 @@ bool run_open_outputs(Arena *arena, Run *run, Error *err) {
         return false;
     run->dashboard =
         dashboard_open(arena, run->options, run->position.iteration, mesh->layout.ranks, mesh->rank == 0, err);
-    return run->dashboard != NULL;
+    if (!host_agree(mesh_group(mesh, AXES_ALL), run->dashboard != NULL, err)) return false;
+    if (!options_has(run->options, "save")) return true;
+    run->saver = saver_new(arena, mesh, run->options, err);
+    return run->saver != NULL;
 }
 
 void run_announce_model(const Run *run) {
@@ -170,7 +182,7 @@ static void announce(const Run *run) {
 }
 
 static bool check_saving_flags(const Options *options, Error *err) {
-    static const char *const need_save[] = {"save-interval", "keep-last"};
+    static const char *const need_save[] = {"save-interval", "keep-last", "save-retain-interval", "save-buffer-gb"};
     for (size_t i = 0; i < COUNT(need_save) && !options_has(options, "save"); i++) {
         if (options_given(options, need_save[i])) log_warning("--%s has no effect without --save.", need_save[i]);
     }

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "model/lora/lora.h"
 #include "model/megatron/arguments.h"
+#include "train/run_directory.h"
 
 static bool same_directory(const char *a, const char *b) {
     char *first = realpath(a, NULL), *second = realpath(b, NULL);
@@ -23,9 +24,9 @@ static bool skips_optimiser(const Options *options) {
 }
 
 /* `loads_it` says that --load names the same directory. Only then may Megatron's checkpoint be there. */
-static bool find_saved(Arena *arena, const char *save, bool loads_it, Starts *starts, Error *err) {
+static bool find_saved(Arena *arena, Group *all, const char *save, bool loads_it, Starts *starts, Error *err) {
     const char *path;
-    if (!latest_checkpoint(arena, save, &path, err)) return false;
+    if (!run_directory_newest(arena, all, save, &path, &starts->damaged, err)) return false;
     if (path && is_megatrons(arena, path)) {
         return loads_it ||
                user_error(err, "--save: %s is Megatron's.\nTo go on from it, pass --load %s too.", path, save);
@@ -39,16 +40,25 @@ static bool find_saved(Arena *arena, const char *save, bool loads_it, Starts *st
            user_error(err, "--save: %s exists, and is not of this run.\nChoose another --save.", export);
 }
 
-/* The checkpoint that --load and --ckpt-step name; NULL if there is none. */
-static bool find_load_path(Arena *arena, const Options *options, const char **path, Error *err) {
+/* The checkpoint that --load and --ckpt-step name; NULL if there is none. It is verified if the run `goes_on` from it;
+ * weights alone are verified as they are loaded. */
+static bool find_load_path(Arena *arena, Group *all, const Options *options, bool goes_on, const char **path,
+                           Error *err) {
     const char *load = options_text(options, "load");
     if (options_has(options, "ckpt-step")) {
         *path = checkpoint_path(arena, load, options_int(options, "ckpt-step"));
-        return path_is_directory(*path) || user_error(err, "--ckpt-step: there is no %s.", *path);
+        if (!path_is_directory(*path)) return user_error(err, "--ckpt-step: there is no %s.", *path);
+        return !goes_on || checkpoint_verify(all, *path, err);
     }
-    if (!latest_checkpoint(arena, load, path, err)) return false;
+    StringList damaged = {0};
+    if (goes_on ? !run_directory_newest(arena, all, load, path, &damaged, err)
+                : !latest_checkpoint(arena, load, path, err))
+        return false;
     const bool is_model = path_exists(path_join(arena, load, "config.json")) || is_adapter_directory(arena, load);
-    if (!*path && (is_model || is_megatrons(arena, load))) *path = load;
+    if (!*path && (is_model || is_megatrons(arena, load))) {
+        *path = load;
+        return !goes_on || checkpoint_verify(all, load, err);
+    }
     return !*path || path_is_directory(*path) ||
            user_error(err, "%s/%s names %s, which does not exist.", load, LATEST_CHECKPOINT_FILE, *path);
 }
@@ -113,15 +123,18 @@ static bool use_checkpoint_args(Arena *arena, Options *options, const Starts *st
 
 bool find_starts(Arena *arena, Options *options, Starts *starts, Error *err) {
     const char *save = options_text(options, "save"), *load = options_text(options, "load"), *path = NULL;
-    const bool in_save = save && load && same_directory(save, load);
     *starts = (Starts){.model = options_text(options, "model")};
     if (!load && options_has(options, "ckpt-step")) return user_error(err, "--ckpt-step needs --load.");
-    if ((save && !find_saved(arena, save, in_save, starts, err)) ||
-        (load && !find_load_path(arena, options, &path, err)))
-        return false;
+    Mesh *hosts = mesh_of_hosts(arena);
+    Group *all = mesh_group(hosts, AXES_ALL);
+    if (save && !on_first_rank(hosts, run_directory_lock(arena, save, err), err)) return false;
+    const bool in_save = save && load && same_directory(save, load);
+    if (save && !find_saved(arena, all, save, in_save, starts, err)) return false;
     if (in_save && options_has(options, "ckpt-step")) {
         starts->saved = NULL; /* going back is what the flag is for */
     }
+    const bool goes_on = !starts->saved && !options_switch(options, "finetune");
+    if (load && !(in_save && starts->saved) && !find_load_path(arena, all, options, goes_on, &path, err)) return false;
     if (in_save && starts->saved) {
         start_in_place(options, starts);
     } else if (path ? !start_from_load(arena, options, path, starts, err)

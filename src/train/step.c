@@ -168,6 +168,30 @@ void stepper_add_totals(const Stepper *stepper, Totals *totals) {
     }
 }
 
+bool stepper_name_documents(const Stepper *stepper, int64_t first, int64_t count, Arena *arena, StringList *places,
+                            Error *err) {
+    Mesh *mesh = stepper->model->mesh;
+    const Group *data = mesh_group(mesh, AXIS_DATA);
+    double *suspect = ARENA_ARRAY(arena, double, count);
+    for (int64_t r = 0; r < stepper->count && pipeline_has_results(stepper->last_used); r++) {
+        Totals totals = {0};
+        add_row(stepper, r, &totals);
+        const int64_t round = r / stepper->micro_rows;
+        suspect[(round * data->size + data->rank) * stepper->micro_rows + r % stepper->micro_rows] =
+            !isfinite(totals.losses[0].sum);
+    }
+    host_max(mesh_group(mesh, AXES_ALL), suspect, count);
+
+    Row *row = row_new(arena, (int32_t)stepper->seq_length);
+    row->sources = &(RowSources){arena, places};
+    for (int wanted = 1; wanted >= 0; wanted--) {
+        for (int64_t r = 0; r < count; r++) {
+            if (suspect[r] == wanted && !dataset_row(stepper->dataset, PART_TRAIN, first + r, row, err)) return false;
+        }
+    }
+    return true;
+}
+
 bool stepper_validate(Stepper *stepper, DataPart part, int64_t first, int64_t count, Totals *totals, Error *err) {
     Device *device = stepper->model->device;
     for (int64_t done = 0; done < count; done += stepper->step_rows) {

@@ -41,6 +41,11 @@ bool stepper_queue_gradient(Stepper *stepper, int64_t first, int64_t count, doub
 /* Every rank must call it, and all get the sums over all rows. */
 void stepper_add_totals(const Stepper *stepper, Totals *totals);
 
+/* Adds the places of the documents in the rows that were queued last. The rows whose loss is not finite come first.
+ * Every rank must call it. */
+bool stepper_name_documents(const Stepper *stepper, int64_t first, int64_t count, Arena *arena, StringList *places,
+                            Error *err);
+
 bool stepper_validate(Stepper *stepper, DataPart part, int64_t first, int64_t count, Totals *totals, Error *err);
 
 /* Shows every layer its statistics of the step, after the update: see LayerKind.review. */

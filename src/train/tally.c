@@ -4,33 +4,33 @@
 
 enum { BLOCK_ELEMENTS = 1 << 20 };
 
-static bool add_param(ParamStore *params, const Param *param, ParamArray array, float *block, ArrayTally *tally,
-                      Error *err) {
+bool tally_own_part(ParamStore *params, const Param *param, ParamArray array, ArrayTally *tally, Error *err) {
     const Extent own = param_unique(param);
-    for (int64_t done = 0; done < own.count; done += BLOCK_ELEMENTS) {
+    Arena *arena = arena_new();
+    float *block = ARENA_ARRAY(arena, float, min_i64(BLOCK_ELEMENTS, own.count));
+    bool ok = true;
+    for (int64_t done = 0; done < own.count && ok; done += BLOCK_ELEMENTS) {
         const int64_t count = min_i64(BLOCK_ELEMENTS, own.count - done);
-        if (!param_read(params, param, array, own.first + done, count, block, err)) return false;
+        ok = param_read(params, param, array, own.first + done, count, block, err);
         for (int64_t i = 0; i < count; i++) {
             tally->squares += (double)block[i] * block[i];
             tally->zeros += block[i] == 0;
         }
     }
-    return true;
+    arena_free(arena);
+    return ok;
 }
 
 bool tally_array(ParamStore *params, ParamArray array, ArrayTally *tally, Error *err) {
-    Arena *arena = arena_new();
-    float *block = ARENA_ARRAY(arena, float, BLOCK_ELEMENTS);
     ArrayTally own = {0};
     bool ok = true;
     for (int64_t b = 0; b < params->buckets.count && ok; b++) {
         const Bucket *bucket = params->buckets.items[b];
         for (int64_t i = 0; i < bucket->params.count && ok; i++) {
             const Param *param = bucket->params.items[i];
-            ok = param->frozen || add_param(params, param, array, block, &own, err);
+            ok = param->frozen || tally_own_part(params, param, array, &own, err);
         }
     }
-    arena_free(arena);
     Group *all = mesh_group(params->mesh, AXES_ALL);
     if (!host_agree(all, ok, err)) return false;
     double sums[] = {own.squares, own.zeros};

@@ -9,3 +9,6 @@ typedef struct ArrayTally {
 
 /* All ranks call it, and all get the whole model's. It passes the array through the host's memory. */
 bool tally_array(ParamStore *params, ParamArray array, ArrayTally *tally, Error *err);
+
+/* Adds the elements of one parameter that this rank answers for. */
+bool tally_own_part(ParamStore *params, const Param *param, ParamArray array, ArrayTally *tally, Error *err);

@@ -65,7 +65,7 @@ def half_done(braid, tmp_path):
         (("--lr", 0.5), "--override-opt-param-scheduler"),
         (("--seed", 5), "--seed"),
         (("--split", "70,30,0"), "--allow-data-change"),
-        (("--data-path", DATA / "megatron/data/small.jsonl"), "other data"),
+        (("--data-path", DATA / "megatron/data/small.jsonl"), "other data than --data-path"),
     ],
 )
 def test_a_checkpoint_of_another_run_is_refused_and_left_alone(braid, tmp_path, half_done, change, words):
@@ -98,9 +98,10 @@ def test_load_goes_on_and_finetune_starts_again(braid, tmp_path, half_done):
     assert again[0]["iteration"] == 1 and again[0]["lm_loss"] < first[0]["lm_loss"]
 
 
-def test_a_checkpoint_of_format_1_still_scores_and_resumes(braid, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_still_scores_and_resumes(braid, tmp_path, version):
     """The expected numbers are braid's own, from the release that wrote the files."""
-    stored = DATA / "checkpoint_v1"
+    stored = DATA / f"checkpoint_v{version}"
     expected = read_json(stored / "expected.json")
     [logprobs], _ = models.score(braid, tmp_path, ("--model", stored / "run", "--fp32"), [expected["input_ids"]])
     assert logprobs == pytest.approx(expected["logprobs"], abs=2e-4)

@@ -198,6 +198,20 @@ def test_ctrl_c_ends_a_long_call_and_leaves_the_model_usable(tmp_path):
     assert [step["iteration"] for step in package.train(lambda _: False, **run, save=tmp_path)] == [done + 1]
 
 
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_callers_signal_handlers_stay_in_charge(tmp_path, asked):
+    heard = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
+    run = {"model": MODEL, "mock_data": True, "seq_length": 16, "train_iters": 3, "device": "cpu", "save": tmp_path}
+    try:
+        steps = package.train(lambda _: signal.raise_signal(signal.SIGTERM), **run, exit_signal_handler=asked)
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert len(steps) == (1 if asked else 3) == len(heard) - 1
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == str(len(steps))
+
+
 RANK_SCRIPT = """
 import json, sys, braid
 path, documents, tensor, output = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]), sys.argv[4]

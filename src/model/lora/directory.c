@@ -1,6 +1,7 @@
 /* Adapter directories, and the models under them. */
 #include <stdlib.h>
 
+#include "model/checksums.h"
 #include "model/end_tokens.h"
 #include "model/export.h"
 #include "model/lora/adapters.h"
@@ -97,6 +98,7 @@ bool lora_load_weights(Model *model, Error *err) {
     }
     const Lora *lora = model->lora;
     if (!lora->directory) return model->device->wait(model->device, err);
+    if (!checksums_verify_model(mesh_group(model->mesh, AXES_ALL), lora->directory, err)) return false;
     return peft_tensors_load(model, &lora->tensors, path_join(model->arena, lora->directory, PEFT_WEIGHTS_FILE), err);
 }
 
