@@ -8,9 +8,9 @@ from conftest import ROOT
 PATTERNS = ["*.md", "docs/**/*.md", "examples/**/*.md", "tests/README.md"]
 PAGES = sorted(page for pattern in PATTERNS for page in ROOT.glob(pattern))
 
-# Flags of other programs, and of the benchmarks and scripts.
-FOREIGN_FLAGS = """--all --allow-run-as-root --oversubscribe --mpi --install --prefix --no-deps --config-settings
-    --cflags --libs --nproc_per_node --peer --no-check --gb-per-s --prompt-length --tokenizer --flag"""
+# Flags of other programs, and the placeholder of the usage line.
+FOREIGN_FLAGS = """--allow-run-as-root --oversubscribe --mca --mpi --signal --nproc_per_node --install --prefix
+    --no-deps --config-settings --cflags --libs --flag"""
 
 
 def prose(page):
@@ -37,8 +37,10 @@ def page(request):
 
 @pytest.fixture(scope="module")
 def known_flags(braid):
-    """A pattern for all that braid honours, ignores or refuses, where a star stands for any ending."""
-    text = braid("flags").stdout + braid("flags", "--megatron").stdout + "--help --version --megatron"
+    """A pattern for all that braid honours, ignores or refuses, where a star is any ending, and the scripts' own."""
+    text = braid("flags").stdout + braid("flags", "--megatron").stdout + "--help --version --megatron "
+    for script in [*ROOT.glob("scripts/*"), *ROOT.glob("bench/**/*.py")]:
+        text += " ".join(re.findall(r"--[a-z][\w-]*", script.read_text() if script.is_file() else "")) + " "
     return re.compile("|".join(flag.replace("*", ".*") for flag in set(re.findall(r"--[a-z][\w*-]*", text))))
 
 
@@ -53,7 +55,8 @@ def test_links_lead_somewhere(page):
 
 def test_named_files_exist(page):
     paths = re.findall(r"`((?:bench|docs|examples|include|presets|scripts|src|tests)/[\w./-]*)[` ]", page.read_text())
-    assert [path for path in paths if "NAME" not in path and not (ROOT / path).exists()] == []
+    meant = [path for path in paths if not re.search("NAME|FOLDER|TARGET", path)]
+    assert [path for path in meant if not (ROOT / path).exists()] == []
 
 
 def test_named_flags_exist(page, known_flags):
@@ -69,3 +72,19 @@ def test_the_c_page_names_every_function_and_no_other():
     header = (ROOT / "include/braid.h").read_text()
     named = set(re.findall(r"`(braid_\w+)`", (ROOT / "docs/c-api.md").read_text()))
     assert named - set(re.findall(r"typedef struct (\w+)", header)) == set(re.findall(r"\b(braid_\w+)\(", header))
+
+
+def test_each_format_has_its_present_version():
+    constants = {
+        "BRAID_FORMAT": "a model of braid's own",
+        "TRAINER_FORMAT": "a checkpoint",
+        "CHECKSUMS": "its checksums",
+        "FACTS": "`facts.json`, `rollouts.jsonl`",
+        "EXAMPLES": "`facts.json`, `rollouts.jsonl`",
+        "STORE": "cached tokens",
+        "INDEX": "a cached order of rows",
+    }
+    code = "".join(source.read_text() for source in ROOT.glob("src/**/*.[ch]"))
+    in_code = dict(re.findall(r"\b(\w+)_VERSION = (\d+)", code))
+    on_page = dict(re.findall(r"(?m)^\| \[(.+?)\]\(#.*?\) \| (\d+) \|", (ROOT / "docs/formats.md").read_text()))
+    assert {name: on_page[row] for name, row in constants.items()} == {name: in_code[name] for name in constants}
