@@ -42,12 +42,19 @@ static bool measure(Inputs *inputs, Error *err) {
     return true;
 }
 
+/* A block at a time, since a mapping would make the whole file resident. */
 static bool hash_file(const char *path, uint64_t *key, Error *err) {
-    Arena *arena = arena_new();
-    Bytes bytes;
-    const bool ok = file_map(arena, path, &bytes, err);
-    if (ok) *key = XXH3_64bits_withSeed(bytes.data, bytes.size, *key);
-    arena_free(arena);
+    FILE *file = fopen(path, "rbe");
+    if (!file) return errno_error(err, "open", path);
+    XXH3_state_t *state = XXH3_createState();
+    REQUIRE(state);
+    XXH3_64bits_reset_withSeed(state, *key);
+    char block[1 << 16];
+    while (!feof(file) && !ferror(file)) XXH3_64bits_update(state, block, fread(block, 1, sizeof block, file));
+    const bool ok = !ferror(file) || errno_error(err, "read", path);
+    *key = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    fclose(file);
     return ok;
 }
 
