@@ -91,7 +91,7 @@ static size_t read_event(Bytes rest, int64_t *step, Bytes *tag) {
     if (checksum != masked_checksum(next, length)) return 0;
     next += STEP_START;
     *step = (int64_t)take_varint(&next, end);
-    *tag = (Bytes){0};
+    *tag = (Bytes){"", 0};
     if (next < end && *next == SUMMARY_KEY) {
         for (int i = 0; i < 2 * NESTING; i++) take_varint(&next, end); /* a key and a length at each level */
         if (end - next > AFTER_TAG) *tag = (Bytes){(const char *)next, (size_t)(end - next - AFTER_TAG)};
