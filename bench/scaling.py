@@ -110,7 +110,16 @@ def long_run_flags(folder: Path) -> tuple[object, ...]:
 
 def scale_steps(folder: Path) -> None:
     data = write_text(folder / "steps.jsonl", 2000, 200)
-    flags: tuple[object, ...] = ("--data-path", data, "--seq-length", 32, "--global-batch-size", 2, "--split", "90,10,0")
+    flags: tuple[object, ...] = (
+        "--data-path",
+        data,
+        "--seq-length",
+        32,
+        "--global-batch-size",
+        2,
+        "--split",
+        "90,10,0",
+    )
     flags += ("--eval-interval", 50, "--eval-iters", 1)
 
     def run(steps: int) -> Usage:
@@ -121,7 +130,16 @@ def scale_steps(folder: Path) -> None:
 
 def scale_rollouts(folder: Path) -> None:
     prompts = write_text(folder / "prompts.jsonl", 100, 16, "prompt")
-    flags: tuple[object, ...] = ("--prompt-data", prompts, "--reward", "exact", "--rollout-batch-size", 2, "--n-samples-per-prompt", 2)
+    flags: tuple[object, ...] = (
+        "--prompt-data",
+        prompts,
+        "--reward",
+        "exact",
+        "--rollout-batch-size",
+        2,
+        "--n-samples-per-prompt",
+        2,
+    )
     flags += ("--rollout-max-response-len", 4, "--entropy-coef", 0.01)
 
     def run(rollouts: int) -> Usage:
