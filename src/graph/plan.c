@@ -57,7 +57,7 @@ static size_t padded_bytes(const Tensor *x) {
 
 /* The longest-lived go first. What the backward pass reads nests like a stack, so it packs without gaps, and the
  * short-lived tensors then fill in above it. */
-static int placement_order(const void *left, const void *right) {
+static int longest_lived_first(const void *left, const void *right) {
     const Tensor *a = *(Tensor *const *)left, *b = *(Tensor *const *)right;
     const int64_t life_a = a->last_use - a->first_use, life_b = b->last_use - b->first_use;
     if (life_a != life_b) return life_a > life_b ? -1 : 1;
@@ -65,19 +65,35 @@ static int placement_order(const void *left, const void *right) {
     return (a->first_use > b->first_use) - (a->first_use < b->first_use);
 }
 
-/* The lowest offset at which `x` meets none of `placed`, which is sorted by offset. */
-static size_t lowest_gap(const Tensor *x, Tensor *const *placed, int64_t count) {
-    size_t offset = 0;
-    for (int64_t i = 0; i < count; i++) {
-        const Tensor *other = placed[i];
-        if (other->last_use < x->first_use || other->first_use > x->last_use) continue;
-        if (other->offset >= offset + padded_bytes(x)) break;
-        if (other->offset + padded_bytes(other) > offset) offset = other->offset + padded_bytes(other);
-    }
-    return offset;
+/* Where a few large tensors make the peak, small ones that are placed before them leave gaps that they do not fit. */
+static int largest_first(const void *left, const void *right) {
+    const size_t a = padded_bytes(*(Tensor *const *)left), b = padded_bytes(*(Tensor *const *)right);
+    return a != b ? (a < b) - (a > b) : longest_lived_first(left, right);
 }
 
-static size_t place_tensors(Graph *graph, bool in_slot) {
+/* A placed tensor. Placing searches these over and over, so they lie together. */
+typedef struct Block {
+    int64_t first_use, last_use;
+    size_t offset, end;
+} Block;
+
+/* Puts `x` at the lowest offset at which it meets none of `placed`, which is sorted by offset. Returns its end. */
+static size_t place_lowest(Tensor *x, Block *placed, int64_t count) {
+    const size_t bytes = padded_bytes(x);
+    size_t offset = 0;
+    for (const Block *other = placed; other < placed + count; other++) {
+        if (other->last_use < x->first_use || other->first_use > x->last_use) continue;
+        if (other->offset >= offset + bytes) break;
+        if (other->end > offset) offset = other->end;
+    }
+    int64_t place = count;
+    for (; place > 0 && placed[place - 1].offset > offset; place--) placed[place] = placed[place - 1];
+    placed[place] = (Block){x->first_use, x->last_use, offset, offset + bytes};
+    x->offset = offset;
+    return offset + bytes;
+}
+
+static size_t place_in_order(Graph *graph, bool in_slot, int (*compare)(const void *, const void *)) {
     Tensor **order = ARENA_ARRAY(graph->arena, Tensor *, graph->tensors.count);
     int64_t count = 0;
     for (int64_t i = 0; i < graph->tensors.count; i++) {
@@ -85,18 +101,26 @@ static size_t place_tensors(Graph *graph, bool in_slot) {
         const bool planned = x->storage == STORAGE_PLANNED || x->storage == STORAGE_PINNED;
         if (planned && x->last_use >= 0 && x->in_slot == in_slot) order[count++] = x;
     }
-    qsort(order, (size_t)count, sizeof(Tensor *), placement_order);
+    qsort(order, (size_t)count, sizeof(Tensor *), compare);
 
+    Block *placed = ARENA_ARRAY(graph->arena, Block, count);
     size_t total = 0;
     for (int64_t i = 0; i < count; i++) {
-        Tensor *x = order[i];
-        x->offset = lowest_gap(x, order, i);
-        if (x->offset + padded_bytes(x) > total) total = x->offset + padded_bytes(x);
-        int64_t place = i;
-        for (; place > 0 && order[place - 1]->offset > x->offset; place--) order[place] = order[place - 1];
-        order[place] = x;
+        const size_t end = place_lowest(order[i], placed, i);
+        if (end > total) total = end;
     }
     return total;
+}
+
+/* Keeps the better of two placements. */
+static size_t place_tensors(Graph *graph, bool in_slot) {
+    const size_t by_life = place_in_order(graph, in_slot, longest_lived_first);
+    size_t *offsets = ARENA_ARRAY(graph->arena, size_t, graph->tensors.count);
+    for (int64_t i = 0; i < graph->tensors.count; i++) offsets[i] = graph->tensors.items[i]->offset;
+    const size_t by_size = place_in_order(graph, in_slot, largest_first);
+    if (by_size < by_life) return by_size;
+    for (int64_t i = 0; i < graph->tensors.count; i++) graph->tensors.items[i]->offset = offsets[i];
+    return by_life;
 }
 
 MemoryPlan graph_plan(Graph *graph) {

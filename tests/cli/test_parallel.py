@@ -46,7 +46,10 @@ def test_modes_combine(braid, alone, data, tmp_path, name):
 
 
 PLAIN = ("M-G", "*EK", "+-", "*E")  # without the layers that --qk-clip refuses
-MUON = ("--optimizer", "muon", "--qk-clip", "--qk-clip-threshold", 1.5, "--qk-layernorm=false")
+MUON = (
+    *("--optimizer", "muon", "--qk-clip", "--qk-clip-threshold", 1.5, "--qk-layernorm=false"),
+    *("--muon-fp32-matmul-prec", "highest"),  # by default a GPU orthogonalises in bf16, even under --fp32
+)
 GPT = (
     *("--normalization", "LayerNorm", "--position-embedding-type", "learned_absolute", "--disable-bias-linear=false"),
     *("--hidden-dropout", 0.1, "--attention-dropout", 0.1, "--moe-shared-expert-intermediate-size", 0),
