@@ -54,12 +54,12 @@ for _ in range(60):
     model.forward_backward([f"{pick(DRAWERS)}?{pick(DRAWERS)}={digit}>{digit}" for digit in digits])
     model.step(lr=1e-2)
 
-for step in range(1, 61):
+for step in range(1, 101):
     episodes, rewards = rollout()
     groups = rewards.reshape(TASKS, GROUP)
     advantages = (groups - groups.mean(1, keepdims=True)) / (groups.std(1, keepdims=True) + 1e-6)
     for episode, advantage in zip(episodes, advantages.flat, strict=True):
         episode.advantages = advantage
-    metrics = model.forward_backward(episodes, "grpo", entropy_coef=0.05)
-    model.step(lr=5e-3)
+    metrics = model.forward_backward(episodes, "grpo", entropy_coef=0.1)
+    model.step(lr=3e-3)
     print(json.dumps({"step": step, "reward": rewards.mean(), "gap": metrics["logprob_gap_max"]}), flush=True)

@@ -107,8 +107,9 @@ static const Option saving[] = {
     {"keep-last", OPTION_INT, NULL, "Remove all but this many of the run's checkpoints", .range = RANGE_SIZE},
     {"save-retain-interval", OPTION_INT, NULL,
      "Remove older checkpoints, but for those at multiples of this step and those of --keep-last", .range = RANGE_SIZE},
-    {"save-buffer-gb", OPTION_NUMBER, "4",
-     "The most host memory, in each process, for a checkpoint that is being written; 0 waits for the disk",
+    {"save-buffer-gb", OPTION_NUMBER, NULL,
+     "The most host memory, in each process, for a checkpoint that is being written; 0 waits for the disk. "
+     "By default 4 beside a GPU, and on a CPU 2% of the weights' and optimiser's memory",
      .range = RANGE_NOT_NEGATIVE},
     {"exit-interval", OPTION_INT, NULL, "Save and stop at a step that is a multiple of this", .range = RANGE_SIZE},
     {"load", OPTION_TEXT, NULL, "Go on from this run's checkpoint, unless --save has one", .placeholder = "DIR"},

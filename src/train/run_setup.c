@@ -152,7 +152,7 @@ bool run_open_outputs(Arena *arena, Run *run, Error *err) {
         dashboard_open(arena, run->options, run->position.iteration, mesh->layout.ranks, mesh->rank == 0, err);
     if (!host_agree(mesh_group(mesh, AXES_ALL), run->dashboard != NULL, err)) return false;
     if (!options_has(run->options, "save")) return true;
-    run->saver = saver_new(arena, mesh, run->options, err);
+    run->saver = saver_new(arena, run->model->params, run->options, err);
     return run->saver != NULL;
 }
 

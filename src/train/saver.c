@@ -31,9 +31,17 @@ static void forget_checkpoint(void *resource) {
     saver->stage = STAGE_IDLE;
 }
 
-Saver *saver_new(Arena *arena, Mesh *mesh, const Options *options, Error *err) {
-    static const double most_gigabytes = 1e9;
-    const double gigabytes = fmin(options_number(options, "save-buffer-gb"), most_gigabytes);
+/* A CPU trains in the host's memory, so there a large buffer would take a run far beyond its plan. */
+static double buffer_gigabytes(ParamStore *params, const Options *options) {
+    static const double most = 1e9, beside_a_gpu = 4, share_on_a_cpu = 0.02, least_on_a_cpu = 0.004;
+    if (options_has(options, "save-buffer-gb")) return fmin(options_number(options, "save-buffer-gb"), most);
+    if (!params->device->is_host) return beside_a_gpu;
+    return fmax(least_on_a_cpu, share_on_a_cpu * (double)params_bytes(params, NEED_OPTIMISER) / 1e9);
+}
+
+Saver *saver_new(Arena *arena, ParamStore *params, const Options *options, Error *err) {
+    Mesh *mesh = params->mesh;
+    const double gigabytes = buffer_gigabytes(params, options);
     Saver *saver = ARENA_NEW(arena, Saver);
     *saver = (Saver){mesh, options_text(options, "save"), retention_from_options(options), gigabytes > 0,
                      worker_new(arena, (size_t)(1e9 * gigabytes), err)};

@@ -3,12 +3,13 @@
  * thread talks to other ranks, so all of them make the same calls; and all get the same result. */
 #pragma once
 
+#include "graph/params.h"
 #include "model/shared_output.h"
 
 typedef struct Saver Saver;
 
 /* For the directory of --save. Freeing `arena` completes a checkpoint that needs no other rank, or else discards it. */
-Saver *saver_new(Arena *arena, Mesh *mesh, const Options *options, Error *err);
+Saver *saver_new(Arena *arena, ParamStore *params, const Options *options, Error *err);
 
 /* Finishes the checkpoint before, and returns once what `fill` writes has been copied. */
 bool saver_start(Saver *saver, int64_t iteration, DirectoryFill fill, void *context, Error *err);
