@@ -137,7 +137,8 @@ bool origin_save(const Origin *origin, const WeightMap *map, const char *directo
     const TensorSet carried = origin_carried(arena, origin, map);
     const bool ok = directory_create(directory, err) && origin_write_files(origin, directory, err) &&
                     json_write_file(path_join(arena, directory, dtypes_file), dtypes, err) &&
-                    shared_tensors_write(mesh_alone(arena, NULL), path_join(arena, directory, carried_file), &carried, NULL, NULL, err);
+                    shared_tensors_write(mesh_alone(arena, NULL), path_join(arena, directory, carried_file), &carried,
+                                         NULL, NULL, err);
     arena_free(arena);
     return ok;
 }

@@ -103,7 +103,8 @@ static Tensor *hyper_settle(Scope *s, Residual *residual) {
     return residual->streams;
 }
 
-static const ResidualForm hyper_connections = {hyper_start, hyper_start_depth, hyper_read, hyper_add, hyper_finish, hyper_settle};
+static const ResidualForm hyper_connections = {hyper_start, hyper_start_depth, hyper_read,
+                                               hyper_add,   hyper_finish,      hyper_settle};
 
 ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared) {
     ResidualConfig config = {&plain_sum, setting_switch(settings, "fp32-residual-connection")};

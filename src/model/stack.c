@@ -51,7 +51,8 @@ static void add_layer(Scope *s, const ModelConfig *config, const Layer *layer, b
 }
 
 /* Layers [first, end) on a residual that has been started. */
-static void run_layers(Scope *s, const ModelConfig *config, const Recompute *recompute, int first, int end, Residual *residual) {
+static void run_layers(Scope *s, const ModelConfig *config, const Recompute *recompute, int first, int end,
+                       Residual *residual) {
     for (int i = first; i < end; i++) {
         const Layer *layer = &config->layers[i];
         const int number = layer->place.mtp_depth > 0 ? i : i - first; /* Megatron counts within each segment */
@@ -73,7 +74,8 @@ static Tensor *enter_segment(Scope *s, const ModelConfig *config, const Batch *b
     return border_enter(s, border, rows, cols, config->residual.fp32 ? DTYPE_F32 : s->graph->params->activations);
 }
 
-Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch, Segment segment) {
+Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recompute, const Batch *batch,
+                  Segment segment) {
     s->graph->recomputed_parts = recompute->parts;
     s->graph->divides_tokens = s->graph->params->mesh->layout.sequence && batch->shape.caching == CACHE_NONE;
     const int64_t hidden = config->shared.hidden;

@@ -1,8 +1,8 @@
 /* The model as a graph: embedding, layers and final norm. Training, scoring and decoding all build this. */
 #pragma once
 
-#include "model/config.h"
 #include "graph/ops/border.h"
+#include "model/config.h"
 
 /* Which activations the backward pass computes again rather than keeps. */
 typedef struct Recompute {

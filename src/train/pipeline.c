@@ -7,7 +7,8 @@ static Group *stages_of(const Pipeline *pipeline) {
 Pipeline *pipeline_new(Model *model, const PassSpec *spec) {
     const int stages = model->mesh->layout.pipeline, chunks = model->segments.count / stages;
     Pipeline *pipeline = ARENA_NEW(model->arena, Pipeline);
-    *pipeline = (Pipeline){model, ARENA_ARRAY(model->arena, Pass *, chunks), {stages, chunks, .group = model->segments.group}};
+    *pipeline =
+        (Pipeline){model, ARENA_ARRAY(model->arena, Pass *, chunks), {stages, chunks, .group = model->segments.group}};
     PassSpec own = *spec;
     for (own.chunk = 0; own.chunk < chunks; own.chunk++) pipeline->passes[own.chunk] = model_pass(model, &own);
     pipeline->shape.backward = pipeline->passes[0]->program->graph->differentiable;
@@ -24,7 +25,8 @@ bool pipeline_has_results(const Pipeline *pipeline) {
 
 size_t pipeline_buffer_bytes(const Pipeline *pipeline) {
     size_t bytes = 0;
-    for (int chunk = 0; chunk < pipeline->shape.chunks; chunk++) bytes += pipeline->passes[chunk]->program->buffer_bytes;
+    for (int chunk = 0; chunk < pipeline->shape.chunks; chunk++)
+        bytes += pipeline->passes[chunk]->program->buffer_bytes;
     return bytes;
 }
 
@@ -43,10 +45,12 @@ static Running prepare(Arena *arena, const Pipeline *pipeline, int64_t micro_bat
                    ARENA_ARRAY(arena, size_t, shape.chunks + 1)};
     for (int chunk = 0; chunk < shape.chunks; chunk++) {
         const Program *program = pipeline->passes[chunk]->program;
-        run.slot_offsets[0] = (size_t)max_i64((int64_t)run.slot_offsets[0], (int64_t)(program->workspace_bytes - program->slot_bytes));
+        run.slot_offsets[0] =
+            (size_t)max_i64((int64_t)run.slot_offsets[0], (int64_t)(program->workspace_bytes - program->slot_bytes));
     }
     for (int chunk = 0; chunk < shape.chunks; chunk++) {
-        run.slot_offsets[chunk + 1] = run.slot_offsets[chunk] + (size_t)run.table.slots[chunk] * pipeline->passes[chunk]->program->slot_bytes;
+        run.slot_offsets[chunk + 1] =
+            run.slot_offsets[chunk] + (size_t)run.table.slots[chunk] * pipeline->passes[chunk]->program->slot_bytes;
     }
     const Border *border = &pipeline->passes[0]->border;
     const Tensor *crossing = border->inputs[FORWARD] ? border->inputs[FORWARD] : border->outputs[FORWARD];
@@ -67,7 +71,8 @@ size_t pipeline_workspace_bytes(const Pipeline *pipeline, int64_t micro_batches)
 static char *free_buffer(const Running *run, int buffer) {
     const Pipeline *pipeline = run->pipeline;
     ticket_await(&pipeline->tickets.items[buffer]);
-    return pipeline->model->workspace->memory + run->slot_offsets[pipeline->shape.chunks] + (size_t)buffer * run->buffer_stride;
+    return pipeline->model->workspace->memory + run->slot_offsets[pipeline->shape.chunks] +
+           (size_t)buffer * run->buffer_stride;
 }
 
 static void start_transfers(const Running *run, Transfers batch) {
@@ -88,16 +93,19 @@ static bool take_turn(const Running *run, const Turn *turn, const PipelineWork *
     Program *program = pass->program;
     start_transfers(run, turn->awaited);
     if (!program_load(program, model->workspace, err)) return false;
-    if (program->graph->has_slots) program_use_slot(program, run->slot_offsets[turn->chunk] + (size_t)turn->slot * program->slot_bytes);
+    if (program->graph->has_slots)
+        program_use_slot(program, run->slot_offsets[turn->chunk] + (size_t)turn->slot * program->slot_bytes);
     if (turn->direction == FORWARD && !pass_feed(model, pass, &work->feeds[turn->micro_batch], err)) return false;
     if (turn->input != NO_BUFFER) {
-        device->copy(device, program_address(program, pass->border.inputs[turn->direction]), free_buffer(run, turn->input), run->border_bytes);
+        device->copy(device, program_address(program, pass->border.inputs[turn->direction]),
+                     free_buffer(run, turn->input), run->border_bytes);
     }
-    model->params->last_gradients = work->last_gradients && model->mesh->layout.ranks > 1 && turn->direction == BACKWARD &&
-                                    turn->micro_batch == work->count - 1;
+    model->params->last_gradients = work->last_gradients && model->mesh->layout.ranks > 1 &&
+                                    turn->direction == BACKWARD && turn->micro_batch == work->count - 1;
     program_run(program, turn->direction);
     if (turn->output != NO_BUFFER) {
-        device->copy(device, free_buffer(run, turn->output), program_address(program, pass->border.outputs[turn->direction]), run->border_bytes);
+        device->copy(device, free_buffer(run, turn->output),
+                     program_address(program, pass->border.outputs[turn->direction]), run->border_bytes);
     }
     start_transfers(run, turn->then);
     return turn->direction == BACKWARD || work->after_forward(work->context, pass, turn->micro_batch, err);
@@ -107,7 +115,8 @@ bool pipeline_run(Pipeline *pipeline, const PipelineWork *work, Error *err) {
     Model *model = pipeline->model;
     Arena *arena = arena_new();
     const Running run = prepare(arena, pipeline, work->count);
-    while (pipeline->tickets.count < run.table.buffers) LIST_PUSH(model->arena, pipeline->tickets, (Ticket){LANE_PIPELINE});
+    while (pipeline->tickets.count < run.table.buffers)
+        LIST_PUSH(model->arena, pipeline->tickets, (Ticket){LANE_PIPELINE});
     group_connect(stages_of(pipeline), LANE_PIPELINE);
     bool ok = workspace_reserve(model->workspace, run.workspace_bytes, err);
     for (int64_t i = 0; i < run.table.count && ok; i++) ok = take_turn(&run, &run.table.turns[i], work, err);

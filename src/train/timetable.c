@@ -156,14 +156,16 @@ Timetable timetable_new(Arena *arena, const PipelineShape *shape, int stage) {
     sim.ends = ARENA_ARRAY(arena, int64_t, DIRECTIONS * sim.passes * shape->stages);
     while (!simulate(arena, &sim)) sim.extra_warm_up++;
 
-    Timetable table = {ARENA_ARRAY(arena, Turn, turn_count(&sim)), turn_count(&sim), ARENA_ARRAY(arena, int, shape->chunks)};
+    Timetable table = {ARENA_ARRAY(arena, Turn, turn_count(&sim)), turn_count(&sim),
+                       ARENA_ARRAY(arena, int, shape->chunks)};
     Writer w = {arena, table.turns};
     list_events(&w, &sim, stage);
     Pool *slots = ARENA_ARRAY(arena, Pool, shape->chunks);
     int *slot_of = ARENA_ARRAY(arena, int, sim.passes);
     for (int64_t i = 0; i < table.count; i++) {
         const Work work = work_in_turn(&sim, stage, i);
-        table.turns[i] = (Turn){work.direction, work.segment / shape->stages, work.micro_batch, .input = NO_BUFFER, .output = NO_BUFFER};
+        table.turns[i] = (Turn){work.direction, work.segment / shape->stages, work.micro_batch, .input = NO_BUFFER,
+                                .output = NO_BUFFER};
     }
     for (int64_t i = 0; i < table.count; i++) {
         Turn *turn = &table.turns[i];
