@@ -7,7 +7,7 @@
 #include "graph/shards.h"
 #include "model/shared_output.h"
 
-enum { TRANSFER_ELEMENTS = 1 << 22 };
+enum { TRANSFER_ELEMENTS = 1 << 19 };
 
 static void add_rows(Arena *arena, MappedTensor *tensor, Param *param, int64_t first_row, int64_t rows) {
     const int64_t row_elements = param->count / max_i64(1, param->spec.stacked) / param->spec.shape[0];

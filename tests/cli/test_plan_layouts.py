@@ -14,7 +14,8 @@ HUGE = (
 )
 REPORT_MEMORY = """
 import os, subprocess, sys
-print(os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)[2].ru_maxrss * 1024)
+most = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)[2].ru_maxrss * 1024
+os.write(1, f" {most} ".encode())  # one write, so that the ranks' numbers stay apart
 """
 
 
@@ -79,12 +80,19 @@ def resident_bytes(braid, *flags):
     return [int(word) for word in result.stdout.split()]
 
 
-def test_a_fully_sharded_rank_holds_a_quarter_and_what_plan_says(braid, tmp_path):
+@pytest.mark.parametrize(
+    "model",
+    [
+        models.flags("*-" * 24, "--ffn-hidden-size", 1024, hidden=1024),
+        models.flags("*-*E", "--vocab-size", 32000, hidden=1024),
+    ],
+    ids=["many small layers", "most weights in one bucket"],
+)
+def test_a_fully_sharded_rank_holds_a_quarter_and_what_plan_says(braid, tmp_path, model):
     """Saving and exporting are part of the run. The process itself and MPI are measured with a tiny model."""
     braid.needs_true_memory()
     settings = ("--device", "cpu", "--threads", 1, "--seq-length", 16, "--global-batch-size", 4, "--use-megatron-fsdp")
     run = (*settings, "--mock-data", "--train-iters", 1, "--eval-iters", 0)
-    model = models.flags("*-" * 24, "--ffn-hidden-size", 1024, hidden=1024)
     planned, alone = plan(braid, *model, *settings, "--gpus", 4), plan(braid, *model, *settings)
     assert planned["state_memory_bytes"] == pytest.approx(alone["state_memory_bytes"] / 4, rel=0.01)
     idle = max(resident_bytes(braid, *models.flags("*-"), *run))

@@ -8,13 +8,16 @@
 
 #include "comm/transport.h"
 
-enum { MOST_AT_ONCE = 1 << 30 }; /* MPI's counts are ints */
+/* MPI's counts are ints. A sum takes twice its size in memory that no plan knows of, so sums go in small pieces, of
+ * which only the latest is under way. */
+enum { MOST_AT_ONCE = 1 << 30, MOST_SUMMED_AT_ONCE = 1 << 19 };
 
 typedef struct Pending {
     MPI_Request request;
     struct Pending *next;
 } Pending;
 
+static Pending *latest_sum;
 static bool started_here;
 static MPI_Comm everyone, failures; /* copies, so that the caller's own messages never meet braid's */
 
@@ -105,11 +108,15 @@ static void begin_piece(MPI_Comm group, const Move *move, char *data, int count,
 }
 
 static void begin(void *communicator, const Move *move, void **pending) {
-    const int64_t most = move->kind == MOVE_GATHER || move->kind == MOVE_SUM_SCATTER ? INT_MAX : MOST_AT_ONCE;
+    const bool sums = move->kind == MOVE_SUM || move->kind == MOVE_SUM_TO;
+    int64_t most = sums ? MOST_SUMMED_AT_ONCE : MOST_AT_ONCE;
+    if (move->kind == MOVE_GATHER || move->kind == MOVE_SUM_SCATTER) most = INT_MAX;
     for (int64_t done = 0; done < move->count; done += most) {
         Pending *piece = allocate(sizeof *piece);
         piece->next = *pending;
         *pending = piece;
+        if (sums && latest_sum) poll_request(&latest_sum->request, HUGE_VAL);
+        if (sums) latest_sum = piece;
         begin_piece(*(MPI_Comm *)communicator, move, (char *)move->data + (size_t)done * element_size(move->element),
                     (int)min_i64(most, move->count - done), &piece->request);
     }
@@ -120,6 +127,7 @@ static void await(void **pending) {
         Pending *piece = *pending;
         poll_request(&piece->request, HUGE_VAL);
         *pending = piece->next;
+        if (piece == latest_sum) latest_sum = NULL;
         free(piece);
     }
 }
