@@ -111,7 +111,7 @@ static Verdict run_job(Bench *bench, const Job *job) {
     if (job->row->large && !on_gpu) return VERDICT_NONE;
     if (job->row->layout == LAYOUT_HUGE && !on_gpu && !bench->device->is_host) return VERDICT_NONE;
     bench->precision = job->target->precision;
-    alarm(on_gpu ? GPU_CASE_SECONDS : HOST_CASE_SECONDS);
+    alarm(on_gpu && !getenv("BRAID_TEST_SLOW") ? GPU_CASE_SECONDS : HOST_CASE_SECONDS);
     const Verdict verdict = run_case(bench, job->suite, job->row, job->label);
     alarm(0);
     return verdict;
