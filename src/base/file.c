@@ -49,6 +49,13 @@ char *path_parent(Arena *arena, const char *path) {
     return arena_strndup(arena, path, length == 1 ? 1 : length - 1);
 }
 
+char *path_real(Arena *arena, const char *path) {
+    char *real = realpath(path, NULL);
+    char *copy = arena_strdup(arena, real ? real : path);
+    free(real);
+    return copy;
+}
+
 bool path_exists(const char *path) {
     return access(path, F_OK) == 0;
 }

@@ -22,6 +22,10 @@ bool string_list_has(StringList list, const char *name);
 
 char *path_join(Arena *arena, const char *directory, const char *name);
 char *path_parent(Arena *arena, const char *path);
+
+/* The absolute path without links, or a copy of `path` if nothing is there. */
+char *path_real(Arena *arena, const char *path);
+
 bool path_exists(const char *path);
 bool path_is_directory(const char *path);
 

@@ -164,6 +164,16 @@ bool json_as_number(const Json *json, double *value) {
     return true;
 }
 
+double json_number(const Json *json) {
+    double number = NAN;
+    json_as_number(json, &number);
+    return number;
+}
+
+size_t json_length(const Json *json) {
+    return json_object_is_type(json, json_type_array) ? json_object_array_length(json) : 0;
+}
+
 static Json *shortest_number(double value, bool single) {
     if (!isfinite(value)) return NULL;
     char text[40];
@@ -181,4 +191,30 @@ Json *json_new_float(float value) {
 
 Json *json_new_double(double value) {
     return shortest_number(value, false);
+}
+
+Json *json_new_bytes(Bytes text) {
+    return json_object_new_string_len(text.size > 0 ? text.data : "", (int)text.size);
+}
+
+Json *json_new_ids(const int32_t *ids, int64_t count) {
+    Json *array = json_object_new_array();
+    for (int64_t i = 0; i < count; i++) json_object_array_add(array, json_object_new_int(ids[i]));
+    return array;
+}
+
+void json_set_int(Json *object, const char *key, int64_t value) {
+    json_object_object_add(object, key, json_object_new_int64(value));
+}
+
+void json_set_number(Json *object, const char *key, double value) {
+    json_object_object_add(object, key, json_new_double(value));
+}
+
+void json_set_bool(Json *object, const char *key, bool value) {
+    json_object_object_add(object, key, json_object_new_boolean(value));
+}
+
+void json_set_text(Json *object, const char *key, const char *text) {
+    json_object_object_add(object, key, text ? json_object_new_string(text) : NULL);
 }

@@ -33,6 +33,21 @@ const char *json_get_string(const Json *object, const char *key);
 bool json_as_int(const Json *json, int64_t *value);
 bool json_as_number(const Json *json, double *value);
 
+/* NaN unless the value is a number, since null stands for one that is not finite. */
+double json_number(const Json *json);
+
+/* 0 unless the value is an array. */
+size_t json_length(const Json *json);
+
 /* Numbers in the fewest digits that read back as the same float or double. Infinity and NaN become null. */
 Json *json_new_float(float value);
 Json *json_new_double(double value);
+
+Json *json_new_bytes(Bytes text);
+Json *json_new_ids(const int32_t *ids, int64_t count);
+
+/* Each sets a key of an object. A NULL text, like a number that is not finite, becomes null. */
+void json_set_int(Json *object, const char *key, int64_t value);
+void json_set_number(Json *object, const char *key, double value);
+void json_set_bool(Json *object, const char *key, bool value);
+void json_set_text(Json *object, const char *key, const char *text);
