@@ -53,6 +53,7 @@ static size_t padding_for(const char *address, size_t alignment) {
 
 /* Returns the start of `bytes` fresh bytes, on a cache line. */
 static char *add_block(Arena *arena, size_t bytes) {
+    REQUIRE(bytes <= PTRDIFF_MAX); /* a negative count would wrap the sum below to a small block */
     Block *block = zeroed(sizeof(Block) + LINE_BYTES + bytes);
     block->next = arena->blocks;
     arena->blocks = block;
@@ -110,6 +111,14 @@ void arena_defer(Arena *arena, void (*release)(void *), void *resource) {
     Deferred *entry = ARENA_NEW(arena, Deferred);
     *entry = (Deferred){.next = arena->deferred, .release = release, .resource = resource};
     arena->deferred = entry;
+}
+
+static void free_arena(void *arena) {
+    arena_free(arena);
+}
+
+void arena_own(Arena *arena, Arena *other) {
+    arena_defer(arena, free_arena, other);
 }
 
 void *arena_grow(Arena *arena, void *items, int64_t count, int64_t *capacity, size_t item_bytes) {

@@ -25,6 +25,9 @@ char *arena_printf(Arena *arena, const char *format, ...) PRINTF_LIKE(2);
 /* Makes the arena the owner of a resource: `release(resource)` is called when the arena is freed. */
 void arena_defer(Arena *arena, void (*release)(void *), void *resource);
 
+/* Makes `arena` the owner of another. */
+void arena_own(Arena *arena, Arena *other);
+
 /* A growing array. It starts zeroed; a push may move `items`. (An item's size is taken as that of an array of one,
  * since linters suspect the size of a pointer.) */
 #define LIST(Type)                                                                                                     \

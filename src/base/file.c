@@ -6,36 +6,13 @@
 #include <ftw.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/guard.h"
-
-bool text_starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
-bool text_ends_with(const char *text, const char *suffix) {
-    const size_t length = strlen(text), suffix_length = strlen(suffix);
-    return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
-}
-
-bool words_include(const char *text, const char *word) {
-    while (text && *text) {
-        const size_t length = strcspn(text, " ");
-        if (length == strlen(word) && strncmp(text, word, length) == 0) return true;
-        text += length + strspn(text + length, " ");
-    }
-    return false;
-}
-
-bool string_list_has(StringList list, const char *name) {
-    for (int64_t i = 0; i < list.count; i++) {
-        if (strcmp(list.items[i], name) == 0) return true;
-    }
-    return false;
-}
+#include "base/log.h"
 
 char *path_join(Arena *arena, const char *directory, const char *name) {
     return arena_printf(arena, "%s%s%s", directory, text_ends_with(directory, "/") ? "" : "/", name);
@@ -54,6 +31,11 @@ char *path_real(Arena *arena, const char *path) {
     char *copy = arena_strdup(arena, real ? real : path);
     free(real);
     return copy;
+}
+
+bool path_has_extension(const char *path, const char *extension) {
+    const size_t length = strlen(path), tail = strlen(extension);
+    return length >= tail && strcasecmp(path + length - tail, extension) == 0;
 }
 
 bool path_exists(const char *path) {
@@ -76,26 +58,47 @@ static void unmap(void *mapping) {
     munmap((void *)bytes->data, bytes->size);
 }
 
-static bool map_descriptor(Arena *arena, int descriptor, const char *path, Bytes *bytes, Error *err) {
-    struct stat status;
-    if (fstat(descriptor, &status) != 0) return errno_error(err, "read", path);
-    if (!S_ISREG(status.st_mode)) return user_error(err, "%s is not a regular file.", path);
-    *bytes = (Bytes){.data = "", .size = (size_t)status.st_size};
-    if (bytes->size == 0) return true;
-    void *data = mmap(NULL, bytes->size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (data == MAP_FAILED) return errno_error(err, "map", path);
-    bytes->data = data;
+bool descriptor_map(Arena *arena, int descriptor, size_t size, Bytes *bytes) {
+    *bytes = (Bytes){""};
+    if (size == 0) return true;
+    void *data = mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (data == MAP_FAILED) return false;
+    *bytes = (Bytes){data, size};
     guard_last_page(*bytes, true);
     arena_defer(arena, unmap, arena_copy(arena, bytes, sizeof *bytes));
     return true;
 }
 
+static bool map_regular(Arena *arena, int descriptor, const char *path, Bytes *bytes, Error *err) {
+    struct stat status;
+    if (fstat(descriptor, &status) != 0) return errno_error(err, "read", path);
+    if (!S_ISREG(status.st_mode)) return user_error(err, "%s is not a regular file.", path);
+    return descriptor_map(arena, descriptor, (size_t)status.st_size, bytes) || errno_error(err, "map", path);
+}
+
 bool file_map(Arena *arena, const char *path, Bytes *bytes, Error *err) {
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* opening a pipe must not hang */
     if (descriptor < 0) return errno_error(err, "open", path);
-    const bool ok = map_descriptor(arena, descriptor, path, bytes, err);
+    const bool ok = map_regular(arena, descriptor, path, bytes, err);
     close(descriptor);
     return ok;
+}
+
+static void close_stream(void *stream) {
+    fclose(stream);
+}
+
+FILE *file_owned(Arena *arena, FILE *stream) {
+    if (stream) arena_defer(arena, close_stream, stream);
+    return stream;
+}
+
+int file_lock(const char *path, const char *waiting_note) {
+    const int lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (lock < 0 || flock(lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return lock;
+    log_info("%s", waiting_note);
+    while (flock(lock, LOCK_EX) != 0 && errno == EINTR) continue;
+    return lock;
 }
 
 static int compare_names(const void *a, const void *b) {

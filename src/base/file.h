@@ -3,22 +3,9 @@
 
 #include <stdio.h>
 
-#include "base/arena.h"
+#include "base/bytes.h"
 #include "base/error.h"
-
-typedef struct Bytes {
-    const char *data;
-    size_t size;
-} Bytes;
-
-typedef LIST(const char *) StringList;
-
-bool text_starts_with(const char *text, const char *prefix);
-bool text_ends_with(const char *text, const char *suffix);
-
-/* Whether `word` is one of the words of `text`, which spaces part. Takes a NULL text. */
-bool words_include(const char *text, const char *word);
-bool string_list_has(StringList list, const char *name);
+#include "base/words.h"
 
 char *path_join(Arena *arena, const char *directory, const char *name);
 char *path_parent(Arena *arena, const char *path);
@@ -26,11 +13,24 @@ char *path_parent(Arena *arena, const char *path);
 /* The absolute path without links, or a copy of `path` if nothing is there. */
 char *path_real(Arena *arena, const char *path);
 
+/* In either case of letters. */
+bool path_has_extension(const char *path, const char *extension);
+
 bool path_exists(const char *path);
 bool path_is_directory(const char *path);
 
 /* Maps a regular file, read-only, for as long as `arena` lives. */
 bool file_map(Arena *arena, const char *path, Bytes *bytes, Error *err);
+
+/* The same for the first `size` bytes of an open file. False, with errno set, if it fails. */
+bool descriptor_map(Arena *arena, int descriptor, size_t size, Bytes *bytes);
+
+/* Has `arena` close the stream, unless that is NULL, and returns it. */
+FILE *file_owned(Arena *arena, FILE *stream);
+
+/* Creates the file and locks it, if its file system can, until the result is closed or the process ends. Logs the note
+ * if it must wait for another process. -1, with errno set, if the file cannot be opened. */
+int file_lock(const char *path, const char *waiting_note);
 
 /* The names in a directory, without "." and "..", in byte order. */
 bool directory_list(Arena *arena, const char *path, StringList *names, Error *err);

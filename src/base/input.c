@@ -1,7 +1,5 @@
 #include "base/input.h"
 
-#include <string.h>
-
 #include "base/stream.h"
 
 bool input_map(Arena *arena, const char *path, Bytes *bytes, Error *err) {
@@ -30,13 +28,6 @@ bool input_text(Arena *arena, const char *path, size_t limit, Bytes *text, Error
     return ok;
 }
 
-bool path_has_extension(const char *path, const char *extension) {
-    const size_t length = strlen(path), tail = strlen(extension);
-    return length >= tail && strcasecmp(path + length - tail, extension) == 0;
-}
-
 int64_t line_at(const char *text, size_t offset) {
-    int64_t line = 1;
-    for (size_t i = 0; i < offset; i++) line += text[i] == '\n';
-    return line;
+    return 1 + count_line_ends(text, offset);
 }

@@ -13,8 +13,5 @@ bool input_text(Arena *arena, const char *path, size_t limit, Bytes *text, Error
 /* As file_map, for a binary format. */
 bool input_map(Arena *arena, const char *path, Bytes *bytes, Error *err);
 
-/* In either case of letters. */
-bool path_has_extension(const char *path, const char *extension);
-
 /* The line, from 1, on which the byte at `offset` lies. */
 int64_t line_at(const char *text, size_t offset);

@@ -150,6 +150,11 @@ const char *json_get_string(const Json *object, const char *key) {
     return json_object_is_type(value, json_type_string) ? json_object_get_string(value) : NULL;
 }
 
+Bytes json_bytes(const Json *json) {
+    if (!json_object_is_type(json, json_type_string)) return (Bytes){0};
+    return (Bytes){json_object_get_string((Json *)json), (size_t)json_object_get_string_len(json)};
+}
+
 bool json_as_int(const Json *json, int64_t *value) {
     const double number = json_object_is_type(json, json_type_double) ? json_object_get_double(json) : NAN;
     const bool whole = fabs(number) <= 0x1p53 && number == floor(number);

@@ -29,6 +29,9 @@ Json *json_get(const Json *object, const char *key);
 /* NULL unless the value is a string. */
 const char *json_get_string(const Json *object, const char *key);
 
+/* No data unless the value is a string, which may hold a NUL. */
+Bytes json_bytes(const Json *json);
+
 /* False unless the value has that type. An integer is a number too. */
 bool json_as_int(const Json *json, int64_t *value);
 bool json_as_number(const Json *json, double *value);

@@ -19,10 +19,6 @@ static const char launcher[] = "import sys\n"
                                "print('ready', flush=True)\n"
                                "exec(script)\n";
 
-static void free_arena(void *arena) {
-    arena_free(arena);
-}
-
 /* pip puts the command beside the interpreter that it installed the dependencies for. */
 static const char *interpreter_beside_program(Arena *arena) {
     char *program = realpath("/proc/self/exe", NULL);
@@ -40,7 +36,7 @@ static Child *try_interpreter(Arena *arena, const char *interpreter, const Pytho
     Child *child = child_start(own, job->purpose, arguments, NULL, &ignored);
     while (child && child_receive(child, SECONDS_TO_START, &line, &ignored)) {
         if (strcmp(line.data, "ready") != 0) continue; /* a site's start-up files may print */
-        arena_defer(arena, free_arena, own);
+        arena_own(arena, own);
         return child;
     }
     arena_free(own);

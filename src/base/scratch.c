@@ -5,10 +5,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static void close_stream(void *stream) {
-    fclose(stream);
-}
-
 static int open_unnamed(Arena *arena, const char *directory) {
     if (!directory) return memfd_create("braid", MFD_CLOEXEC);
     char *path = path_join(arena, directory, ".braid-XXXXXX");
@@ -25,8 +21,7 @@ FILE *scratch_open(Arena *arena, const char *directory, Error *err) {
         if (descriptor >= 0) close(descriptor);
         return NULL;
     }
-    arena_defer(arena, close_stream, stream);
-    return stream;
+    return file_owned(arena, stream);
 }
 
 bool scratch_copy(FILE *scratch, FILE *destination) {
@@ -36,17 +31,7 @@ bool scratch_copy(FILE *scratch, FILE *destination) {
     return !ferror(scratch) && !ferror(destination);
 }
 
-static void unmap(void *mapping) {
-    const Bytes *bytes = mapping;
-    munmap((void *)bytes->data, bytes->size);
-}
-
 bool scratch_map(Arena *arena, FILE *scratch, Bytes *bytes) {
     if (ferror(scratch) || fseek(scratch, 0, SEEK_END) != 0) return false;
-    const size_t size = (size_t)ftello(scratch);
-    void *data = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fileno(scratch), 0);
-    if (data == MAP_FAILED) return false;
-    *bytes = (Bytes){data, size};
-    arena_defer(arena, unmap, arena_copy(arena, bytes, sizeof *bytes));
-    return true;
+    return descriptor_map(arena, fileno(scratch), (size_t)ftello(scratch), bytes);
 }

@@ -13,7 +13,7 @@ static Follower *follower_of(const Launch *launch) {
     return (Follower *)launch->device->kernels;
 }
 
-static size_t bytes_of(Chosen chosen) {
+static size_t chosen_bytes(Chosen chosen) {
     return (size_t)(chosen.tokens * chosen.width) * sizeof(int32_t);
 }
 
@@ -32,7 +32,7 @@ static bool follow(Follower *f, int32_t *on_device, int64_t tokens, int64_t widt
     Choices *choices = f->choices;
     const Chosen own = {ARENA_ARRAY(choices->arena, int32_t, tokens * width), tokens, width};
     Error stays; /* for the run's own wait */
-    f->device->download(f->device, own.entries, on_device, bytes_of(own));
+    f->device->download(f->device, own.entries, on_device, chosen_bytes(own));
     (void)f->device->wait(f->device, &stays);
     if (f->records) {
         LIST_PUSH(choices->arena, choices->calls, own);
@@ -46,7 +46,7 @@ static bool follow(Follower *f, int32_t *on_device, int64_t tokens, int64_t widt
         choices->differed += count_missing(wanted + t * width, own.entries + t * width, width);
     choices->replayed += f->replayed.tokens * width;
     memcpy(own.entries, wanted, (size_t)(f->replayed.tokens * width) * sizeof *wanted);
-    f->device->upload(f->device, on_device, own.entries, bytes_of(own));
+    f->device->upload(f->device, on_device, own.entries, chosen_bytes(own));
     return true;
 }
 
@@ -67,9 +67,9 @@ static void follow_route(Launch *launch, const Route *op) {
     Device *device = f->device;
     Route forced = *op;
     forced.table.data = NULL;
-    forced.replayed = matrix_dense(device->allocate(device, bytes_of(shape)), shape.tokens, shape.width, DTYPE_I32);
+    forced.replayed = matrix_dense(device->allocate(device, chosen_bytes(shape)), shape.tokens, shape.width, DTYPE_I32);
     REQUIRE(forced.replayed.data);
-    device->copy(device, forced.replayed.data, op->chosen, bytes_of(shape));
+    device->copy(device, forced.replayed.data, op->chosen, chosen_bytes(shape));
     f->original.kernels->route(&again, &forced);
     Error stays;
     (void)device->wait(device, &stays);

@@ -1,12 +1,9 @@
 #include "data/cache.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/log.h"
-#include "formats/http.h"
 
 const char *cache_directory(Arena *arena, const Options *options, bool large) {
     if (options_has(options, "data-cache-path") || !large) return options_text(options, "data-cache-path");
@@ -24,16 +21,6 @@ static bool adopt(Arena *arena, const CacheEntry *entry, const char *path) {
     Bytes content;
     Error ignored;
     return file_map(arena, path, &content, &ignored) && entry->adopt(entry->context, content);
-}
-
-/* The lock goes with its process, however that ends. It only saves work: an entry appears whole or not at all, so on a
- * file system without locks each process makes its own. */
-static int take_lock(const char *lock_path, const char *path) {
-    const int lock = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (lock < 0 || flock(lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return lock;
-    log_info("Waiting for another process to write %s.", path);
-    while (flock(lock, LOCK_EX) != 0 && errno == EINTR) continue;
-    return lock;
 }
 
 static CacheOutcome give_up(const Error *problem) {
@@ -57,7 +44,8 @@ CacheOutcome cache_fetch(Arena *arena, const CacheEntry *entry, Error *err) {
     if (adopt(arena, entry, path)) return CACHE_FOUND;
     Error problem;
     if (!directory_create(entry->directory, &problem)) return give_up(&problem);
-    const int lock = take_lock(lock_path, path);
+    /* The lock only saves work: an entry appears whole or not at all, so without it each process makes its own. */
+    const int lock = file_lock(lock_path, arena_printf(arena, "Waiting for another process to write %s.", path));
     const CacheOutcome outcome = adopt(arena, entry, path) ? CACHE_FOUND : make(arena, entry, path, err);
     if (lock >= 0) {
         unlink(lock_path);

@@ -25,9 +25,9 @@ static bool is_string(const Json *json) {
 
 /* A table's column often holds nested values as JSON text. Any other value is returned as it is. */
 static Json *unquoted(Arena *arena, Json *value) {
-    if (!is_string(value)) return value;
+    const Bytes text = json_bytes(value);
     Error ignored;
-    Json *parsed = json_parse(json_object_get_string(value), (size_t)json_object_get_string_len(value), NULL, &ignored);
+    Json *parsed = text.data ? json_parse(text.data, text.size, NULL, &ignored) : NULL;
     return parsed ? json_owned(arena, parsed) : value;
 }
 
@@ -41,7 +41,7 @@ static const char *role_of(const Json *messages, size_t index) {
 
 static Json *add_message(Json *messages, const char *role, Json *content) {
     Json *message = json_object_new_object();
-    json_object_object_add(message, "role", json_object_new_string(role));
+    json_set_text(message, "role", role);
     json_object_object_add(message, "content", json_object_get(content));
     json_object_array_add(messages, message);
     return message;
@@ -56,12 +56,12 @@ static bool turn_into_calls(Arena *arena, Json *message, Error *err) {
             return user_error(err, "a function_call must be JSON with a \"name\", but is %.60s.", json_line(function));
         }
         Json *call = json_object_new_object();
-        json_object_object_add(call, "type", json_object_new_string("function"));
+        json_set_text(call, "type", "function");
         json_object_object_add(call, "function", json_object_get(function));
         json_object_array_add(calls, call);
     }
     json_object_object_add(message, "tool_calls", json_object_get(calls));
-    json_object_object_add(message, "content", json_object_new_string(""));
+    json_set_text(message, "content", "");
     return true;
 }
 
@@ -95,7 +95,7 @@ static bool read_message(Arena *arena, Json *given, Json *messages, Error *err) 
 }
 
 static bool read_messages(Arena *arena, const char *key, Json *list, Json *messages, Error *err) {
-    if (!is_list(list) || json_object_array_length(list) == 0) {
+    if (json_length(list) == 0) {
         return user_error(err, "\"%s\" must be a list of one or more messages, but holds %.60s.", key, json_line(list));
     }
     for (size_t i = 0; i < json_object_array_length(list); i++) {
@@ -135,9 +135,9 @@ bool conversation_of(Arena *arena, Json *messages, Json *tools, Conversation *co
 /* LLaMA-Factory's earlier turns: a list of [question, answer]. */
 static bool read_history(Json *history, Json *messages, Error *err) {
     bool ok = is_blank(history) || is_list(history);
-    for (size_t i = 0; ok && is_list(history) && i < json_object_array_length(history); i++) {
+    for (size_t i = 0; ok && i < json_length(history); i++) {
         const Json *pair = json_object_array_get_idx(history, i);
-        ok = is_list(pair) && json_object_array_length(pair) == 2;
+        ok = json_length(pair) == 2;
         for (size_t side = 0; ok && side < 2; side++) {
             ok = is_string(json_object_array_get_idx(pair, side));
             add_message(messages, side == 0 ? "user" : "assistant", json_object_array_get_idx(pair, side));
@@ -221,7 +221,7 @@ bool conversation_from_record(Arena *arena, Json *record, bool prompt, Conversat
 }
 
 bool chat_prompt_of_text(const Tokenizer *tokenizer, Arena *arena, Bytes text, TokenList *ids, Error *err) {
-    Json *message = json_owned(arena, json_object_new_string_len(text.data, (int)text.size));
+    Json *message = json_owned(arena, json_new_bytes(text));
     Conversation conversation;
     return conversation_of(arena, message, NULL, &conversation, err) &&
            chat_prompt(tokenizer, arena, &conversation, NULL, ids, err);

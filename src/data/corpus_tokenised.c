@@ -4,12 +4,12 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/scratch.h"
 #include "data/cache.h"
 #include "data/store.h"
-#include "formats/http.h"
 #include "text/chat.h"
 
 /* Files below the first size take about a second to tokenise. Those above the second take too long to read at each

@@ -53,10 +53,8 @@ static bool encode_bytes(const Encoder *e, Bytes text, bool specials, TokenList 
 }
 
 static bool encode_string(const Encoder *e, const char *key, Json *value, bool specials, TokenList *ids, Error *err) {
-    if (!json_object_is_type(value, json_type_string)) {
-        return user_error(err, "\"%s\" must be a string, but holds %.60s.", key, json_line(value));
-    }
-    const Bytes text = {json_object_get_string(value), (size_t)json_object_get_string_len(value)};
+    const Bytes text = json_bytes(value);
+    if (!text.data) return user_error(err, "\"%s\" must be a string, but holds %.60s.", key, json_line(value));
     if (e->encoding->chat) return chat_prompt_of_text(e->encoding->vocabulary.tokenizer, e->arena, text, ids, err);
     return encode_bytes(e, text, specials, ids, err);
 }

@@ -30,10 +30,6 @@ static void free_batch(void *resource) {
     arena_free(reader->batch);
 }
 
-static void free_arena(void *arena) {
-    arena_free(arena);
-}
-
 FragmentReader *fragments_open(Arena *arena, StringList paths, const Encoding *encoding) {
     FragmentReader *reader = ARENA_NEW(arena, FragmentReader);
     reader->paths = paths;
@@ -78,7 +74,7 @@ static void encode_batch(FragmentReader *reader) {
         omp_set_num_threads(reader->encoding.threads); /* for the tokenizer, which spreads a lone piece itself */
         Arena *arena = arena_new();
 #pragma omp critical(fragment_reader)
-        arena_defer(reader->batch, free_arena, arena);
+        arena_own(reader->batch, arena);
 #pragma omp for schedule(dynamic)
         for (int64_t i = 0; i < count; i++) {
             bool wanted; /* after a failure the rest is not, and a template that hangs would hang on each */

@@ -7,7 +7,6 @@
 
 #include "base/json.h"
 #include "base/python.h"
-#include "text/utf8.h"
 
 static const PythonJob parquet_job = {"data/parquet.py", "pyarrow", "reading Parquet",
                                       "Run scripts/build, or pip install pyarrow, or save the data as JSON Lines."};
@@ -58,7 +57,7 @@ static bool next_row(JsonItems *items, Bytes *text, Error *err) {
 }
 
 static void consume(JsonItems *items, Bytes text, size_t size) {
-    for (const char *at = text.data; (at = memchr(at, '\n', (size_t)(text.data + size - at))); at++) items->line++;
+    items->line += count_line_ends(text.data, size);
     stream_skip(items->stream, size);
 }
 

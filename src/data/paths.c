@@ -116,10 +116,6 @@ bool paths_from_options(Arena *arena, const Options *options, StringList *words,
     if (!stream) return false;
     Bytes text;
     if (!stream_peek(stream, SIZE_MAX, &text, err)) return error_context(err, "%s", path);
-    char *rest = arena_strndup(arena, text.data, text.size);
-    *words = (StringList){0};
-    for (const char *word = strsep(&rest, " \t\n"); word; word = strsep(&rest, " \t\n")) {
-        if (*word) LIST_PUSH(arena, *words, word);
-    }
+    *words = words_of(arena, bytes_copy(arena, text).data);
     return words->count > 0 || user_error(err, "%s lists no data.\nIt should hold the words of a --data-path.", path);
 }

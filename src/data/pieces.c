@@ -44,12 +44,6 @@ static size_t skip_spaces(Bytes text, size_t at) {
     return at;
 }
 
-static int64_t count_lines(const char *text, size_t size) {
-    int64_t lines = 0;
-    for (size_t i = 0; i < size; i++) lines += text[i] == '\n';
-    return lines;
-}
-
 /* Whether the name ends in `extension`, or does so but for the mark of a compressor. */
 static bool has_extension(const char *path, const char *extension) {
     static const char *const compressors[] = {"", ".gz", ".zst", ".zstd"};
@@ -156,7 +150,7 @@ static bool find_cut(PieceReader *reader, Bytes *text, size_t *cut, Error *err) 
 static bool check_encoding(PieceReader *reader, const Piece *piece, Error *err) {
     const size_t valid = utf8_valid_length(piece->text);
     if (valid == piece->text.size) return true;
-    const int64_t line = piece->line + count_lines(piece->text.data, valid);
+    const int64_t line = piece->line + count_line_ends(piece->text.data, valid);
     const unsigned byte = (unsigned char)piece->text.data[valid];
     if (reader->by_bytes && !piece->is_json) {
         if (!reader->warned) {
@@ -180,7 +174,7 @@ static bool next_stretch(PieceReader *reader, Piece *piece, Error *err) {
     if (piece->last) return true;
     const size_t done = cut - reader->next.context;
     stream_skip(reader->stream, done);
-    reader->next.line += count_lines(text.data, done);
+    reader->next.line += count_line_ends(text.data, done);
     reader->next.first = false;
     return true;
 }

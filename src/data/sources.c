@@ -6,7 +6,6 @@
 
 #include "base/log.h"
 #include "data/paths.h"
-#include "options/table.h"
 
 typedef struct Opener {
     Arena *arena;

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/environment.h"
 #include "base/interrupt.h"
 #include "base/library.h"
 
@@ -37,11 +38,6 @@ typedef struct Transfer {
     Error *err;
     bool stopped; /* by the receiver */
 } Transfer;
-
-const char *environment_text(const char *name) {
-    const char *text = getenv(name);
-    return text && *text ? text : NULL;
-}
 
 static bool load_curl(Curl *curl, Error *err) {
     static const char *const files[] = {"libcurl.so.4", "libcurl-gnutls.so.4", NULL};

@@ -31,6 +31,3 @@ bool http_send(Http *http, const HttpRequest *request, HttpResponse *response, E
 
 /* NULL if it is absent. */
 const char *http_header(const HttpResponse *response, const char *name);
-
-/* NULL if the variable is unset or empty. */
-const char *environment_text(const char *name);

@@ -1,14 +1,13 @@
 #include "formats/hub_client.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <sys/file.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/input.h"
 #include "base/log.h"
 #include "formats/checksum.h"
@@ -265,12 +264,8 @@ bool hub_client_download(HubClient *client, const char *file, const HubEntry *en
 
     /* The lock is the one that huggingface_hub takes. */
     const char *lock_path = arena_printf(arena, "%s/%s.lock", client->locks, entry->etag);
-    const int lock = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0664);
+    const int lock = file_lock(lock_path, arena_printf(arena, "waiting for another process to download %s", file));
     if (lock < 0) return errno_error(err, "write", lock_path);
-    if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        log_info("waiting for another process to download %s", file);
-        flock(lock, LOCK_EX);
-    }
     const bool ok = path_exists(blob) || download_blob(client, file, entry, blob, err);
     close(lock);
     return ok;

@@ -163,7 +163,7 @@ static bool read_shards(Arena *arena, const char *directory, const char *index_p
                               index_path, file);
         }
         if (!read_file(arena, path, set, err)) return false;
-        json_object_object_add(seen, file, json_object_new_boolean(true));
+        json_set_bool(seen, file, true);
     }
     if (!sort_distinct(set, err)) return false;
     json_object_object_foreach(files, listed, shard) {
@@ -189,7 +189,7 @@ static Json *sizes_json(const int64_t *sizes, int count) {
 Bytes safetensors_header(Arena *arena, const TensorSet *set, int64_t *offsets) {
     Json *header = json_owned(arena, json_object_new_object());
     Json *metadata = json_object_new_object();
-    json_object_object_add(metadata, "format", json_object_new_string("pt")); /* transformers asks for it */
+    json_set_text(metadata, "format", "pt"); /* transformers asks for it */
     json_object_object_add(header, "__metadata__", metadata);
     /* The widest types go first, which leaves every tensor aligned. */
     int64_t offset = 0;
@@ -199,7 +199,7 @@ Bytes safetensors_header(Arena *arena, const TensorSet *set, int64_t *offsets) {
             if (stored_element_bytes(tensor->type) != width) continue;
             const int64_t range[2] = {offset, offset + (int64_t)stored_bytes(tensor)};
             Json *entry = json_object_new_object();
-            json_object_object_add(entry, "dtype", json_object_new_string(tensor->type));
+            json_set_text(entry, "dtype", tensor->type);
             json_object_object_add(entry, "shape", sizes_json(tensor->shape, tensor->rank));
             json_object_object_add(entry, "data_offsets", sizes_json(range, 2));
             json_object_object_add(header, tensor->name, entry);

@@ -74,10 +74,6 @@ static void put_event(EventFile *file, int64_t step, unsigned field, const void 
     put_checked(file->stream, event.bytes, event.size);
 }
 
-static void close_stream(void *stream) {
-    fclose(stream);
-}
-
 /* Reads what put_event wrote. Returns the record's bytes, or 0 if it is not whole. Only scalars have a `tag`. */
 static size_t read_event(Bytes rest, int64_t *step, Bytes *tag) {
     enum { HEAD = 12, TAIL = 4, STEP_START = 10, AFTER_TAG = 5, SUMMARY_KEY = 5 << 3 | DELIMITED, NESTING = 3 };
@@ -139,12 +135,11 @@ EventFile *events_open(Arena *arena, const char *directory, const char *owner, E
     clock_gettime(CLOCK_REALTIME, &now);
     file->path = arena_printf(arena, "%s/" FILE_PREFIX "%010lld.%09ld.braid.%d.%s", directory, (long long)now.tv_sec,
                               now.tv_nsec, (int)getpid(), owner);
-    file->stream = fopen(file->path, "we");
+    file->stream = file_owned(arena, fopen(file->path, "we"));
     if (!file->stream) {
         error_set_errno(err, "write", file->path);
         return NULL;
     }
-    arena_defer(arena, close_stream, file->stream);
     put_event(file, 0, 3, version, strlen(version));
     return events_flush(file, err) ? file : NULL;
 }

@@ -96,7 +96,7 @@ static bool map_file(DistDirectory *directory, const char *name, Bytes *file, Er
         return true;
     }
     if (!input_map(directory->arena, path_join(directory->arena, directory->path, name), file, err)) return false;
-    json_object_object_add(directory->file_numbers, name, json_object_new_int64(directory->files.count));
+    json_set_int(directory->file_numbers, name, directory->files.count);
     LIST_PUSH(directory->arena, directory->files, *file);
     return true;
 }

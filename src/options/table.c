@@ -7,24 +7,6 @@
 
 enum { LONGEST_NAME = 96 };
 
-StringList words_of(Arena *arena, const char *text) {
-    StringList words = {0};
-    while (text && *text) {
-        const size_t length = strcspn(text, " ");
-        if (length > 0) LIST_PUSH(arena, words, arena_strndup(arena, text, length));
-        text += length + strspn(text + length, " ");
-    }
-    return words;
-}
-
-const char *words_joined(Arena *arena, StringList words, const char *separator) {
-    size_t bytes = 1;
-    for (int64_t i = 0; i < words.count; i++) bytes += strlen(separator) + strlen(words.items[i]);
-    char *text = arena_alloc(arena, bytes), *end = text;
-    for (int64_t i = 0; i < words.count; i++) end = stpcpy(stpcpy(end, i > 0 ? separator : ""), words.items[i]);
-    return text;
-}
-
 static const char *const names_by_bit[] = {"train", "score",   "generate", "prepare", "peek",
                                            "plan",  "convert", "rl",       "check",   "report"};
 

@@ -83,7 +83,3 @@ const char *command_name(Command command);
 
 /* "train, peek, plan". */
 const char *command_names(Arena *arena, unsigned commands);
-
-/* Splits at spaces. Takes NULL. */
-StringList words_of(Arena *arena, const char *text);
-const char *words_joined(Arena *arena, StringList words, const char *separator);

@@ -111,7 +111,7 @@ static bool is_plain_bpe(const Json *model, Error *err) {
     if (type && strcmp(type, "BPE") != 0) return user_error(err, "%s is not supported, only BPE.", type);
     static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
     for (size_t i = 0; i < COUNT(affixes); i++) {
-        if (string_bytes(json_get(model, affixes[i])).size > 0) {
+        if (json_bytes(json_get(model, affixes[i])).size > 0) {
             return user_error(err, "\"%s\" is not supported.", affixes[i]);
         }
     }
@@ -131,7 +131,7 @@ bool bpe_read(Arena *arena, const TokenizerFile *file, bool byte_level, Bpe *bpe
                     read_merges(arena, file->merges, bpe, err);
     if (!ok) return false;
 
-    const Bytes unknown = string_bytes(json_get(model, "unk_token"));
+    const Bytes unknown = json_bytes(json_get(model, "unk_token"));
     if (unknown.data) bpe->unknown = bpe_id(bpe, unknown);
     bool has_every_byte = true;
     for (int byte = 0; byte <= UINT8_MAX; byte++) {

@@ -119,7 +119,7 @@ bool chat_prompt(const Tokenizer *tokenizer, Arena *arena, const Conversation *c
                  TokenList *ids, Error *err) {
     Json *answer;
     if (!render(tokenizer, arena, conversation, NULL, &answer, err)) return false;
-    const Bytes rendered = string_bytes(json_get(answer, "text"));
+    const Bytes rendered = json_bytes(json_get(answer, "text"));
     if (text) *text = rendered;
     return !ids || encode(tokenizer, arena, rendered, ids, err);
 }
@@ -199,7 +199,7 @@ bool chat_document(const Tokenizer *tokenizer, Arena *arena, const Conversation 
                    uint8_t **mask, Error *err) {
     Json *answer, *learnt = json_owned(arena, list_learnt(conversation));
     if (!render(tokenizer, arena, conversation, learnt, &answer, err)) return false;
-    Encoded e = {.tokenizer = tokenizer, .text = string_bytes(json_get(answer, "text"))};
+    Encoded e = {.tokenizer = tokenizer, .text = json_bytes(json_get(answer, "text"))};
     if (!encode(tokenizer, arena, e.text, &e.ids, err)) return false;
     e.starts = find_starts(arena, &e);
     *ids = e.ids;

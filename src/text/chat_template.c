@@ -1,9 +1,7 @@
 #include "text/chat_template.h"
 
-#include "base/input.h"
 #include "formats/hub.h"
 #include "text/chat.h"
-#include "text/fields.h"
 #include "text/pipeline.h"
 #include "text/utf8.h"
 
@@ -22,8 +20,7 @@ static Json *parse_quietly(Arena *arena, Bytes file) {
 }
 
 static void add_template(Json *templates, const char *name, Bytes text) {
-    if (name && text.data)
-        json_object_object_add(templates, name, json_object_new_string_len(text.data, (int)text.size));
+    if (name && text.data) json_object_object_add(templates, name, json_new_bytes(text));
 }
 
 /* Fills `templates`, by name, in transformers' order of preference. */
@@ -34,10 +31,10 @@ static void read_templates(Arena *arena, TemplateFiles files, Json *templates) {
     }
     Json *value = json_get(parse_quietly(arena, files.config), "chat_template");
     if (!value) value = json_get(parse_quietly(arena, files.json), "chat_template");
-    add_template(templates, "default", string_bytes(value));
-    for (size_t i = 0; json_object_is_type(value, json_type_array) && i < json_object_array_length(value); i++) {
+    add_template(templates, "default", json_bytes(value));
+    for (size_t i = 0; i < json_length(value); i++) {
         const Json *entry = json_object_array_get_idx(value, i);
-        add_template(templates, json_get_string(entry, "name"), string_bytes(json_get(entry, "template")));
+        add_template(templates, json_get_string(entry, "name"), json_bytes(json_get(entry, "template")));
     }
 }
 
@@ -82,8 +79,7 @@ static void add_special_tokens(Json *file, Json *variables) {
 static bool read_variables(Arena *arena, const Options *options, const Tokenizer *tokenizer, Json *variables,
                            Error *err) {
     const Bytes end = tokenizer_token_bytes(tokenizer, tokenizer->end_token);
-    if (end.size > 0)
-        json_object_object_add(variables, "eos_token", json_object_new_string_len(end.data, (int)end.size));
+    if (end.size > 0) json_object_object_add(variables, "eos_token", json_new_bytes(end));
     add_special_tokens(parse_quietly(arena, tokenizer_file(tokenizer, "special_tokens_map.json")), variables);
     add_special_tokens(parse_quietly(arena, tokenizer_file(tokenizer, config_file)), variables);
 

@@ -1,8 +1,6 @@
 /* Which tokenizer the options and the model ask for. */
-#include "base/input.h"
 #include "base/log.h"
 #include "formats/hub.h"
-#include "options/table.h"
 #include "text/chat_template.h"
 
 typedef struct Choice {

@@ -1,6 +1,5 @@
 /* GPT-2's and tiktoken's files become a tokenizer.json with the same ids, which is then loaded and saved as any is. */
 #include "base/scratch.h"
-#include "options/table.h"
 #include "text/bpe.h"
 #include "text/byte_level.h"
 #include "text/fields.h"
@@ -180,7 +179,7 @@ static bool read_ranks(Arena *arena, Bytes text, Spellings *tokens, Error *err) 
         const Json *entry = json_object_array_get_idx(list, i);
         int64_t rank = -1;
         json_as_int(json_get(entry, "rank"), &rank);
-        if (!add_ranked(arena, string_bytes(json_get(entry, "token_bytes")), rank, tokens, err)) return false;
+        if (!add_ranked(arena, json_bytes(json_get(entry, "token_bytes")), rank, tokens, err)) return false;
     }
     return true;
 }

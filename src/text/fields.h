@@ -6,19 +6,9 @@
 #include "base/json.h"
 #include "base/random.h"
 
-/* No data unless it is a string. */
-static inline Bytes string_bytes(const Json *json) {
-    if (!json_object_is_type(json, json_type_string)) return (Bytes){0};
-    return (Bytes){json_object_get_string((Json *)json), (size_t)json_object_get_string_len(json)};
-}
-
 /* A copy, since the file's JSON is large and does not outlive loading. */
-static inline Bytes bytes_copy(Arena *arena, Bytes text) {
-    return (Bytes){arena_strndup(arena, text.data, text.size), text.size};
-}
-
 static inline bool field_text(Arena *arena, const Json *object, const char *key, Bytes *text, Error *err) {
-    *text = string_bytes(json_get(object, key));
+    *text = json_bytes(json_get(object, key));
     if (!text->data) return user_error(err, "\"%s\" must be a string.", key);
     *text = bytes_copy(arena, *text);
     return true;

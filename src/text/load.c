@@ -1,6 +1,5 @@
 /* A tokenizer.json, and the files beside it. */
 #include "text/byte_level.h"
-#include "text/fields.h"
 #include "text/internal.h"
 #include "text/pipeline.h"
 #include "text/scan.h"
@@ -152,7 +151,7 @@ static const Bytes *list_token_bytes(Arena *arena, const Pipeline *pipeline, int
 static Bytes token_in_role(const Loader *l, const char *role) {
     const Json *token = json_get(l->config, role);
     if (!token) token = json_get(l->special_tokens, role);
-    return string_bytes(json_object_is_type(token, json_type_object) ? json_get(token, "content") : token);
+    return json_bytes(json_object_is_type(token, json_type_object) ? json_get(token, "content") : token);
 }
 
 static int32_t id_in_role(const Loader *l, const char *role) {
@@ -167,7 +166,7 @@ static void record_end_token(Loader *l) {
         const AddedToken *token = &pipeline->added.items[i];
         if (token->id != l->tokenizer->end_token) continue;
         if (!l->config) l->config = json_owned(l->scratch, json_object_new_object());
-        Json *spelling = json_object_new_string_len(token->content.data, (int)token->content.size);
+        Json *spelling = json_new_bytes(token->content);
         json_object_object_add(l->config, "eos_token", spelling);
         l->files[CONFIG_FILE] = bytes_of(arena_printf(l->arena, "%s\n", json_line(l->config)));
     }

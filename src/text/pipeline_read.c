@@ -80,7 +80,7 @@ static bool read_prepend(Reader *r, const Json *json) {
 
 static bool read_replace(Reader *r, const Json *json) {
     const Json *pattern = json_get(json, "pattern");
-    if (string_bytes(json_get(pattern, "String")).size == 0) {
+    if (json_bytes(json_get(pattern, "String")).size == 0) {
         return user_error(r->err, "only a String pattern that is not empty is supported.");
     }
     Rewrite rewrite = {.kind = REWRITE_REPLACE};

@@ -1,6 +1,6 @@
 #include "text/scan.h"
 
-#include "text/fields.h"
+#include "base/json.h"
 #include "text/utf8.h"
 
 static Bytes take(Bytes *rest, size_t size) {
@@ -48,7 +48,7 @@ bool scan_string(Arena *arena, Bytes *rest, Bytes *value) {
         Error ignored;
         Json *json = json_parse(quoted.data, quoted.size, NULL, &ignored);
         if (!json) return false;
-        *value = bytes_copy(arena, string_bytes(json));
+        *value = bytes_copy(arena, json_bytes(json));
         json_object_put(json);
     }
     return utf8_valid_length(*value) == value->size;

@@ -145,7 +145,7 @@ static const Bytes *list_token_bytes(Arena *arena, const SpmFile *file) {
 
 static Bytes make_config(Arena *arena, const SpmFile *file, int32_t unknown) {
     Json *config = json_owned(arena, json_object_new_object());
-    json_object_object_add(config, "tokenizer_class", json_object_new_string(saved_class));
+    json_set_text(config, "tokenizer_class", saved_class);
     const struct {
         const char *role;
         int32_t id;
@@ -155,8 +155,7 @@ static Bytes make_config(Arena *arena, const SpmFile *file, int32_t unknown) {
                   {"unk_token", unknown}};
     for (size_t i = 0; i < COUNT(tokens); i++) {
         if (tokens[i].id < 0) continue;
-        json_object_object_add(config, tokens[i].role,
-                               json_object_new_string(file->pieces.items[tokens[i].id].text.data));
+        json_set_text(config, tokens[i].role, file->pieces.items[tokens[i].id].text.data);
     }
     return bytes_of(arena_printf(arena, "%s\n", json_line(config)));
 }

@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "text/fields.h"
 #include "text/internal.h"
 #include "text/utf8.h"
 

@@ -1,8 +1,6 @@
 /* UTF-8, held to the letter: no overlong forms, no surrogates, nothing above U+10FFFF. */
 #pragma once
 
-#include <string.h>
-
 #include "base/file.h"
 
 /* What starts at `text`, which has `size` > 0 bytes: a character, or the longest start of one (at least one byte). */
@@ -45,22 +43,6 @@ static inline size_t utf8_previous(const char *text, size_t end) {
     size_t start = end - 1;
     while (utf8_continues(text[start])) start--;
     return start;
-}
-
-static inline Bytes bytes_between(Bytes text, size_t start, size_t end) {
-    return (Bytes){text.data + start, end - start};
-}
-
-static inline bool bytes_start_with(Bytes text, Bytes prefix) {
-    return text.size >= prefix.size && memcmp(text.data, prefix.data, prefix.size) == 0;
-}
-
-static inline bool bytes_equal(Bytes a, Bytes b) {
-    return a.size == b.size && bytes_start_with(a, b);
-}
-
-static inline Bytes bytes_of(const char *text) {
-    return (Bytes){text, strlen(text)};
 }
 
 /* As input_text, and refuses what is not valid UTF-8, naming the line. */

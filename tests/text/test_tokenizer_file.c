@@ -3,7 +3,6 @@
 
 #include "base/random.h"
 #include "support/check.h"
-#include "text/fields.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 
@@ -83,8 +82,8 @@ static void ids_are_those_of_the_tokenizers_package(void **state) {
         json_object_object_foreachC(json_get(expected, "texts"), text) {
             const char *what = arena_printf(arena, "%s on %s", style.key, text.key);
             const TokenList ids = ids_of_json(arena, json_get(json_get(style.val, "ids"), text.key));
-            assert_same_ids(what, encode(tokenizer, arena, string_bytes(text.val), true), ids);
-            assert_same_ids(what, encode(tokenizer, arena, string_bytes(text.val), true), ids); /* from the cache */
+            assert_same_ids(what, encode(tokenizer, arena, json_bytes(text.val), true), ids);
+            assert_same_ids(what, encode(tokenizer, arena, json_bytes(text.val), true), ids); /* from the cache */
         }
     }
 }
