@@ -65,8 +65,7 @@ bool output_commit(Output *output, Error *err);
 /* Writes a whole file through an Output. */
 bool file_write(const char *path, const void *data, size_t size, Error *err);
 
-/* A directory being filled under a temporary name. Unless it is committed before `arena` is freed, it leaves no trace.
- */
+/* A directory being filled under a temporary name. It leaves no trace unless committed before `arena` is freed. */
 typedef struct OutputDirectory {
     const char *path, *temporary_path;
     const char *replaced_path; /* where what was at `path` waits to be removed */

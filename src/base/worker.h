@@ -18,6 +18,6 @@ Worker *worker_new(Arena *arena, size_t most_bytes, Error *err);
 /* Waits until the chore fits within the worker's bytes, or is the only one. */
 void worker_queue(Worker *worker, Chore chore);
 
-/* After the first yields true, and after the second, all that the chores wrote can be read. */
+/* Once the worker is seen idle, or has been waited for, all that its chores wrote can be read. */
 bool worker_is_idle(Worker *worker);
 void worker_wait(Worker *worker);

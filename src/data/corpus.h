@@ -24,7 +24,7 @@ struct Corpus {
 const Corpus *corpus_indexed(Arena *arena, const char *prefix, int64_t vocabulary, Error *err);
 const Corpus *corpus_mock(Arena *arena, Vocabulary vocabulary, int64_t longest, uint64_t seed);
 
-/* Files of text and JSON Lines, tokenised as the options say, or found in the cache. */
+/* Files of text and of records, tokenised as the options say, or found in the cache. */
 const Corpus *corpus_tokenised(Arena *arena, StringList paths, const Options *options, Vocabulary vocabulary,
                                Error *err);
 

@@ -20,7 +20,7 @@ struct Dataset {
 static bool read_shape(const Options *options, RowShape *shape, Error *err) {
     const int64_t seq_length = options_int(options, "seq-length"), seed = options_int(options, "seed");
     REQUIRE(seq_length > 0 && seq_length < INT32_MAX);
-    if (seed < 0 || seed > UINT32_MAX) {
+    if (seed > UINT32_MAX) {
         return user_error(err, "--seed is %lld, but must lie between 0 and %u.", (long long)seed, UINT32_MAX);
     }
     *shape = (RowShape){.options = options,

@@ -1,4 +1,4 @@
-/* Tokenises files of text and JSON Lines in order, a batch at a time on all threads, in bounded memory. */
+/* Tokenises files of text and of records in order, a batch at a time on all threads, in bounded memory. */
 #pragma once
 
 #include "data/encode.h"

@@ -1,4 +1,4 @@
-/* The training or the validation rows: a blend of spans, each cut into samples or packed. */
+/* The training, validation or test rows: a blend of spans, each cut into samples or packed. */
 #pragma once
 
 #include "data/blend.h"

@@ -3,7 +3,7 @@
 
 #include "options/options.h"
 
-/* A file of text or JSON Lines, or the prefix of a .bin and an .idx. */
+/* A file of text or of records, or the prefix of a .bin and an .idx. */
 typedef struct DataFile {
     const char *path;
     bool indexed;

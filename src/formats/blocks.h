@@ -2,7 +2,8 @@
  * elements, and touches only those. */
 #pragma once
 
-#include "formats/safetensors.h"
+#include "base/file.h"
+#include "formats/stored.h"
 
 typedef struct StoredBlock {
     int64_t offsets[MAX_STORED_RANK], sizes[MAX_STORED_RANK]; /* where it lies in the tensor */

@@ -16,8 +16,10 @@
 static const char single_file[] = "model.safetensors", index_file[] = "model.safetensors.index.json";
 
 /* A model has the first, a tokenizer alone the second, and an adapter the third. */
-static const char *const key_files[] = {"config.json", "tokenizer.json", "adapter_config.json"};
-static const char *const adapter_files[] = {"adapter_model.safetensors", "braid_base.json", "adapter_config.json"};
+static const char model_file[] = "config.json", tokenizer_file[] = "tokenizer.json",
+                  adapter_file[] = "adapter_config.json";
+static const char *const key_files[] = {model_file, tokenizer_file, adapter_file};
+static const char *const adapter_files[] = {"adapter_model.safetensors", "braid_base.json", adapter_file};
 
 static const char *const small_files[] = {
     "tokenizer.json",
@@ -119,12 +121,12 @@ static bool complete(const Snapshot *snapshot, HubFiles files, Error *err) {
     for (size_t i = 0; i < COUNT(small_files); i++) {
         if (!fetch(snapshot, small_files[i], err)) return false;
     }
-    for (size_t i = 0; i < COUNT(adapter_files) && !has(snapshot, key_files[0]); i++) {
+    for (size_t i = 0; i < COUNT(adapter_files) && !has(snapshot, model_file); i++) {
         if (!fetch(snapshot, adapter_files[i], err)) return false;
     }
-    if (has(snapshot, key_files[2])) return true;
-    if (!has(snapshot, key_files[0]) && !has(snapshot, key_files[1])) {
-        return user_error(err, "there is neither %s nor %s.", key_files[0], key_files[1]);
+    if (has(snapshot, adapter_file)) return true;
+    if (!has(snapshot, model_file) && !has(snapshot, tokenizer_file)) {
+        return user_error(err, "there is neither %s nor %s.", model_file, tokenizer_file);
     }
     return files == HUB_SMALL_FILES || fetch_weights(snapshot, err);
 }
@@ -149,7 +151,8 @@ static bool ask_for_commit(Snapshot *snapshot, const char *revision, int attempt
     for (size_t i = 0; i < COUNT(key_files); i++) {
         HubEntry entry;
         if (!hub_client_look_up(client, revision, key_files[i], attempts, &entry, err)) {
-            return err->kind == ERROR_SYSTEM && error_context(err, "cannot reach %s", client->endpoint);
+            if (err->kind == ERROR_SYSTEM) error_prefix(err, "cannot reach %s", client->endpoint);
+            return false;
         }
         snapshot->commit = entry.commit;
         if (entry.exists) return true;
@@ -174,7 +177,7 @@ static bool find_snapshot(HubClient *client, const char *name, const char *revis
     if (!ask_for_commit(found, revision, usable ? 1 : HUB_ATTEMPTS - 1, err)) {
         if (!usable) return explain_absence(&cached, name, &lack, err);
         log_info("using the cached copy of %s: %.*s", name, (int)strcspn(err->message, "\n"), err->message);
-        if (!is_settled(&cached, key_files[1])) log_warning("the cached copy of %s has no %s", name, key_files[1]);
+        if (!is_settled(&cached, tokenizer_file)) log_warning("the cached copy of %s has no %s", name, tokenizer_file);
         *err = (Error){0};
         *found = cached;
         return true;

@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include "formats/blocks.h"
-
 enum { USUAL_BLOCK = 128 };
 
 struct BlockScales {
@@ -44,7 +42,7 @@ static float factor_at(const StoredTensor *factors, int64_t index) {
     return factor;
 }
 
-static void dequantise(const StoredTensor *tensor, int64_t first, int64_t count, float *values) {
+void quantised_floats(const StoredTensor *tensor, int64_t first, int64_t count, float *values) {
     const BlockShape block = tensor->scales->block;
     const int64_t rows = tensor->shape[tensor->rank - 2], columns = tensor->shape[tensor->rank - 1];
     const int64_t down = ceil_div(rows, block.rows), across = ceil_div(columns, block.columns);
@@ -61,20 +59,6 @@ static void dequantise(const StoredTensor *tensor, int64_t first, int64_t count,
     }
 }
 
-void stored_floats(const StoredTensor *tensor, int64_t first, int64_t count, float *values) {
-    if (tensor->scales) {
-        dequantise(tensor, first, count, values);
-        return;
-    }
-    if (tensor->blocks) {
-        blocks_floats(tensor, first, count, values);
-        return;
-    }
-    DType dtype;
-    REQUIRE(stored_dtype(tensor->type, &dtype));
-    floats_from(values, (const char *)tensor->data + (size_t)first * dtype_size(dtype), dtype, count);
-}
-
 StoredTensor stored_dequantised(Arena *arena, const StoredTensor *tensor) {
     enum { RUN = 4096 };
     const int64_t count = stored_count(tensor);
@@ -82,7 +66,7 @@ StoredTensor stored_dequantised(Arena *arena, const StoredTensor *tensor) {
     for (int64_t first = 0; first < count; first += RUN) {
         float values[RUN];
         const int64_t length = min_i64(RUN, count - first);
-        dequantise(tensor, first, length, values);
+        quantised_floats(tensor, first, length, values);
         floats_to(rounded + first, DTYPE_BF16, values, length);
     }
     StoredTensor plain = *tensor;

@@ -1,7 +1,8 @@
 /* Block-scaled weights: a matrix of 8-bit or 4-bit floats, and beside it a tensor with a factor for each block. */
 #pragma once
 
-#include "formats/safetensors.h"
+#include "base/file.h"
+#include "formats/stored.h"
 
 typedef struct BlockShape {
     int64_t rows, columns;
@@ -12,8 +13,8 @@ typedef struct BlockShape {
  * for 4-bit values, the two shapes tell. */
 bool tensor_set_attach_scales(Arena *arena, TensorSet *set, BlockShape block, Error *err);
 
-/* Elements [first, first + count) of a tensor that has scales, or one of braid's own types. */
-void stored_floats(const StoredTensor *tensor, int64_t first, int64_t count, float *values);
+/* For stored_floats. */
+void quantised_floats(const StoredTensor *tensor, int64_t first, int64_t count, float *values);
 
 /* A tensor that has scales, as plain bf16. */
 StoredTensor stored_dequantised(Arena *arena, const StoredTensor *tensor);

@@ -1,73 +1,9 @@
 #include "formats/safetensors.h"
 
-#include <stdlib.h>
-
 #include "base/input.h"
 #include "base/json.h"
 
 enum { MAX_HEADER_BYTES = 100 * 1000 * 1000, WIDEST_ELEMENT = 8 };
-
-static const char *const own_types[] = {
-    [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16",
-    [DTYPE_I32] = "I32", [DTYPE_U8] = "U8",     [DTYPE_I64] = "I64",
-};
-
-size_t stored_element_bytes(const char *type) {
-    static const struct {
-        const char *type;
-        size_t bytes;
-    } sizes[] = {{"F64", 8},  {"I64", 8},     {"U64", 8},     {"F32", 4},    {"I32", 4}, {"U32", 4},
-                 {"F16", 2},  {"BF16", 2},    {"I16", 2},     {"U16", 2},    {"I8", 1},  {"U8", 1},
-                 {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1}};
-    for (size_t i = 0; i < COUNT(sizes); i++) {
-        if (strcmp(type, sizes[i].type) == 0) return sizes[i].bytes;
-    }
-    return 0;
-}
-
-bool stored_dtype(const char *type, DType *dtype) {
-    for (size_t i = 0; i < COUNT(own_types); i++) {
-        if (strcmp(type, own_types[i]) != 0) continue;
-        *dtype = (DType)i;
-        return true;
-    }
-    return false;
-}
-
-const char *stored_type(DType dtype) {
-    return own_types[dtype];
-}
-
-int64_t stored_count(const StoredTensor *tensor) {
-    int64_t count = 1;
-    for (int axis = 0; axis < tensor->rank; axis++) count *= tensor->shape[axis];
-    return count;
-}
-
-size_t stored_bytes(const StoredTensor *tensor) {
-    return (size_t)stored_count(tensor) * stored_element_bytes(tensor->type);
-}
-
-char *stored_shape_text(Arena *arena, const StoredTensor *tensor) {
-    const char *text = "";
-    for (int axis = 0; axis < tensor->rank; axis++) {
-        text = arena_printf(arena, "%s%s%lld", text, axis ? ", " : "", (long long)tensor->shape[axis]);
-    }
-    return arena_printf(arena, "[%s]", text);
-}
-
-static int compare_tensors(const void *a, const void *b) {
-    return strcmp(((const StoredTensor *)a)->name, ((const StoredTensor *)b)->name);
-}
-
-void tensor_set_sort(TensorSet *set) {
-    if (set->count > 1) qsort(set->items, (size_t)set->count, sizeof *set->items, compare_tensors);
-}
-
-const StoredTensor *tensor_set_find(const TensorSet *set, const char *name) {
-    const StoredTensor key = {.name = name};
-    return set->count ? bsearch(&key, set->items, (size_t)set->count, sizeof key, compare_tensors) : NULL;
-}
 
 /* Returns the count of non-negative integers read, or -1 if `array` is anything else. */
 static int read_sizes(const Json *array, int64_t *sizes, int limit) {
@@ -134,7 +70,7 @@ static bool sort_distinct(TensorSet *set, Error *err) {
     tensor_set_sort(set);
     for (int64_t i = 1; i < set->count; i++) {
         const StoredTensor *a = &set->items[i - 1], *b = &set->items[i];
-        if (compare_tensors(a, b) == 0) return user_error(err, "%s and %s both hold %s.", a->file, b->file, a->name);
+        if (strcmp(a->name, b->name) == 0) return user_error(err, "%s and %s both hold %s.", a->file, b->file, a->name);
     }
     return true;
 }

@@ -6,9 +6,15 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "formats/protobuf.h"
+
 #define FILE_PREFIX "events.out.tfevents."
 
-enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
+/* The numbers of the fields, by message. */
+enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5 };
+enum { SUMMARY_VALUE = 1 };
+enum { VALUE_TAG = 1, VALUE_FLOAT = 2 };
+
 enum { MAX_TAG = 200, MAX_MESSAGE = 256 };
 
 struct EventFile {
@@ -26,19 +32,9 @@ static void put_varint(Message *message, uint64_t value) {
     message->bytes[message->size++] = (uint8_t)value;
 }
 
-static uint64_t take_varint(const uint8_t **next, const uint8_t *end) {
-    uint64_t value = 0;
-    for (int shift = 0; *next < end && shift < 64; shift += 7) {
-        const uint8_t byte = *(*next)++;
-        value |= (uint64_t)(byte & 0x7f) << shift;
-        if (byte < 0x80) break;
-    }
-    return value;
-}
-
-static void put_field(Message *message, unsigned number, unsigned wire_type, const void *data, size_t size) {
+static void put_field(Message *message, unsigned number, WireType wire_type, const void *data, size_t size) {
     put_varint(message, number << 3 | wire_type);
-    if (wire_type == DELIMITED) put_varint(message, size);
+    if (wire_type == WIRE_BYTES) put_varint(message, size);
     memcpy(message->bytes + message->size, data, size);
     message->size += size;
 }
@@ -65,47 +61,44 @@ static void put_event(EventFile *file, int64_t step, unsigned field, const void 
     clock_gettime(CLOCK_REALTIME, &now);
     const double wall_time = (double)now.tv_sec + (double)now.tv_nsec / 1e9;
     Message event = {0};
-    put_field(&event, 1, FIXED64, &wall_time, sizeof wall_time);
-    put_varint(&event, 2U << 3 | VARINT);
+    put_field(&event, EVENT_TIME, WIRE_FIXED64, &wall_time, sizeof wall_time);
+    put_varint(&event, EVENT_STEP << 3 | WIRE_VARINT);
     put_varint(&event, (uint64_t)step);
-    put_field(&event, field, DELIMITED, content, size);
+    put_field(&event, field, WIRE_BYTES, content, size);
     const uint64_t length = event.size;
     put_checked(file->stream, &length, sizeof length);
     put_checked(file->stream, event.bytes, event.size);
 }
 
-/* Reads what put_event wrote. Returns the record's bytes, or 0 if it is not whole. Only scalars have a `tag`. */
-static size_t read_event(Bytes rest, int64_t *step, Bytes *tag) {
-    enum { HEAD = 12, TAIL = 4, STEP_START = 10, AFTER_TAG = 5, SUMMARY_KEY = 5 << 3 | DELIMITED, NESTING = 3 };
+/* Takes what put_event wrote: a length and a message, each with a checksum. False if the record is not whole. */
+static bool take_event(Bytes *rest, Bytes *event) {
     uint64_t length;
     uint32_t checksum;
-    if (rest.size < HEAD + TAIL) return 0;
-    memcpy(&length, rest.data, sizeof length);
-    if (length <= STEP_START || length > MAX_MESSAGE || length > rest.size - HEAD - TAIL) return 0;
-    const uint8_t *next = (const uint8_t *)rest.data + HEAD, *end = next + length;
-    memcpy(&checksum, end, sizeof checksum);
-    if (checksum != masked_checksum(next, length)) return 0;
-    next += STEP_START;
-    *step = (int64_t)take_varint(&next, end);
-    *tag = (Bytes){"", 0};
-    if (next < end && *next == SUMMARY_KEY) {
-        for (int i = 0; i < 2 * NESTING; i++) take_varint(&next, end); /* a key and a length at each level */
-        if (end - next > AFTER_TAG) *tag = (Bytes){(const char *)next, (size_t)(end - next - AFTER_TAG)};
-    }
-    return HEAD + length + TAIL;
+    const size_t head = sizeof length + sizeof checksum;
+    if (rest->size < head + sizeof checksum) return false;
+    memcpy(&length, rest->data, sizeof length);
+    if (length == 0 || length > rest->size - head - sizeof checksum) return false;
+    *event = bytes_between(*rest, head, head + length);
+    memcpy(&checksum, event->data + length, sizeof checksum);
+    *rest = bytes_between(*rest, head + length + sizeof checksum, rest->size);
+    return checksum == masked_checksum(event->data, length);
+}
+
+static bool is_later(Bytes event, int64_t last_step, Bytes other_axis) {
+    const Bytes value = protobuf_find(protobuf_find(event, EVENT_SUMMARY).bytes, SUMMARY_VALUE).bytes;
+    const Bytes tag = protobuf_find(value, VALUE_TAG).bytes;
+    const bool follows = tag.size >= other_axis.size &&
+                         bytes_equal(bytes_between(tag, tag.size - other_axis.size, tag.size), other_axis);
+    return !follows && (int64_t)protobuf_find(event, EVENT_STEP).value > last_step;
 }
 
 static bool rewind_file(const char *path, int64_t last_step, const char *other_axis, Error *err) {
     Arena *arena = arena_new();
-    Bytes file = {0}, tag;
+    Bytes file = {0};
     bool ok = file_map(arena, path, &file, err);
-    const size_t ending = strlen(other_axis);
     size_t kept = 0;
-    int64_t step;
-    for (size_t size; ok && (size = read_event((Bytes){file.data + kept, file.size - kept}, &step, &tag));
-         kept += size) {
-        const bool follows = tag.size >= ending && memcmp(tag.data + tag.size - ending, other_axis, ending) == 0;
-        if (!follows && step > last_step) break;
+    for (Bytes rest = file, event; take_event(&rest, &event) && !is_later(event, last_step, bytes_of(other_axis));) {
+        kept = file.size - rest.size;
     }
     arena_free(arena);
     if (ok && kept < file.size) ok = truncate(path, (off_t)kept) == 0 || errno_error(err, "write", path);
@@ -140,17 +133,17 @@ EventFile *events_open(Arena *arena, const char *directory, const char *owner, E
         error_set_errno(err, "write", file->path);
         return NULL;
     }
-    put_event(file, 0, 3, version, strlen(version));
+    put_event(file, 0, EVENT_VERSION, version, strlen(version));
     return events_flush(file, err) ? file : NULL;
 }
 
 void events_add(EventFile *file, const char *tag, int64_t step, double value) {
     const float rounded = (float)value;
     Message scalar = {0}, summary = {0};
-    put_field(&scalar, 1, DELIMITED, tag, strnlen(tag, MAX_TAG));
-    put_field(&scalar, 2, FIXED32, &rounded, sizeof rounded);
-    put_field(&summary, 1, DELIMITED, scalar.bytes, scalar.size);
-    put_event(file, step, 5, summary.bytes, summary.size);
+    put_field(&scalar, VALUE_TAG, WIRE_BYTES, tag, strnlen(tag, MAX_TAG));
+    put_field(&scalar, VALUE_FLOAT, WIRE_FIXED32, &rounded, sizeof rounded);
+    put_field(&summary, SUMMARY_VALUE, WIRE_BYTES, scalar.bytes, scalar.size);
+    put_event(file, step, EVENT_SUMMARY, summary.bytes, summary.size);
 }
 
 bool events_flush(EventFile *file, Error *err) {
@@ -158,5 +151,5 @@ bool events_flush(EventFile *file, Error *err) {
 }
 
 bool events_sync(EventFile *file, Error *err) {
-    return stream_sync(file->stream, file->path, err);
+    return events_flush(file, err) && stream_sync(file->stream, file->path, err);
 }

@@ -34,6 +34,9 @@ void shared_tensors_put(SharedTensors *file, int64_t tensor, size_t offset, cons
 /* `ok` is whether this rank has done its part; if not, `err` says why. */
 bool shared_tensors_commit(SharedTensors *file, bool ok, Error *err);
 
+/* Fills `data` with the bytes of tensor `index`. */
+typedef bool (*TensorProducer)(void *context, int64_t index, void *data, Error *err);
+
 /* Writes a whole file, holding one tensor at a time. Those with no `data` come from `produce`, which every rank calls.
  */
 bool shared_tensors_write(Mesh *mesh, const char *path, const TensorSet *set, TensorProducer produce, void *context,

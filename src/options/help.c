@@ -101,8 +101,7 @@ static const char reference_introduction[] =
     "- `--flag=false` turns a switch off. A whole number may be written as `1e6`. Of a repeated flag the last counts.\n"
     "- `--flag+=ITEM` adds to a list that was begun on the command line, whatever the item looks like.\n"
     "- `peek`, `plan` and `check` take every flag of `train`. Any other command refuses a flag that it has no use for, "
-    "but "
-    "reads\n"
+    "but reads\n"
     "  the run file of a training run, and says which of its options it left out.\n"
     "- Megatron's other flags are ignored or refused: [megatron.md](megatron.md#flags) lists them.\n";
 

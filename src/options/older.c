@@ -23,9 +23,8 @@ static bool settle_shares(Arena *arena, Options *options, Error *err) {
     const bool shared = options_has(options, "hybrid-attention-ratio") || options_has(options, "hybrid-mlp-ratio");
     const bool hybrid = string_list_has(spec, "mamba_stack_spec") || string_list_has(spec, "hybrid_stack_spec");
     const int64_t layers = options_int(options, "num-layers");
-    if (options_has(options, "hybrid-layer-pattern") ||
-        !(shared || (hybrid && layers > 0 && !takes_saved_shape(options))))
-        return true;
+    const bool implied = hybrid && layers > 0 && !takes_saved_shape(options);
+    if (options_has(options, "hybrid-layer-pattern") || (!shared && !implied)) return true;
     const double attention = rint((double)layers * options_number(options, "hybrid-attention-ratio"));
     const double mlps = rint((double)layers * options_number(options, "hybrid-mlp-ratio"));
     if (layers == 0 || attention + mlps > (double)layers) {

@@ -2,26 +2,7 @@
 #pragma once
 
 #include "text/regex.h"
-
-typedef struct AddedToken {
-    Bytes content;
-    int32_t id;
-    bool single_word, strips_left, strips_right, special;
-} AddedToken;
-
-/* Finds the leftmost token, and there the longest. */
-typedef struct AddedTrie AddedTrie;
-const AddedTrie *added_trie_new(Arena *arena, const AddedToken *tokens, int64_t count);
-
-/* The tokens that a text, which is not empty, starts with: the longest, or all from the shortest on. NULL: no more. */
-const AddedToken *added_trie_longest(const AddedTrie *trie, Bytes text);
-
-typedef struct TrieWalk {
-    const struct TrieNode *node;
-    Bytes rest;
-} TrieWalk;
-TrieWalk trie_walk(const AddedTrie *trie, Bytes text);
-const AddedToken *trie_walk_next(TrieWalk *walk);
+#include "text/trie.h"
 
 /* What becomes of a pattern's matches. */
 typedef enum SplitBehavior {

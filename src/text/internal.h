@@ -39,9 +39,6 @@ bool directory_has_sentencepiece(Arena *arena, const char *directory);
 bool encode_by_pipeline(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids,
                         Error *err);
 
-/* A copy with a space for each of SentencePiece's marks. */
-Bytes unmark_spaces(Arena *arena, Bytes spelling);
-
 /* The tokenizer.json that the bytes tokenizer saves. */
 Bytes bytes_tokenizer_file(Arena *arena);
 

@@ -20,11 +20,6 @@ typedef struct Loader {
     Error *err;
 } Loader;
 
-bool encode_by_pipeline(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids,
-                        Error *err) {
-    return pipeline_encode(tokenizer->pipeline, arena, text, add_special, ids, err);
-}
-
 static bool save(const Tokenizer *tokenizer, const char *directory, Error *err) {
     Arena *arena = arena_new();
     bool ok = true;
@@ -110,14 +105,6 @@ static Bytes unspell_bytes(Arena *arena, Bytes spelling) {
         bytes[size++] = (char)byte;
     }
     return (Bytes){bytes, size};
-}
-
-Bytes unmark_spaces(Arena *arena, Bytes spelling) {
-    const Rewrite rewrite = {REWRITE_REPLACE, bytes_of(SPACE_MARK), bytes_of(" ")};
-    Buffer buffer = {0};
-    const Bytes text = bytes_copy(arena, rewrite_apply(&rewrite, spelling, false, &buffer));
-    buffer_release(&buffer);
-    return text;
 }
 
 static int32_t count_ids(const Pipeline *pipeline) {

@@ -9,9 +9,6 @@
 
 enum { MAX_STAGES = 32 };
 
-/* The character that stands for a space in SentencePiece's vocabularies. */
-#define SPACE_MARK "\u2581"
-
 typedef struct Stage {
     bool cuts; /* else it rewrites */
     Cutter cutter;

@@ -228,9 +228,7 @@ int32_t pipeline_id(const Pipeline *pipeline, Bytes spelling) {
 /* What the stages from 1 to before `end` make of an added token. */
 static Bytes normalize_token(Reader *r, Bytes text, int end) {
     for (int stage = 1; stage < end && text.size > 0; stage++) {
-        Buffer buffer = {0};
-        text = bytes_copy(r->arena, rewrite_apply(&r->pipeline->stages[stage].rewrite, text, false, &buffer));
-        buffer_release(&buffer);
+        text = rewrite_token(r->arena, &r->pipeline->stages[stage].rewrite, text);
     }
     return text;
 }

@@ -124,3 +124,14 @@ Bytes rewrite_apply(const Rewrite *rewrite, Bytes text, bool starts_input, Buffe
     write_bytes(&writer, rewrite->text);
     return finish(&writer, text);
 }
+
+Bytes rewrite_token(Arena *arena, const Rewrite *rewrite, Bytes spelling) {
+    Buffer buffer = {0};
+    const Bytes text = bytes_copy(arena, rewrite_apply(rewrite, spelling, false, &buffer));
+    buffer_release(&buffer);
+    return text;
+}
+
+Bytes unmark_spaces(Arena *arena, Bytes spelling) {
+    return rewrite_token(arena, &(Rewrite){REWRITE_REPLACE, bytes_of(SPACE_MARK), bytes_of(" ")}, spelling);
+}

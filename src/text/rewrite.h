@@ -24,3 +24,9 @@ Rewrite rewrite_normal_form(Arena *arena, RewriteKind kind);
 
 /* `text` is valid UTF-8, not empty. The result is in `buffer`, or is `text` itself. */
 Bytes rewrite_apply(const Rewrite *rewrite, Bytes text, bool starts_input, Buffer *buffer);
+
+/* The same as a copy, for a token's spelling, which starts no input. */
+Bytes rewrite_token(Arena *arena, const Rewrite *rewrite, Bytes spelling);
+
+/* A copy with a space for each SPACE_MARK. */
+Bytes unmark_spaces(Arena *arena, Bytes spelling);

@@ -2,10 +2,9 @@
 
 #include <math.h>
 
+#include "formats/protobuf.h"
 #include "text/internal.h"
 #include "text/utf8.h"
-
-enum { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 };
 
 /* The numbers of the fields, by message. */
 enum { MODEL_PIECE = 1, MODEL_TRAINER = 2, MODEL_NORMALIZER = 3 };
@@ -13,41 +12,11 @@ enum { PIECE_TEXT = 1, PIECE_SCORE = 2, PIECE_TYPE = 3 };
 enum { TRAINER_TYPE = 3, TRAINER_SUFFIX = 24, TRAINER_FALLBACK = 35, TRAINER_BOS = 46, TRAINER_EOS, TRAINER_PAD };
 enum { NORMALIZER_MAP = 2, NORMALIZER_PREFIX, NORMALIZER_SQUEEZE, NORMALIZER_MARK };
 
-typedef struct Field {
-    uint64_t number, value;
-    Bytes bytes; /* empty for a varint */
-} Field;
-
-static bool take_varint(Bytes *rest, uint64_t *value) {
-    *value = 0;
-    for (int shift = 0; shift < 64 && rest->size > 0; shift += 7) {
-        const uint8_t byte = (uint8_t)rest->data[0];
-        *rest = bytes_between(*rest, 1, rest->size);
-        *value |= (uint64_t)(byte & 0x7f) << shift;
-        if (byte < 0x80) return true;
-    }
-    return false;
-}
-
-static bool take_field(Bytes *rest, Field *field) {
-    uint64_t key;
-    if (!take_varint(rest, &key)) return false;
-    *field = (Field){.number = key >> 3, .bytes = {""}};
-    const uint64_t wire = key & 7;
-    if (wire == WIRE_VARINT) return take_varint(rest, &field->value);
-    uint64_t size = wire == WIRE_FIXED64 ? 8 : 4;
-    if (wire == WIRE_BYTES ? !take_varint(rest, &size) : wire != WIRE_FIXED64 && wire != WIRE_FIXED32) return false;
-    if (size > rest->size) return false;
-    field->bytes = bytes_between(*rest, 0, size);
-    *rest = bytes_between(*rest, size, rest->size);
-    return true;
-}
-
 static bool read_piece(Arena *arena, Bytes message, SpmFile *file) {
     SpmPiece piece = {.type = SPM_NORMAL};
     while (message.size > 0) {
-        Field field;
-        if (!take_field(&message, &field)) return false;
+        ProtobufField field;
+        if (!protobuf_take(&message, &field)) return false;
         if (field.number == PIECE_TEXT) piece.text = bytes_copy(arena, field.bytes);
         if (field.number == PIECE_TYPE) piece.type = (SpmPieceType)field.value;
         if (field.number == PIECE_SCORE && field.bytes.size == sizeof piece.score)
@@ -60,8 +29,8 @@ static bool read_piece(Arena *arena, Bytes message, SpmFile *file) {
 
 static bool read_trainer(Bytes message, SpmFile *file) {
     while (message.size > 0) {
-        Field field;
-        if (!take_field(&message, &field)) return false;
+        ProtobufField field;
+        if (!protobuf_take(&message, &field)) return false;
         if (field.number == TRAINER_TYPE) file->type = (SpmModelType)field.value;
         if (field.number == TRAINER_SUFFIX) file->normalizer.space_follows = field.value != 0;
         if (field.number == TRAINER_FALLBACK) file->byte_fallback = field.value != 0;
@@ -74,8 +43,8 @@ static bool read_trainer(Bytes message, SpmFile *file) {
 
 static bool read_normalizer(Bytes message, SpmNormalizer *normalizer) {
     while (message.size > 0) {
-        Field field;
-        if (!take_field(&message, &field)) return false;
+        ProtobufField field;
+        if (!protobuf_take(&message, &field)) return false;
         if (field.number == NORMALIZER_MAP && !spm_normalizer_set_map(normalizer, field.bytes)) return false;
         if (field.number == NORMALIZER_PREFIX) normalizer->adds_space = field.value != 0;
         if (field.number == NORMALIZER_SQUEEZE) normalizer->squeezes_spaces = field.value != 0;
@@ -92,8 +61,8 @@ bool spm_file_parse(Arena *arena, Bytes bytes, SpmFile *file, Error *err) {
                       .normalizer = {.adds_space = true, .squeezes_spaces = true, .marks_spaces = true}};
     bool ok = true, has_trainer = false;
     while (ok && bytes.size > 0) {
-        Field field = {0};
-        ok = take_field(&bytes, &field);
+        ProtobufField field = {0};
+        ok = protobuf_take(&bytes, &field);
         if (ok && field.number == MODEL_PIECE) ok = read_piece(arena, field.bytes, file);
         if (ok && field.number == MODEL_TRAINER) ok = has_trainer = read_trainer(field.bytes, file);
         if (ok && field.number == MODEL_NORMALIZER) ok = read_normalizer(field.bytes, &file->normalizer);

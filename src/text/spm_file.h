@@ -1,6 +1,7 @@
 /* What a SentencePiece .model file holds. It is a protocol buffer. */
 #pragma once
 
+#include "base/error.h"
 #include "text/spm_normalizer.h"
 
 /* The values of these two are the file's. */

@@ -1,6 +1,5 @@
 #include "text/spm_normalizer.h"
 
-#include "text/pipeline.h"
 #include "text/utf8.h"
 
 bool spm_normalizer_set_map(SpmNormalizer *normalizer, Bytes map) {

@@ -1,7 +1,11 @@
 /* What SentencePiece does to a text before it cuts it. */
 #pragma once
 
-#include "text/cut.h"
+#include "text/buffer.h"
+#include "text/trie.h"
+
+/* The character that stands for a space in SentencePiece's vocabularies. */
+#define SPACE_MARK "\u2581"
 
 typedef struct SpmNormalizer {
     Bytes trie, replacements; /* the character map: a double array that leads to offsets of strings */

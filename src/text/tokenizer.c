@@ -27,6 +27,11 @@ bool tokenizer_encode(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool
     return tokenizer->encode(tokenizer, arena, text.size > 0 ? text : (Bytes){""}, add_special, ids, err);
 }
 
+bool encode_by_pipeline(const Tokenizer *tokenizer, Arena *arena, Bytes text, bool add_special, TokenList *ids,
+                        Error *err) {
+    return pipeline_encode(tokenizer->pipeline, arena, text, add_special, ids, err);
+}
+
 bool tokenizer_save(const Tokenizer *tokenizer, const char *directory, Error *err) {
     return !tokenizer->save || (directory_create(directory, err) && tokenizer->save(tokenizer, directory, err) &&
                                 chat_template_save(tokenizer, directory, err));

@@ -1,9 +1,8 @@
-/* SentencePiece's unigram model: of all the ways to cut a text into pieces, the one whose scores have the largest sum.
- */
+/* SentencePiece's unigram model: of all ways to cut a text into pieces, the one whose scores have the largest sum. */
 #pragma once
 
 #include "text/bpe.h"
-#include "text/cut.h"
+#include "text/trie.h"
 
 typedef struct Unigram {
     const AddedTrie *pieces;
