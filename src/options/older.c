@@ -37,6 +37,11 @@ static bool settle_shares(Arena *arena, Options *options, Error *err) {
     return options_set(options, "hybrid-layer-pattern", pattern, SOURCE_FLAG, err);
 }
 
+/* An implied value ranks as the option that implies it, so a flag still wins over a run file. */
+static bool imply(Options *options, const char *older, const char *name, const char *value, Error *err) {
+    return options_set(options, name, value, options_source(options, older), err);
+}
+
 bool options_settle_older(Arena *arena, Options *options, Error *err) {
     static const struct {
         const char *older, *name, *value;
@@ -44,14 +49,13 @@ bool options_settle_older(Arena *arena, Options *options, Error *err) {
                    {"checkpoint-activations", "recompute-granularity", "full"},
                    {"no-pad-vocab-size", "make-vocab-size-divisible-by", "1"}};
     for (size_t i = 0; i < COUNT(implied); i++) {
-        if (options_switch(options, implied[i].older) &&
-            !options_set(options, implied[i].name, implied[i].value, SOURCE_FLAG, err)) {
-            return false;
-        }
+        if (!options_switch(options, implied[i].older)) continue;
+        if (!imply(options, implied[i].older, implied[i].name, implied[i].value, err)) return false;
     }
-    const char *method = options_text(options, "activations-checkpoint-method");
-    if (method && !(options_set(options, "recompute-granularity", "full", SOURCE_FLAG, err) &&
-                    options_set(options, "recompute-method", method, SOURCE_FLAG, err))) {
+    static const char older_method[] = "activations-checkpoint-method";
+    const char *method = options_text(options, older_method);
+    if (method && !(imply(options, older_method, "recompute-granularity", "full", err) &&
+                    imply(options, older_method, "recompute-method", method, err))) {
         return false;
     }
     if (options_switch(options, "no-position-embedding") && !takes_saved_shape(options) &&
