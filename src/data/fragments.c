@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include "base/interrupt.h"
 #include "base/log.h"
 
 /* A batch is sized by its text, with a charge for each piece so that very short lines cannot swell it. */
@@ -100,6 +101,7 @@ static void note_progress(FragmentReader *reader) {
 bool fragments_next(FragmentReader *reader, const Fragment **fragment, Error *err) {
     *fragment = NULL;
     while (reader->job == reader->jobs.count && !reader->finished) {
+        if (interrupted(err)) return false;
         read_batch(reader);
         encode_batch(reader);
         note_progress(reader);

@@ -7,7 +7,6 @@
 #include <strings.h>
 
 #include "base/environment.h"
-#include "base/interrupt.h"
 #include "base/library.h"
 
 enum { MAX_REDIRECTS = 10 };
@@ -95,8 +94,7 @@ static size_t take_body(char *data, size_t size, size_t count, void *context) {
     const HttpRequest *request = transfer->request;
     const Bytes piece = {data, size * count};
     if (transfer->response->status / 100 != 2) return piece.size;
-    transfer->stopped =
-        interrupted(transfer->err) || !request->receive(transfer->response, piece, request->context, transfer->err);
+    transfer->stopped = !request->receive(transfer->response, piece, request->context, transfer->err);
     return transfer->stopped ? 0 : piece.size;
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/environment.h"
 #include "base/input.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "formats/checksum.h"
 
@@ -158,7 +159,8 @@ typedef struct Download {
     const char *file, *path;
     int descriptor;
     int64_t size, received;
-    bool begun; /* the current response has given a piece */
+    bool begun;       /* the current response has given a piece */
+    bool interrupted; /* by the caller, so no further try follows */
     double noted_at;
 } Download;
 
@@ -177,6 +179,8 @@ static bool begin_body(Download *download, const HttpResponse *response, Error *
 
 static bool receive_piece(const HttpResponse *response, Bytes piece, void *context, Error *err) {
     Download *download = context;
+    download->interrupted = interrupted(err);
+    if (download->interrupted) return false;
     if (!download->begun && !begin_body(download, response, err)) return false;
     if (download->size >= 0 && download->received + (int64_t)piece.size > download->size) {
         download->received = 0;
@@ -214,7 +218,7 @@ static bool request_all(HubClient *client, const HubEntry *entry, Download *down
     for (int failures = 1; !request_rest(client, entry, download, err); failures++) {
         if (download->received > furthest) failures = 1;
         furthest = max_i64(furthest, download->received);
-        if (try_again(err, failures, HUB_ATTEMPTS)) continue;
+        if (!download->interrupted && try_again(err, failures, HUB_ATTEMPTS)) continue;
         if (download->received == 0) unlink(download->path);
         return false;
     }

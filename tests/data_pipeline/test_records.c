@@ -4,6 +4,7 @@
 #include <zlib.h>
 #include <zstd.h>
 
+#include "base/interrupt.h"
 #include "data_pipeline/fixture.h"
 
 #define BYTES(literal)                                                                                                 \
@@ -163,6 +164,20 @@ static void a_pipe_is_read_once(void **state) {
     close(ends[0]);
 }
 
+static bool always_asks(void *context) {
+    return true;
+}
+
+static void the_caller_can_end_tokenising(void **state) {
+    DataFixture *f = *state;
+    write_text(f, "a.txt", "more than a row of text");
+    interrupt_set_poll(always_asks, NULL);
+    const Dataset *dataset = try_dataset(f, "--data-path @/a.txt");
+    interrupt_set_poll(NULL, NULL);
+    assert_null(dataset);
+    assert_non_null(strstr(f->err.message, "interrupted"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         DATA_TEST(good_files_give_their_tokens),
@@ -170,6 +185,7 @@ int main(void) {
         DATA_TEST(compressed_files_of_two_frames_are_read_to_their_end),
         DATA_TEST(a_folder_is_sorted_and_skips_hidden_files_and_loops),
         DATA_TEST(a_pipe_is_read_once),
+        DATA_TEST(the_caller_can_end_tokenising),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

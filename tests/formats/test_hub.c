@@ -2,6 +2,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/interrupt.h"
 #include "formats/hub.h"
 #include "formats/mock_hub.h"
 #include "support/check.h"
@@ -161,6 +162,22 @@ static void an_interrupted_download_goes_on(void **state) {
     }
 }
 
+static bool asks_once(void *polls) {
+    return ++*(int *)polls == 1;
+}
+
+static void the_caller_can_end_a_download(void **state) {
+    Fixture f = start((MockBehaviour){tokenizer_alone});
+    int polls = 0;
+    interrupt_set_poll(asks_once, &polls);
+    const char *directory = hub_resolve(f.arena, "owner/model", HUB_SMALL_FILES, &f.err);
+    interrupt_set_poll(NULL, NULL);
+    assert_null(directory);
+    assert_non_null(strstr(f.err.message, "interrupted"));
+    assert_int_equal(polls, 1);
+    arena_free(f.arena);
+}
+
 static void only_a_complete_snapshot_serves_without_the_hub(void **state) {
     Fixture f = start((MockBehaviour){sharded});
     const char *directory = resolve(&f, "owner/model", HUB_WITH_WEIGHTS);
@@ -234,6 +251,7 @@ int main(void) {
         cmocka_unit_test(paths_never_reach_the_server),
         cmocka_unit_test(the_cache_has_the_standard_layout_and_is_reused),
         cmocka_unit_test(an_interrupted_download_goes_on),
+        cmocka_unit_test(the_caller_can_end_a_download),
         cmocka_unit_test(only_a_complete_snapshot_serves_without_the_hub),
         cmocka_unit_test(damaged_bytes_never_stay_in_the_cache),
         cmocka_unit_test(the_token_goes_to_the_hub_alone),
