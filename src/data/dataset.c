@@ -19,7 +19,10 @@ struct Dataset {
 
 static bool read_shape(const Options *options, RowShape *shape, Error *err) {
     const int64_t seq_length = options_int(options, "seq-length"), seed = options_int(options, "seed");
-    REQUIRE(seq_length > 0 && seq_length < INT32_MAX);
+    REQUIRE(seq_length > 0);
+    if (seq_length == INT32_MAX) { /* a row reads one token more */
+        return user_error(err, "--seq-length is %d, but must be below that.", INT32_MAX);
+    }
     if (seed > UINT32_MAX) {
         return user_error(err, "--seed is %lld, but must lie between 0 and %u.", (long long)seed, UINT32_MAX);
     }

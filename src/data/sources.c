@@ -60,8 +60,11 @@ typedef struct Lists {
 static bool read_part_list(Arena *arena, const Json *file, const char *key, StringList *words, Error *err) {
     Json *value = json_get(file, key);
     *words = words_of(arena, json_get_string(file, key));
-    const bool is_list = json_object_is_type(value, json_type_array);
-    for (size_t i = 0; is_list && i < json_object_array_length(value); i++) {
+    if (value && !json_bytes(value).data && !json_object_is_type(value, json_type_array)) {
+        return user_error(err, "\"%s\" must be a list of paths, or a string of them, but holds %.60s.", key,
+                          json_line(value));
+    }
+    for (size_t i = 0; i < json_length(value); i++) {
         const char *word = json_object_get_string(json_object_array_get_idx(value, i));
         LIST_PUSH(arena, *words, word ? word : "null");
     }

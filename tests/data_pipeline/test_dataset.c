@@ -56,13 +56,29 @@ static void spellings_of_the_same_data_give_the_same_rows(void **state) {
     }
 }
 
+static void a_file_gives_each_part_its_paths(void **state) {
+    DataFixture *f = *state;
+    const char *train = write_text(f, "train.txt", "nineteen characters");
+    const char *valid = write_text(f, "valid.txt", "ten tokens");
+    write_text(f, "parts.json",
+               arena_printf(f->arena, "{\"train\": \"%s\\n\\t%s\", \"valid\": [\"%s\"], \"test\": null}", train, valid,
+                            valid));
+    Dataset *dataset = ordered_dataset(f, "--per-split-data-args-path @/parts.json", 0);
+    assert_int_equal(dataset_epoch_tokens(dataset, PART_TRAIN), 20 + 11); /* each file has an end token */
+    assert_int_equal(dataset_epoch_tokens(dataset, PART_VALIDATION), 11);
+    assert_int_equal(dataset_epoch_tokens(dataset, PART_TEST), 0);
+}
+
 static void wrong_flags_are_refused(void **state) {
     DataFixture *f = *state;
     write_text(f, "tiny.txt", "abc");
     write_text(f, "empty.jsonl", "\n");
     write_text(f, "hidden/.x", "abc");
+    write_text(f, "parts.json", "{\"train\": \"" SMALL "\", \"valid\": {\"" SMALL "\": 1}}");
     static const char *const cases[][2] = {
         {"", "Pass --data-path"},
+        {"--per-split-data-args-path @/parts.json", "parts.json: \"valid\" must be a list of paths"},
+        {"--data-path " SMALL " --seq-length 2147483647", "--seq-length is 2147483647"},
         {"--data-path @/nothing", "nothing does not exist"},
         {"--data-path " DATA "small", "Did you mean " SMALL},
         {"--data-path 0.5 " SMALL " " SMALL, "put one before every path"},
@@ -220,6 +236,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         DATA_TEST(one_text_file_is_split_by_tokens),
         DATA_TEST(spellings_of_the_same_data_give_the_same_rows),
+        DATA_TEST(a_file_gives_each_part_its_paths),
         DATA_TEST(wrong_flags_are_refused),
         DATA_TEST(damaged_pairs_are_refused),
         DATA_TEST(a_pad_id_is_replaced_and_not_learnt),
