@@ -4,8 +4,10 @@ import ctypes
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,9 +33,12 @@ class Braid:
 
     path = BUILD / "braid"
 
+    def command(self, *arguments, ranks=1):
+        return [str(word) for word in (*launcher(ranks), self.path, *arguments)]
+
     def __call__(self, *arguments, status=0, env=None, stdin="", cwd=ROOT, timeout=600, ranks=1):
         """Fails the test unless the exit status is `status`. `env` adds to the environment."""
-        command = [str(word) for word in (*launcher(ranks), self.path, *arguments)]
+        command = self.command(*arguments, ranks=ranks)
         environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
         result = subprocess.run(
             command, input=stdin, capture_output=True, encoding="utf-8", env=environment, cwd=cwd, timeout=timeout
@@ -45,6 +50,13 @@ class Braid:
     def json_lines(self, *arguments, **settings):
         return [json.loads(line) for line in self(*arguments, **settings).stdout.split("\n") if line]
 
+    def plan(self, *flags):
+        return json.loads(self("plan", *flags, "--json").stdout)
+
+    def needs_cuda(self):
+        if re.search("cuda: +not built", self("--version").stdout):
+            pytest.skip("braid was built without CUDA")
+
     def needs_true_memory(self):
         if b"__asan_init" in self.path.read_bytes():
             pytest.skip("the sanitisers take memory of their own")
@@ -52,7 +64,7 @@ class Braid:
     def peak_memory(self, *arguments):
         """The most resident bytes of a command that must succeed."""
         self.needs_true_memory()
-        process = subprocess.Popen([str(word) for word in (self.path, *arguments)], cwd=ROOT)
+        process = subprocess.Popen(self.command(*arguments), cwd=ROOT)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         assert process.returncode == 0
@@ -88,8 +100,20 @@ def extended_braid():
     return program
 
 
+@pytest.fixture(scope="session")
+def gpu(braid):
+    if not has_gpu():
+        pytest.skip("this machine has no GPU")
+    braid.needs_cuda()
+    return "cuda"
+
+
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def device(request):
-    if request.param == "cuda" and not has_gpu():
-        pytest.skip("this machine has no GPU")
-    return request.param
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def own_python(monkeypatch):
+    """braid renders templates and reads Parquet with the tests' interpreter."""
+    monkeypatch.setenv("BRAID_PYTHON", sys.executable)

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from mixer_formulas import rms, sigmoid, silu
 
-EPS = 1e-5
-
 
 def softmax(z):
     e = np.exp(z - z.max(-1, keepdims=True))
@@ -88,7 +86,7 @@ class Run:
         return np.stack([chosen for name, chosen in self.chosen.items() if name.startswith("decoder")], 1).tolist()
 
     def norm(self, name, x):
-        return rms(x, EPS) * self.tensors[name + ".weight"]
+        return rms(x) * self.tensors[name + ".weight"]
 
     def linear(self, name, x, expert=""):
         if f"{name}.weight{expert}" not in self.tensors:

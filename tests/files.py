@@ -60,7 +60,8 @@ def read_json(path):
 
 
 def read_lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    """Only LF ends a line. `splitlines` would also cut at characters that a JSON string may hold, such as U+2028."""
+    return [json.loads(line) for line in Path(path).read_text("utf-8").split("\n") if line]
 
 
 def write_lines(path, records):
@@ -70,6 +71,15 @@ def write_lines(path, records):
 
 def write_documents(path, documents):
     return write_lines(path, [{"input_ids": [int(token) for token in ids]} for ids in documents])
+
+
+def read_indexed(prefix):
+    """The sequences of Megatron's .bin and .idx, and the borders of the documents among them."""
+    index = Path(f"{prefix}.idx").read_bytes()
+    type_code, sequences, borders = struct.unpack_from("<BQQ", index, 17)
+    ends = np.frombuffer(index, "<i4", sequences, 34).cumsum()
+    tokens = np.split(np.fromfile(f"{prefix}.bin", {4: "<i4", 8: "<u2"}[type_code]), ends[:-1])
+    return [part.tolist() for part in tokens], np.frombuffer(index, "<i8", borders, 34 + 12 * sequences).tolist()
 
 
 def whole_norm(tensors):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import models
 import pytest
-from files import read_lines, write_documents
+from files import write_documents
 
 SEGMENTS = ("M-G", "*EK", "+W", "CHE")
 SIZES = (
@@ -65,14 +65,10 @@ def ragged_documents(folder):
     return write_documents(folder / "ragged.jsonl", models.documents(lengths))
 
 
-def run_flags(where, data, *more):
-    return (*models.flags(where.pattern, *SIZES), *where.flags, "--data-path", data, *RUN, "--threads", 1, *more)
-
-
 def train(braid, folder, where, data, *more):
     """The metrics of a run saved in `folder`."""
-    braid("train", *run_flags(where, data, *more), "--save", folder, ranks=where.ranks)
-    return read_lines(folder / "metrics.jsonl")
+    flags = (*models.flags(where.pattern, *SIZES), *where.flags, "--data-path", data, *RUN, "--threads", 1, *more)
+    return models.train(braid, folder, *flags, ranks=where.ranks)
 
 
 def assert_same_metrics(found, expected, keys=COMPARED):

@@ -11,7 +11,7 @@ def silu(x):
     return x * sigmoid(x)
 
 
-def rms(x, eps):
+def rms(x, eps=1e-5):
     return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps)
 
 

@@ -1,15 +1,13 @@
 """A small task for runs of reinforcement learning."""
 
-import json
 import shlex
 import sys
 
 import pytest
 from files import read_lines, write_lines
-from models import flags
+from models import flags, without_times
 
 HYBRID = flags("M*EG-E/*E", "--mamba-head-dim", 16, "--moe-ffn-hidden-size", 16, "--moe-aux-loss-coeff", 0)
-TIMES = ("elapsed_seconds", "tokens_per_second", "sampled_tokens_per_second", "tflops", "mfu", "peak_memory_bytes")
 STOPS = ("--rollout-stop-token-ids", *range(1, 256, 9))  # so that responses differ in length
 RECORDER = """
 import json, sys
@@ -47,11 +45,10 @@ class Task:
         self.braid(
             "rl", *model, *self.flags, *self.stops, *self.reward, "--save", self.folder / name, *more, **settings
         )
-        lines = read_lines(self.folder / name / "metrics.jsonl")
-        return [{key: value for key, value in line.items() if key not in TIMES} for line in lines]
+        return without_times(read_lines(self.folder / name / "metrics.jsonl"), "peak_memory_bytes")
 
     def asked(self):
-        return [json.loads(line) for line in self.log.read_bytes().splitlines()]
+        return read_lines(self.log)
 
 
 def assert_metrics_match(found, expected):

@@ -1,18 +1,17 @@
 """Run directories with made-up metrics, for the tests of `braid report`."""
 
-import json
+from files import write_lines
 
 
 def write_run(directory, lines, options=None, rollouts=None, **facts):
     directory.mkdir(parents=True)
-    (directory / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    write_lines(directory / "metrics.jsonl", lines)
     if options:
-        (directory / "run.json").write_text(json.dumps(options))
+        write_lines(directory / "run.json", [options])
     if facts:
-        (directory / "facts.json").write_text(json.dumps({"format_version": 1, **facts}))
+        write_lines(directory / "facts.json", [{"format_version": 1, **facts}])
     if rollouts:
-        text = "".join(json.dumps({"format_version": 1, **rollout}) + "\n" for rollout in rollouts)
-        (directory / "rollouts.jsonl").write_text(text)
+        write_lines(directory / "rollouts.jsonl", [{"format_version": 1, **rollout} for rollout in rollouts])
     return directory
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import subprocess
-import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -14,10 +13,7 @@ from files import read_json, read_lines, write_lines
 
 MODEL = ["--preset", "modern", "--hybrid-layer-pattern", "*-", "--hidden-size", 64, "--threads", 1]
 
-
-@pytest.fixture(autouse=True)
-def python(monkeypatch):
-    monkeypatch.setenv("BRAID_PYTHON", sys.executable)
+pytestmark = pytest.mark.usefixtures("own_python")
 
 
 @pytest.fixture
@@ -173,7 +169,7 @@ def test_the_cache_knows_the_templates_variables(braid, flags, tmp_path):
 def test_a_terminal_shows_the_mask_in_colour(braid, flags, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     screen, terminal = pty.openpty()
-    subprocess.run([str(w) for w in (braid.path, "peek", *flags("plain", TWO_TURNS))], stdout=terminal, check=True)
+    subprocess.run(braid.command("peek", *flags("plain", TWO_TURNS)), stdout=terminal, check=True)
     assert b"\x1b[32mA1<|end|>\x1b[0m" in os.read(screen, 4096)
 
 

@@ -4,13 +4,13 @@ fails on faulty kernels. With -rP, each case prints its errors."""
 import json
 import signal
 import subprocess
-import time
 
 import models
 import numpy as np
 import pytest
 from family_models import FAMILY_MODELS
 from files import DATA, Stored, read_tensors, write_tensors
+from processes import started, wait_for
 
 MODELS = DATA / "models"
 QUICK = ("--threads", 1, "--seq-length", 200)
@@ -58,9 +58,7 @@ HEALTHY = {
 
 
 def check(braid, *flags):
-    run = subprocess.run(
-        [str(word) for word in (braid.path, "check", *flags, "--json")], capture_output=True, text=True
-    )
+    run = subprocess.run(braid.command("check", *flags, "--json"), capture_output=True, text=True)
     assert run.stdout, run.stderr
     result = json.loads(run.stdout)
     assert run.returncode == (0 if result["passed"] else 1)
@@ -148,12 +146,11 @@ def test_a_runs_flags_are_taken_and_nothing_is_left_behind(braid, tmp_path):
 
 
 def test_ctrl_c_removes_the_temporary_folder(braid, tmp_path):
-    command = [str(word) for word in (braid.path, "check", *models.flags("G-"), "--threads", 1, "--seq-length", 1100)]
-    with subprocess.Popen([*command, "--device", "cpu"], env={"TMPDIR": str(tmp_path)}, stdout=subprocess.PIPE) as run:
-        while run.poll() is None and not any(tmp_path.iterdir()):
-            time.sleep(0.002)
+    command = ("check", *models.flags("G-"), "--threads", 1, "--seq-length", 1100, "--device", "cpu")
+    with started(braid, *command, env={"TMPDIR": str(tmp_path)}, stdout=subprocess.PIPE) as run:
+        wait_for(run, lambda: any(tmp_path.iterdir()))
         run.send_signal(signal.SIGINT)
-        assert b"passed" not in run.stdout.read()
+        assert "passed" not in run.communicate()[0]
     assert run.returncode > 0 and not any(tmp_path.iterdir())
 
 

@@ -6,12 +6,7 @@ import models
 import pytest
 from files import DATA, read_json, read_lines, write_documents
 
-TIMED = ("elapsed_seconds", "tokens_per_second", "tflops", "mfu")
 PROSE = DATA / "megatron/data/prose.jsonl"
-
-
-def without_times(steps):
-    return [{key: value for key, value in step.items() if key not in TIMED} for step in steps]
 
 
 def run_flags(kind, folder, pattern="G-*-/*-"):
@@ -28,20 +23,19 @@ def run_flags(kind, folder, pattern="G-*-/*-"):
 @pytest.mark.parametrize("precision", ["--fp32", "--bf16"])
 @pytest.mark.parametrize("kind", ["text", "packed"])
 def test_ten_steps_equal_five_a_restart_and_five(braid, device, tmp_path, kind, precision):
-    """P25."""
     run = (*run_flags(kind, tmp_path), "--device", device, precision)
     whole = models.train(braid, tmp_path / "whole", *run)
     assert len(models.train(braid, tmp_path / "parts", *run, "--exit-interval", 5)) == 5
     assert not (tmp_path / "parts/hf").exists()
     parts = models.train(braid, tmp_path / "parts", *run, "--exit-interval", 5)
-    assert without_times(parts) == without_times(whole)
+    assert models.without_times(parts) == models.without_times(whole)
     assert [step["iteration"] for step in whole if "validation_loss" in step] == [3, 6, 9, 10]
     for saved in ("iter_0000010", "hf"):
         assert models.files_of(tmp_path / "parts" / saved) == models.files_of(tmp_path / "whole" / saved)
 
 
 def test_the_same_run_gives_the_same_bits(braid, device, tmp_path):
-    """P24, whatever the number of threads; another seed does not."""
+    """Whatever the number of threads; another seed does not."""
     run = (*run_flags("packed", tmp_path, "GE*-/*E"), "--moe-ffn-hidden-size", 16, "--device", device)
     run += ("--train-iters", 20)
     results = []
@@ -94,7 +88,7 @@ def test_load_goes_on_and_finetune_starts_again(braid, tmp_path, half_done):
     went_on = models.train(braid, tmp_path / "on", *loading)
     again = models.train(braid, tmp_path / "again", *loading, "--finetune")
     first = models.train(braid, tmp_path / "run", *half_done)
-    assert without_times(went_on) == without_times(first[5:])
+    assert models.without_times(went_on) == models.without_times(first[5:])
     assert again[0]["iteration"] == 1 and again[0]["lm_loss"] < first[0]["lm_loss"]
 
 

@@ -1,7 +1,5 @@
 """Where two features meet: what one command writes and the next one takes."""
 
-import sys
-
 import models
 import pytest
 from chats import TEMPLATES, assistant, user, write_tokenizer
@@ -13,10 +11,7 @@ from rl_task import HYBRID, Task, python
 SMALL = (*models.flags("*-"), "--threads", 1)
 LLAMA = ("--model", DATA / "models/llama")
 
-
-@pytest.fixture(autouse=True)
-def interpreter(monkeypatch):
-    monkeypatch.setenv("BRAID_PYTHON", sys.executable)
+pytestmark = pytest.mark.usefixtures("own_python")
 
 
 @pytest.mark.parametrize("adapters", [(), ("--lora-rank", 8, "--target-modules", "all-linear", "lm_head")])
@@ -153,7 +148,8 @@ def test_the_flags_of_miles_scripts(braid, tmp_path):
 
 def test_a_launch_scripts_log_flags_serve_every_command_with_a_model(braid, tmp_path):
     flags = ("--log-throughput", "--log-timers-to-tensorboard", "--log-memory-to-tensorboard")
-    models.score(braid, tmp_path, LLAMA, [[1, 2, 3]], *flags, "--log-validation-ppl-to-tensorboard")
+    found = models.score(braid, tmp_path, LLAMA, [[1, 2, 3]], *flags, "--log-validation-ppl-to-tensorboard")
+    assert found == models.score(braid, tmp_path, LLAMA, [[1, 2, 3]])
 
 
 def test_a_misspelt_older_spelling_gets_its_suggestion(braid):

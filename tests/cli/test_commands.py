@@ -6,20 +6,19 @@ import shutil
 import models
 import numpy as np
 import pytest
+from conftest import ROOT
 from files import DATA, Stored, read_json, read_tensors, write_documents, write_lines, write_tensors
 
 LLAMA = DATA / "models/llama"
 
 
 def test_the_reference_page_is_current(braid):
-    assert braid("flags").stdout == (DATA.parent.parent / "docs/flags.md").read_text(), (
-        "run: braid flags > docs/flags.md"
-    )
+    assert braid("flags").stdout == (ROOT / "docs/flags.md").read_text(), "run: braid flags > docs/flags.md"
 
 
 def test_plan_lists_the_tensors_that_a_checkpoint_holds(braid, tmp_path):
     model = models.flags("G-|*-", "--bf16")
-    [plan] = braid.json_lines("plan", *model, "--json")
+    plan = braid.plan(*model)
     saved = read_tensors(models.fresh_weights(braid, tmp_path, model))
     assert {t["name"]: tuple(t["shape"]) for t in plan["tensors"]} == {name: t.shape for name, t in saved.items()}
     assert plan["parameters"] == sum(t.values().size for t in saved.values())
@@ -41,11 +40,8 @@ def test_one_safetensors_file_beside_its_flags_is_a_model(braid, tmp_path):
     alone = shutil.copy(checkpoint / "model.safetensors", tmp_path)
     ids = models.documents([30])
     from_file = models.score(braid, tmp_path, (*model, "--model", alone), ids)
-    assert (
-        from_file
-        == models.score(braid, tmp_path, ("--model", checkpoint), ids)
-        != models.score(braid, tmp_path, model, ids)
-    )
+    assert from_file == models.score(braid, tmp_path, ("--model", checkpoint), ids)
+    assert from_file != models.score(braid, tmp_path, model, ids)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +72,7 @@ def test_wrong_flags_are_refused_by_name(braid, flags, words):
 
 def test_flags_that_agree_or_do_not_apply_are_harmless(braid):
     extra = ("--hidden-size", 64, "--swiglu", "--linear-num-key-heads", 3, "--preset", "modern", "--num-layers", 4)
-    plans = [braid.json_lines("plan", "--model", LLAMA, "--json", *flags)[0] for flags in ((), extra)]
+    plans = [braid.plan("--model", LLAMA, *flags) for flags in ((), extra)]
     assert plans[0]["options"] == plans[1]["options"]
 
 
@@ -134,18 +130,8 @@ def test_samples_follow_the_models_distribution(braid, tmp_path, temperature, to
     order = order[: np.searchsorted(np.cumsum(weights[order]), top_p * weights[order].sum()) + 1]
     expected = weights[order] / weights[order].sum()
 
-    flags = (
-        "--temperature",
-        temperature,
-        "--top-k",
-        top_k,
-        "--top-p",
-        top_p,
-        "--max-new-tokens",
-        1,
-        "--json",
-        "--fp32",
-    )
+    flags = ("--temperature", temperature, "--top-k", top_k, "--top-p", top_p)
+    flags += ("--max-new-tokens", 1, "--json", "--fp32")
     prompts = write_documents(tmp_path / "prompts.jsonl", [prompt] * draws)
     answers = braid.json_lines("generate", "--model", LLAMA, "--data-path", prompts, *flags, "--max-batch-size", 500)
     counts = collections.Counter(answer["output_ids"][0] for answer in answers)

@@ -3,7 +3,7 @@
 import models
 import numpy as np
 import pytest
-from files import assert_gradients_match, gradient_errors, read_tensors, read_values, write_documents
+from files import assert_gradients_match, read_tensors, read_values
 
 SIZES = (
     *("--v-head-dim", 16, "--qk-pos-emb-head-dim", 8, "--o-lora-rank", 8, "--csa-window-size", 9),
@@ -20,12 +20,7 @@ def model(pattern, *more):
 @pytest.mark.parametrize(("pattern", "more"), [("W-C-H-", ()), ("GC*H-", STREAMS)])
 def test_packed_documents_match_their_runs_alone(braid, device, tmp_path, pattern, more):
     flags = model(pattern, *more, "--device", device, "--fp32")
-    ids = models.documents([45, 3, 70, 7, 2, 29])
-    logprobs, packed = models.gradients(braid, tmp_path, flags, ids)
-    alone = [models.gradients(braid, tmp_path, flags, [document]) for document in ids]
-    for together, ([apart], _) in zip(logprobs, alone, strict=True):
-        assert together == pytest.approx(apart, abs=2e-5)
-    assert_gradients_match(packed, {name: sum(part[name] for _, part in alone) for name in packed})
+    models.assert_packing_changes_nothing(braid, tmp_path, flags, models.documents([45, 3, 70, 7, 2, 29]))
 
 
 @pytest.mark.parametrize("precision", ["--fp32", "--bf16"])
@@ -46,12 +41,8 @@ def test_decoding_agrees_with_scoring(braid, device, tmp_path, slots):
     """Prompts end before, at and after the end of an entry, and every ring wraps round."""
     checkpoint = models.fresh_weights(braid, tmp_path / "run", model("W-C-H-", *STREAMS))
     flags = ("--model", checkpoint, "--device", device, "--fp32")
-    prompts = write_documents(tmp_path / "prompts.jsonl", models.documents([30, 1, 28, 6, 3, 27, 29, 20, 21]))
-    sampling = ("--max-new-tokens", 40, "--ignore-eos", "--max-batch-size", slots, "--json")
-    answers = braid.json_lines("generate", *flags, "--data-path", prompts, *sampling)
-    logprobs, _ = models.score(braid, tmp_path, flags, [a["input_ids"] + a["output_ids"] for a in answers])
-    for answer, scored in zip(answers, logprobs, strict=True):
-        assert answer["logprobs"] == pytest.approx(scored[-40:], abs=2e-4)
+    prompts = models.documents([30, 1, 28, 6, 3, 27, 29, 20, 21])
+    models.assert_decoding_matches_scoring(braid, tmp_path, flags, prompts, 40, "--max-batch-size", slots)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +80,7 @@ def test_every_gradient_at_a_real_head_size(braid, device, tmp_path, residual):
     _, expected = models.gradients(braid, tmp_path, ("--model", checkpoint, "--device", "cpu"), ids)
     for precision, tolerance in [("--fp32", 2e-4), ("--fp16", 1e-2), ("--bf16", 6e-2)]:
         flags = ("--model", checkpoint, "--device", device, precision, *residual)
-        errors = gradient_errors(models.gradients(braid, tmp_path, flags, ids)[1], expected)
-        assert not {name: e for name, e in errors.items() if not e <= tolerance}, precision
+        assert_gradients_match(models.gradients(braid, tmp_path, flags, ids)[1], expected, tolerance)
 
 
 def test_flops_are_megatrons(braid):
@@ -102,16 +92,16 @@ def test_flops_are_megatrons(braid):
         "H": (2 * (base + 2 * h * d), 2 * n * d / 7),
         "C": (2 * (base + 4 * h * d + 2 * n * chosen * d + 4 * h * di + rq * ni * di + h * ni), 2 * ni * di / 4),
     }
-    run = ("--vocab-size", 128, "--seq-length", length, "--global-batch-size", 1, "--json")
+    run = ("--vocab-size", 128, "--seq-length", length, "--global-batch-size", 1)
     for symbol, (per_token, per_pair) in counts.items():
-        [plan] = braid.json_lines("plan", *model(symbol, *STREAMS), *run)
+        plan = braid.plan(*model(symbol, *STREAMS), *run)
         assert plan["flops_per_step"] == round(3 * ((per_token + 2 * h * 128) * length + per_pair * length**2))
 
 
 def test_memory_grows_as_the_tokens_do(braid):
     def planned(length):
-        run = ("--vocab-size", 128, "--seq-length", length, "--micro-batch-size", 1, "--device", "cpu", "--json")
-        return braid.json_lines("plan", *model("WCH", *STREAMS), *run)[0]["peak_memory_bytes"]
+        run = ("--vocab-size", 128, "--seq-length", length, "--micro-batch-size", 1, "--device", "cpu")
+        return braid.plan(*model("WCH", *STREAMS), *run)["peak_memory_bytes"]
 
     assert planned(1 << 18) < 8.1 * planned(1 << 15)
 

@@ -3,7 +3,7 @@
 import models
 import numpy as np
 import pytest
-from files import assert_gradients_match, gradient_errors, read_lines, read_values, write_documents, write_lines
+from files import assert_gradients_match, gradient_errors, read_values, write_documents, write_lines
 
 SIZES = """--num-attention-heads 6 --group-query-attention --num-query-groups 2 --kv-channels 8
     --kv-lora-rank 12 --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 8
@@ -55,8 +55,7 @@ def numbers(value, path=""):
 
 
 def trained(braid, folder, *flags, ranks=1):
-    braid("train", *flags, "--save", folder, ranks=ranks)
-    return numbers(read_lines(folder / "metrics.jsonl"))
+    return numbers(models.train(braid, folder, *flags, ranks=ranks))
 
 
 def steps(folder, length, micro, longest=None):
@@ -64,23 +63,12 @@ def steps(folder, length, micro, longest=None):
     lengths = np.random.default_rng(1).integers(2, (longest or length) + 1, 40)
     data = write_documents(folder / "data.jsonl", models.documents(lengths))
     rows = ("--sft", "--seq-length", length, "--micro-batch-size", micro, "--global-batch-size", 4)
-    return (
-        "--data-path",
-        data,
-        *rows,
-        "--train-iters",
-        3,
-        "--split",
-        "80,20,0",
-        "--eval-interval",
-        3,
-        "--eval-iters",
-        1,
-    )
+    validation = ("--split", "80,20,0", "--eval-interval", 3, "--eval-iters", 1)
+    return ("--data-path", data, *rows, "--train-iters", 3, *validation)
 
 
 CUTS = {
-    "P10: the middle one of three documents lies across the cut": (2, [20, 70, 38]),
+    "the middle one of three documents lies across the cut": (2, [20, 70, 38]),
     "one document crosses three cuts, the first of them a token after its start": (4, [63, 190, 3]),
     "borders fall on the cuts, and a document fills a rank": (4, [64, 64, 63, 1, 9]),
 }

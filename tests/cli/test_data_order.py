@@ -8,28 +8,18 @@ import numpy as np
 import pytest
 from files import DATA, read_json, read_lines, write_lines
 from layouts import assert_same_metrics
+from megatron import MEGATRON, TOKENIZER
 
-GOLDEN = DATA / "megatron"
-CASES = {case["name"]: case for case in read_json(GOLDEN / "order.json")["cases"]}
-SMALL = ["--data-path", GOLDEN / "data/small_text_document", "--tokenizer-type", "NullTokenizer", "--vocab-size", 128]
-TINY = [
-    "--preset",
-    "modern",
-    "--hybrid-layer-pattern",
-    "-",
-    "--hidden-size",
-    32,
-    "--micro-batch-size",
-    1,
-    "--threads",
-    1,
-]
+CASES = {case["name"]: case for case in read_json(MEGATRON / "order.json")["cases"]}
+SMALL = ["--data-path", MEGATRON / "data/small_text_document", *TOKENIZER]
+TINY = ["--preset", "modern", "--hybrid-layer-pattern", "-", "--hidden-size", 32]
+TINY += ["--micro-batch-size", 1, "--threads", 1]
 SHAPE = ["--seq-length", 16, "--split", "1,0,0"]
 
 
 def megatron_rows(wanted, length=16, seed=1234):
     """Megatron's order, with NumPy's own generator."""
-    documents = [[*map(int, line["text"].split()), 127] for line in read_lines(GOLDEN / "data/small.jsonl")]
+    documents = [[*map(int, line["text"].split()), 127] for line in read_lines(MEGATRON / "data/small.jsonl")]
     tokens, random = sum(map(len, documents)), np.random.RandomState(seed)
     epochs = -(-(wanted * length + 1) // tokens)
     earlier = ((epochs - 1) * tokens - 1) // length
@@ -88,7 +78,7 @@ def test_a_file_may_list_each_parts_paths(braid, tmp_path):
     case = CASES["per_split_paths"]
     lists = {"train": case["flags"][1:5], "valid": case["flags"][6], "test": None}
     (tmp_path / "data.json").write_text(json.dumps(lists))
-    found = peek(braid, "--per-split-data-args-path", tmp_path / "data.json", *case["flags"][7:], cwd=GOLDEN)
+    found = peek(braid, "--per-split-data-args-path", tmp_path / "data.json", *case["flags"][7:], cwd=MEGATRON)
     assert found[: len(case["rows"])] == [row["input_ids"] for row in case["rows"]]
 
 
@@ -108,7 +98,7 @@ def test_the_order_is_cached_and_mended(braid, tmp_path):
 def test_of_several_processes_one_fills_the_cache(braid, tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{number} " for number in range(500_000)))
     flags = ["--data-path", tmp_path / "a.txt", "--data-cache-path", tmp_path / "cache", "--threads", 1, "--json"]
-    command = [str(word) for word in (braid.path, "peek", *flags, "--seq-length", 8)]
+    command = braid.command("peek", *flags, "--seq-length", 8)
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(4)]
     outputs, logs = zip(*(process.communicate() for process in processes), strict=True)
     assert [process.returncode for process in processes] == [0] * 4

@@ -5,20 +5,14 @@ import json
 import models
 import numpy as np
 import pytest
-from files import DATA, Stored, read_json, read_tensors, write_tensors
+from family_models import copy_model
+from files import DATA, Stored, read_json, read_tensors
 
 GOLDEN = DATA / "models/deepseek_v4"
 CONFIG = read_json(GOLDEN / "config.json")
 DOCUMENTS = read_json(GOLDEN / "batch.json")["documents"]
 EXPECTED = np.concatenate([document["logprobs"] for document in read_json(GOLDEN / "expected.json")["documents"]])
 ROPE = CONFIG["rope_parameters"]
-
-
-def write_model(folder, config=CONFIG, tensors=None):
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    write_tensors(folder / "model.safetensors", tensors or read_tensors(GOLDEN))
-    return folder
 
 
 def scores(braid, folder):
@@ -51,23 +45,23 @@ def mtp_tensors():
 def test_names_and_mtp_tensors_come_back_after_training(braid, tmp_path, spell):
     tensors = {spell(name): tensor for name, tensor in read_tensors(GOLDEN).items()}
     tensors |= mtp_tensors()
-    folder = write_model(tmp_path / "model", CONFIG | {"num_nextn_predict_layers": 1}, tensors)
+    folder = copy_model("deepseek_v4", tmp_path / "model", tensors, num_nextn_predict_layers=1)
     assert scores(braid, folder) == pytest.approx(EXPECTED, abs=2e-4)
     checkpoint = models.fresh_weights(braid, tmp_path / "run", ("--model", folder), "--moe-router-bias-update-rate", 0)
     braid("convert", "--model", checkpoint, "--output", tmp_path / "out", "--to", "hf")
     assert read_tensors(tmp_path / "out") == tensors
-    assert braid.json_lines("plan", "--model", checkpoint, "--json")[0]["pattern"].endswith("E/WE")
+    assert braid.plan("--model", checkpoint)["pattern"].endswith("E/WE")
 
 
 def test_the_older_config_keys(braid, tmp_path):
     newer = ("layer_types", "mlp_layer_types", "compress_rates", "rope_parameters", "partial_rotary_factor")
-    config = {key: value for key, value in CONFIG.items() if key not in newer} | {
+    changes = dict.fromkeys(newer, ...) | {
         "compress_ratios": [0, 4, 128, 4, 0],  # the last is MTP's
         "compress_rate_hca": 32,
         "num_hash_layers": 2,
         "rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64},
     }
-    assert scores(braid, write_model(tmp_path / "model", config)) == pytest.approx(EXPECTED, abs=2e-4)
+    assert scores(braid, copy_model("deepseek_v4", tmp_path / "model", **changes)) == pytest.approx(EXPECTED, abs=2e-4)
 
 
 def random_quantised(generator, shape, four_bits):
@@ -96,8 +90,8 @@ def test_fp8_matrices_and_fp4_experts_are_their_values(braid, tmp_path):
         quantised[name.removesuffix("weight") + "scale"] = scales
         plain[name] = Stored.of(values)
     method = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [8, 8]}
-    folder = write_model(tmp_path / "quantised", CONFIG | {"quantization_config": method}, quantised)
-    assert np.array_equal(scores(braid, folder), scores(braid, write_model(tmp_path / "plain", CONFIG, plain)))
+    folder = copy_model("deepseek_v4", tmp_path / "quantised", quantised, quantization_config=method)
+    assert np.array_equal(scores(braid, folder), scores(braid, copy_model("deepseek_v4", tmp_path / "plain", plain)))
 
     braid("convert", "--model", folder, "--output", tmp_path / "out", "--to", "hf")
     out = read_tensors(tmp_path / "out")

@@ -7,15 +7,14 @@ import resource
 import shutil
 import signal
 import struct
-import subprocess
 import time
 import zlib
 
 import models
 import pytest
-from conftest import launcher
 from files import DATA, read_json, read_lines
-from rl_task import TIMES, Task
+from processes import ranks_of, started, wait_for
+from rl_task import Task
 
 PROSE = DATA / "megatron/data/prose.jsonl"
 MODEL = models.flags("G*E", "--moe-ffn-hidden-size", 16, "--moe-router-enable-expert-bias")
@@ -28,7 +27,7 @@ LATEST = "latest_checkpointed_iteration.txt"
 
 
 def steps_of(folder):
-    return [{k: v for k, v in step.items() if k not in TIMES} for step in read_lines(folder / "metrics.jsonl")]
+    return models.without_times(read_lines(folder / "metrics.jsonl"), "peak_memory_bytes")
 
 
 def names_in(folder, pattern="*"):
@@ -59,34 +58,6 @@ def assert_same_run(found, expected):
         assert models.files_of(found / folder) == models.files_of(expected / folder)
     if (expected / "events").exists():
         assert events_of(found / "events") == events_of(expected / "events") != []
-
-
-@contextlib.contextmanager
-def started(braid, *arguments, ranks=1, **settings):
-    command = [str(word) for word in (*launcher(ranks), braid.path, *arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **settings) as process:
-        try:
-            yield process
-        finally:
-            for pid in ranks_of(process) if ranks > 1 else []:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            process.kill()
-
-
-def ranks_of(process):
-    if process.poll() is not None:
-        return []
-    with open(f"/proc/{process.pid}/task/{process.pid}/children") as children:
-        return [int(pid) for pid in children.read().split()]
-
-
-def wait_for(process, condition):
-    """Returns at once if the process ends."""
-    deadline = time.monotonic() + 120
-    while process.poll() is None and not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 def steps_done(folder):
@@ -268,9 +239,7 @@ def test_thinning_counts_only_good_checkpoints(braid, stopped):
 
 @pytest.mark.parametrize(("more", "kept"), [((), [3, 6, 8]), (("--keep-last", 4), [3, 5, 6, 7, 8])])
 def test_checkpoints_at_an_interval_are_retained(braid, tmp_path, more, kept):
-    braid(
-        "train", *CPU, "--train-iters", 8, "--save-interval", 1, "--save-retain-interval", 3, *more, "--save", tmp_path
-    )
+    models.train(braid, tmp_path, *CPU, "--train-iters", 8, "--save-interval", 1, "--save-retain-interval", 3, *more)
     assert checkpoints_in(tmp_path) == kept
 
 
@@ -278,10 +247,8 @@ def test_checkpoints_at_an_interval_are_retained(braid, tmp_path, more, kept):
 def test_a_save_that_finds_no_room_harms_nothing(braid, whole, stopped, ranks):
     """A limit on the size of files stands for a full disk. MPI's own files must not meet it."""
     folder, run = stopped
-    before, limit = (
-        models.files_of(folder / "iter_0000004"),
-        (folder / "iter_0000004/model.safetensors").stat().st_size - 9,
-    )
+    before = models.files_of(folder / "iter_0000004")
+    limit = (folder / "iter_0000004/model.safetensors").stat().st_size - 9
     endless = (*run, "--train-iters", 10**5, "--save-interval", 10**5, "--keep-last", 1, *TENSOR * (ranks - 1))
     with started(braid, *endless, ranks=ranks) as process:
         wait_for(process, lambda: not (folder / "iter_0000002").exists())

@@ -1,105 +1,13 @@
 """Mixtures of experts against a float64 model: routers, auxiliary losses, the bias, hashing and replay."""
 
-import re
 from functools import partial
 
 import models
 import numpy as np
 import pytest
-from expert_formulas import Router, Run, auxiliary_terms, gelu, swiglu, z_loss
-from files import Stored, read_tensors, read_values, write_lines, write_tensors
-
-EXPERTS, WORDS = 8, 128
-SMALL = f"""--hidden-size 16 --vocab-size {WORDS} --normalization RMSNorm --position-embedding-type none
-    --hidden-dropout 0 --seq-length 32 --num-experts {EXPERTS} --moe-ffn-hidden-size 12"""
-GATED = "--swiglu --disable-bias-linear "
-SIGMOID = GATED + "--moe-router-score-function sigmoid "
-BIASED = SIGMOID + "--moe-router-enable-expert-bias "
-# With these, the first moment of a checkpoint is the step's gradient.
-STILL = ("--sft", "--lr", 0, "--adam-beta1", 0, "--clip-grad", 0, "--eval-iters", 0)
-DOCUMENTS = [np.random.default_rng(length).integers(0, WORDS, length).tolist() for length in (32, 17, 25, 20)]
-TOKENS = sum(map(len, DOCUMENTS))
-
-
-class Mixture:
-    """A model with random weights in one file, as braid and the float64 model run it."""
-
-    def __init__(self, braid, folder, device, pattern, flags=GATED, router=None):
-        self.braid, self.folder, self.router, self.runs = braid, folder, router or Router(), 0
-        self.depths = pattern.count("/")
-        self.shape = ("--hybrid-layer-pattern", pattern, *SMALL.split(), *flags.split())
-        [self.plan] = braid.json_lines("plan", *self.shape, "--json", "--device", "cpu")
-        generator = np.random.default_rng(0)
-        self.stored = {t["name"]: self.draw(generator, t["dtype"], tuple(t["shape"])) for t in self.plan["tensors"]}
-        self.flags = (*self.shape, "--model", folder / "model.safetensors", "--device", device)
-        self.data = folder / "data.jsonl"
-        self.change({})
-        self.use(DOCUMENTS)
-
-    @staticmethod
-    def draw(generator, dtype, shape):
-        if dtype == "int32":
-            return Stored("I64", shape, generator.integers(0, EXPERTS, shape).astype("<i8").tobytes())
-        return Stored.of(generator.normal(0, 0.4, shape) + (shape == (16,)))
-
-    def change(self, tensors):
-        self.stored |= {name: t if isinstance(t, Stored) else Stored.of(t) for name, t in tensors.items()}
-        self.tensors = read_values(write_tensors(self.folder / "model.safetensors", self.stored))
-
-    def use(self, documents, routes=None):
-        self.records = [{"input_ids": ids} for ids in documents]
-        for record, own in zip(self.records, routes or [], strict=False):
-            record["routed_experts"] = own
-        write_lines(self.data, self.records)
-
-    def expect(self, tensors=None):
-        weights = tensors or self.tensors
-        return [Run(weights, self.router, r["input_ids"], r.get("routed_experts"), self.depths) for r in self.records]
-
-    def score(self, *flags, precision="--fp32"):
-        """Each document's line, the summary, and the gradients."""
-        grads = self.folder / "grads.safetensors"
-        more = ("--data-path", self.data, "--grads", grads, "--return-routed-experts", precision, *flags)
-        *lines, summary = self.braid.json_lines("score", *self.flags, *more)
-        return lines, summary, read_values(grads)
-
-    def training_flags(self, *flags):
-        return (*self.flags, "--data-path", self.data, *STILL, "--train-iters", 1, "--global-batch-size", 4, *flags)
-
-    def train(self, *flags, precision="--fp32"):
-        """The last step's metrics, checkpoint and gradients."""
-        self.runs += 1
-        run = self.folder / f"run{self.runs}"
-        step = models.train(self.braid, run, *self.training_flags(*flags), precision)[-1]
-        checkpoint = run / f"iter_{step['iteration']:07}"
-        return step, checkpoint, read_values(checkpoint / "first_moment.safetensors")
-
-    def assert_slopes(self, gradients, objective, part=""):
-        """Along a random direction for each kind of tensor whose name has `part`, against central differences."""
-        generator = np.random.default_rng(1)
-        kinds = {name: re.sub(r"\d+$", "", name) for name in gradients if part in name}
-        assert kinds
-        for kind in sorted(set(kinds.values())):
-            way = {name: generator.normal(size=gradients[name].shape) for name in kinds if kinds[name] == kind}
-            up, down = (self.tensors | {n: self.tensors[n] + h * d for n, d in way.items()} for h in (1e-7, -1e-7))
-            size = np.sqrt(sum(np.sum(gradients[name] ** 2) for name in way))
-            found = sum(np.sum(gradients[name] * d) for name, d in way.items())
-            assert size > 0, kind
-            assert found == pytest.approx((objective(up) - objective(down)) / 2e-7, abs=2e-4 * size), kind
-
-    def assert_scores(self):
-        lines, summary, gradients = self.score()
-        runs = self.expect()
-        for line, run in zip(lines, runs, strict=True):
-            assert line["routed_experts"] == run.routes()
-            assert line["logprobs"] == pytest.approx(run.logprobs[0], abs=2e-4)
-        expected = [mean_loss(runs, depth) for depth in range(1, self.depths + 1)]
-        assert summary.get("mtp_loss", []) == pytest.approx(expected, abs=2e-5)
-        return gradients
-
-
-def mean_loss(runs, depth=0):
-    return -np.concatenate([run.logprobs[depth] for run in runs]).mean()
+from expert_formulas import Router, auxiliary_terms, gelu, swiglu, z_loss
+from files import read_tensors, read_values
+from mixtures import BIASED, DOCUMENTS, EXPERTS, GATED, SIGMOID, TOKENS, WORDS, Mixture, mean_loss
 
 
 def loads(runs):
@@ -222,7 +130,7 @@ def test_auxiliary_losses_and_their_gradients(braid, mixture, flags, router, mic
 
 @pytest.mark.parametrize("kind", ["aux_loss", "seq_aux_loss", "global_aux_loss"])
 def test_a_balance_loss_keeps_its_weight_under_accumulation(mixture, kind):
-    """P12: what the loss adds to the router's gradient, with one row, and with four copies of it in turn."""
+    """What the loss adds to the router's gradient, with one row, and with four copies of it in turn."""
     model = mixture("E")
     model.use([DOCUMENTS[2]] * 4)
     name = "decoder.layers.0.mlp.router.weight"
@@ -238,9 +146,8 @@ def test_fp16_scales_the_auxiliary_losses_with_the_rest(mixture):
     model.use(DOCUMENTS, random_routes(1))
     exact = model.train(*ALL_LOSSES)[0]["grad_norm"]
     assert exact > 1.5 * model.train()[0]["grad_norm"]
-    assert model.train(*ALL_LOSSES, "--loss-scale", 64, precision="--fp16")[0]["grad_norm"] == pytest.approx(
-        exact, 0.02
-    )
+    scaled = model.train(*ALL_LOSSES, "--loss-scale", 64, precision="--fp16")[0]["grad_norm"]
+    assert scaled == pytest.approx(exact, rel=0.02)
 
 
 @pytest.mark.parametrize("repeated", [False, True], ids=["a block a depth", "a repeated block"])
@@ -298,7 +205,7 @@ def test_a_bias_stays_where_the_load_is_the_mean(mixture):
 
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16"])
 def test_the_bias_keeps_every_bit(braid, mixture, precision):
-    """P7: neither 16-bit type tells 8.001 from 8.002."""
+    """Neither 16-bit type tells 8.001 from 8.002."""
     model = mixture("E", BIASED + "--moe-router-topk 1")
     name = "decoder.layers.0.mlp.router.expert_bias"
     model.change({name: [0, 0, 8.001, 8.002, 0, 0, 0, 0], "decoder.layers.0.mlp.router.weight": np.zeros((8, 16))})
@@ -341,7 +248,7 @@ RECOMPUTATIONS = {
 
 
 def test_a_replayed_route_reaches_its_token_and_layer(mixture):
-    """P17: in a mixed stack, with MTP and recomputation, layer m is given experts 2m and 2m + 1 alone."""
+    """In a mixed stack, with MTP and recomputation, layer m is given experts 2m and 2m + 1 alone."""
     model = mixture(MIXED_PATTERN, MIXED)
     recompute = ("--recompute-granularity", *RECOMPUTATIONS["each layer"].split())
     routes = random_routes(3)
@@ -359,7 +266,7 @@ def test_a_replayed_route_reaches_its_token_and_layer(mixture):
 
 
 def test_an_expert_without_tokens_has_exactly_zero_gradient(braid, mixture):
-    """P18: one step uses all eight, and the next only two. Its padding reaches none."""
+    """One step uses all eight, and the next only two. Its padding reaches none."""
     model = mixture("E", "")
     model.use(DOCUMENTS[:2])
     steps = ("--global-batch-size", 1, "--train-iters", 2)
@@ -380,7 +287,7 @@ def test_an_expert_without_tokens_has_exactly_zero_gradient(braid, mixture):
 @pytest.mark.parametrize("latent", ["", "--moe-latent-size 8"], ids=["plain", "latent"])
 @pytest.mark.parametrize("recompute", RECOMPUTATIONS.values(), ids=RECOMPUTATIONS)
 def test_recomputation_has_no_side_effects(mixture, recompute, latent):
-    """P19, to the bit."""
+    """To the bit."""
     model = mixture(MIXED_PATTERN, MIXED + latent)
     run = (*ALL_LOSSES, "--train-iters", 2, "--micro-batch-size", 2, "--log-layer-statistics")
     kept, again = model.train(*run), model.train(*run, "--recompute-granularity", *recompute.split())
@@ -444,9 +351,8 @@ def test_megatrons_other_spellings_load(mixture, stacked):
     model.change(respell(model.tensors))
     same_lines, _, respelt = model.score()
     assert same_lines == lines
-    assert respelt.keys() == model.tensors.keys() and all(
-        (respelt[n] == v).all() for n, v in respell(gradients).items()
-    )
+    assert respelt.keys() == model.tensors.keys()
+    assert all((respelt[name] == values).all() for name, values in respell(gradients).items())
 
 
 def test_plan_counts_parameters_and_flops(braid, tmp_path):
@@ -456,68 +362,5 @@ def test_plan_counts_parameters_and_flops(braid, tmp_path):
     rest = WORDS * 16 + 16 + 2 * (16 + EXPERTS * 16 + shared + 16 + latent)
     assert (plan["parameters"], plan["active_parameters"]) == (rest + 2 * EXPERTS * expert, rest + 2 * 2 * expert)
     assert plan["flops_per_step"] == 3 * 32 * 2 * (2 * (2 * expert + shared + latent) + 16 * WORDS)
-    assert {"name": "decoder.layers.1.mlp.experts.linear_fc1.weight7", "shape": [24, 6], "dtype": "float32"} in plan[
-        "tensors"
-    ]
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--moe-router-topk 9", "--num-experts is only 8"),
-        ("--moe-router-enable-expert-bias", "cannot go with softmax"),
-        ("--moe-router-topk 1", "--moe-router-pre-softmax"),
-        ("--moe-router-pre-softmax --moe-router-norm-topk-prob", "contradicts"),
-        ("--moe-router-group-topk 2", "needs --moe-router-num-groups"),
-        ("--moe-router-num-groups 2 --moe-router-group-topk 3", "--moe-router-num-groups is only 2"),
-        ("--moe-router-num-groups 3 --moe-router-group-topk 1", "does not divide"),
-        ("--moe-router-num-groups 4 --moe-router-group-topk 1 --moe-router-topk 3", "leaves only 2 experts"),
-        ("--moe-router-num-groups 4 --moe-router-group-topk 3", "no expert would score a group"),
-        ("--moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-group-score-topk 3", "has only 2 experts"),
-        ("--moe-shared-expert-intermediate-size 8", "--disable-bias-linear"),
-        ("--moe-shared-expert-gate", "needs --moe-shared-expert-intermediate-size"),
-        ("--moe-aux-loss-coeff 0.1 0.2", "a coefficient for each type"),
-        ("--moe-aux-loss-coeff much", "not 'much'"),
-    ],
-)
-def test_wrong_routers_are_refused(braid, flags, message):
-    assert message in braid.refused("plan", "--hybrid-layer-pattern", "E", *SMALL.split(), *flags.split())
-
-
-def test_experts_need_a_count(braid):
-    shape = ("--hybrid-layer-pattern", "E", "--hidden-size", 8, "--seq-length", 8)
-    assert "--num-experts" in braid.refused("plan", *shape)
-
-
-@pytest.mark.parametrize("command", ["score", "train"])
-@pytest.mark.parametrize(
-    ("routes", "message"),
-    [
-        ([[[0, 1]]], "has 1 entries"),
-        ([[[0, 1], [2, 3]]] * 3, "each of the decoder's 1 E layers"),
-        ([[[0, 1, 2]]] * 3, "routed_experts[0][0] is [0,1,2]"),
-        ([[[0, 1]], [[0, 8]]], "routed_experts[1][0] is [0,8], but the experts are 0 to 7"),
-        ([[[3, -1]]] * 3, "only -1"),
-        ([[[0, 1.5]]] * 3, "is [0,1.5]"),
-        ([[[4, 4]]] * 3, "names expert 4 twice"),
-        (7, "must be a list"),
-    ],
-)
-def test_wrong_routes_are_refused(braid, tmp_path, command, routes, message):
-    data = write_lines(
-        tmp_path / "a.jsonl", [{"input_ids": [1, 2]}, {"input_ids": [1, 2, 3], "routed_experts": routes}]
-    )
-    error = braid.refused(command, *models.flags("E/E"), "--data-path", data, "--device", "cpu")
-    assert "a.jsonl:2" in error and message in error
-
-
-@pytest.mark.parametrize(
-    ("dtype", "entry", "message"),
-    [("I32", 8, "row 127 of"), ("I32", -1, "holds -1"), ("I64", 2**32, "must be 0 to 7"), ("F32", 1, "I32 and I64")],
-)
-def test_a_wrong_hash_table_is_refused(braid, tmp_path, dtype, entry, message):
-    model = Mixture(braid, tmp_path, "cpu", "E", GATED + "--moe-n-hash-layers 1")
-    table = np.zeros((WORDS, 2), {"I32": "<i4", "I64": "<i8", "F32": "<f4"}[dtype])
-    table[-1, -1] = entry
-    model.change({"decoder.layers.0.mlp.router.tid2eid": Stored(dtype, table.shape, table.tobytes())})
-    assert message in braid.refused("score", *model.flags, "--data-path", model.data)
+    last = {"name": "decoder.layers.1.mlp.experts.linear_fc1.weight7", "shape": [24, 6], "dtype": "float32"}
+    assert last in plan["tensors"]

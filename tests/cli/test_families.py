@@ -16,7 +16,7 @@ def config_of(name):
 
 
 def pattern_of(braid, model, *more):
-    return braid.json_lines("plan", "--model", model, "--json", *more)[0]["pattern"]
+    return braid.plan("--model", model, *more)["pattern"]
 
 
 @pytest.mark.parametrize("name", FAMILY_MODELS)

@@ -1,13 +1,14 @@
 """FLOP counts against those of Megatron's own parser and formula."""
 
 import pytest
-from files import DATA, read_json, read_lines, write_documents
+from files import DATA, read_json, write_documents
+from models import train_unsaved
 
 CASES = read_json(DATA / "flops.json")
 
 
 def planned(braid, *flags):
-    return braid.json_lines("plan", *flags, "--json")[0]["flops_per_step"]
+    return braid.plan(*flags)["flops_per_step"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["flags"][1][:12])
@@ -40,8 +41,7 @@ def test_packed_rows_count_the_real_documents(braid, device, tmp_path):
     data = write_documents(tmp_path / "ragged.jsonl", [range(length) for length in lengths])
     sizes = ("--hidden-size", hidden, "--ffn-hidden-size", inner, "--vocab-size", words)
     run = ("--data-path", data, "--sft", "--train-iters", 1, "--device", device)
-    braid("train", *CASES[0]["flags"], *sizes, *run, "--metrics-file", tmp_path / "metrics.jsonl")
-    (step,) = read_lines(tmp_path / "metrics.jsonl")
+    (step,) = train_unsaved(braid, tmp_path, *CASES[0]["flags"], *sizes, *run)
     assert step["tokens_seen"] == sum(lengths)
 
     per_token, per_pair = 2 * (8 * hidden**2 + 4 * hidden * inner) + 2 * hidden * words, 2 * 2 * hidden

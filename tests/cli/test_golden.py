@@ -6,13 +6,13 @@ from files import (
     DATA,
     assert_gradients_match,
     read_json,
-    read_lines,
     read_tensors,
     read_values,
     whole_norm,
     write_documents,
     write_lines,
 )
+from models import assert_decoding_matches_scoring, train_unsaved
 
 MODELS = sorted(path.name for path in (DATA / "models").iterdir() if path.is_dir())
 WITH_MTP = [name for name in MODELS if "mtp_loss" in read_json(DATA / "models" / name / "expected.json")]
@@ -53,15 +53,14 @@ class Golden:
 
     def train(self, braid, device, steps, *flags):
         """The oracle's AdamW, with the routers' biases fixed."""
-        adamw, metrics = self.expected["adamw"], self.folder / "metrics.jsonl"
-        braid(
-            *("train", *self.model, "--data-path", self.data, "--sft", "--device", device, "--fp32"),
+        adamw = self.expected["adamw"]
+        run = (
+            *(*self.model, "--data-path", self.data, "--sft", "--device", device, "--fp32"),
             *("--train-iters", steps, "--lr", adamw["lr"], "--lr-decay-style", "constant", "--clip-grad", 0),
             *("--adam-beta1", adamw["betas"][0], "--adam-beta2", adamw["betas"][1], "--adam-eps", adamw["eps"]),
             *("--weight-decay", adamw["weight_decay"], "--moe-router-bias-update-rate", 0),
-            *("--metrics-file", metrics, *flags),
         )
-        return read_lines(metrics)
+        return train_unsaved(braid, self.folder, *run, *flags)
 
 
 @pytest.fixture(params=MODELS)
@@ -137,17 +136,14 @@ def test_every_total_gradient_is_megatrons(braid, device, tmp_path):
 
 def test_greedy_generation_agrees_with_scoring(braid, device, golden):
     model = (*golden.model, "--device", device, "--fp32")
-    flags = ("--temperature", 0, "--max-new-tokens", 70, "--ignore-eos", "--max-batch-size", 2, "--json")
-    answers = braid.json_lines("generate", *model, "--data-path", golden.data, *flags)
+    greedy = ("--temperature", 0, "--max-batch-size", 2)
+    answers = assert_decoding_matches_scoring(braid, golden.folder, model, golden.documents, 70, *greedy)
     assert [answer["input_ids"] for answer in answers] == golden.documents
-    whole = write_documents(golden.folder / "whole.jsonl", [a["input_ids"] + a["output_ids"] for a in answers])
-    for answer, line in zip(answers, braid.json_lines("score", *model, "--data-path", whole), strict=False):
-        assert answer["logprobs"] == pytest.approx(line["logprobs"][-70:], abs=2e-4)
 
 
 @pytest.mark.parametrize("name", HUGGING_FACE)
 def test_goes_out_with_the_same_names_and_bits(braid, tmp_path, name):
-    """P13: tensors that braid does not train, a vision tower among them, are there too."""
+    """Tensors that braid does not train, a vision tower among them, are there too."""
     golden, output = Golden(name, tmp_path), tmp_path / "out"
     braid("convert", "--model", golden.path, "--output", output, "--to", "hf")
     assert read_tensors(output) == read_tensors(golden.path)

@@ -174,12 +174,6 @@ def test_gate_decay_and_state_norm(braid, device, tmp_path, symbol):
 
 
 def test_statistics_cost_one_state_a_row(braid, device):
-    model = (
-        *models.flags("GKM", *SIZES.split(), "--seq-length", 4096, head=64),
-        "--micro-batch-size",
-        2,
-        "--device",
-        device,
-    )
-    off, on = (braid.json_lines("plan", *model, *more, "--json")[0] for more in ((), ("--log-layer-statistics",)))
+    model = models.flags("GKM", *SIZES.split(), "--seq-length", 4096, "--micro-batch-size", 2, head=64)
+    off, on = (braid.plan(*model, "--device", device, *more) for more in ((), ("--log-layer-statistics",)))
     assert 0 < on["peak_memory_bytes"] - off["peak_memory_bytes"] < 1e6

@@ -10,12 +10,13 @@ import os
 import models
 import numpy as np
 import pytest
+from conftest import ROOT
 from files import DATA, read_json
 
 STORED = DATA / "ling_regression.json"
 THRESHOLD = 0.15  # unclipped, the largest logit reaches 0.46
 RUN = (
-    *(DATA.parent.parent / "examples/ling-v3-tiny.yaml", "--data-path", DATA / "megatron/data/prose.jsonl"),
+    *(ROOT / "examples/ling-v3-tiny.yaml", "--data-path", DATA / "megatron/data/prose.jsonl"),
     *("--seq-length", 96, "--micro-batch-size", 2, "--global-batch-size", 4, "--train-iters", 50, "--eval-iters", 0),
     *("--lr", 1e-3, "--qk-clip", "--qk-clip-threshold", THRESHOLD),
 )

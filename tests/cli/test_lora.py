@@ -51,7 +51,7 @@ def adapted(braid, base, tmp_path_factory):
         ("lm_head", "output_layer"),
     ],
 )
-def test_p26_each_adapter_takes_effect_and_merges(braid, base, tmp_path, device, target, changed):
+def test_each_adapter_takes_effect_and_merges(braid, base, tmp_path, device, target, changed):
     run, exact = tmp_path / "run", ("--device", device, "--fp32")
     train(braid, run, "--model", base, *run_flags(device), "--lora-rank", 3, "--target-modules", target)
     found = logprobs(braid, tmp_path, run / "adapter", *exact)
@@ -79,15 +79,13 @@ def test_gradients_follow_from_the_merged_models(braid, tmp_path, device):
         "decoder.layers.1.mlp.experts": [f"decoder.layers.1.mlp.experts.linear_fc2.weight{e}" for e in "0123"],
         "lm_head": ["output_layer.weight"],
     }
-    routes = braid.json_lines("score", "--model", merged, "--data-path", tmp_path / "score.jsonl", "--device", "cpu",
-                              "--return-routed-experts")  # fmt: skip
-    replayed = [
-        {"input_ids": ids, "routed_experts": r["routed_experts"]} for ids, r in zip(DOCUMENTS, routes[:-1], strict=True)
-    ]
+    scoring = ("score", "--model", merged, "--data-path", tmp_path / "score.jsonl", "--device", "cpu")
+    routes = [line["routed_experts"] for line in braid.json_lines(*scoring, "--return-routed-experts")[:-1]]
+    replayed = [{"input_ids": ids, "routed_experts": own} for ids, own in zip(DOCUMENTS, routes, strict=True)]
     data = write_lines(tmp_path / "replayed.jsonl", replayed)
+    scoring = ("score", "--model", run / "adapter", "--data-path", data, "--device", device)
     for precision, tolerance in (("--fp32", 2e-4), ("--bf16", 0.1)):
-        summary = braid.json_lines("score", "--model", run / "adapter", "--data-path", data, "--device", device,
-                                   precision, "--grads", tmp_path / "found")[-1]  # fmt: skip
+        summary = braid.json_lines(*scoring, precision, "--grads", tmp_path / "found")[-1]
         found = {name: values * summary["tokens"] for name, values in read_values(tmp_path / "found").items()}
         assert len(found) == 2 * len(weights)
         for module, names in weights.items():
@@ -100,7 +98,7 @@ def test_gradients_follow_from_the_merged_models(braid, tmp_path, device):
 
 
 @pytest.mark.parametrize("more", [(), ("--bf16", "--optimizer", "muon", "--recompute-granularity", "full")])
-def test_p25_a_run_resumes_bit_for_bit_from_what_trains(braid, base, tmp_path, device, more):
+def test_a_run_resumes_bit_for_bit_from_what_trains(braid, base, tmp_path, device, more):
     run = ("--model", base, *run_flags(device, steps=4), "--lora-rank", 4, *more)
     train(braid, tmp_path / "whole", *run)
     train(braid, tmp_path / "parts", *run, "--exit-interval", 2)
@@ -113,7 +111,7 @@ def test_p25_a_run_resumes_bit_for_bit_from_what_trains(braid, base, tmp_path, d
     assert stored and all("lora_" in name for name in stored)
 
 
-def test_p19_recomputation_changes_no_bit(braid, base, adapted, tmp_path):
+def test_recomputation_changes_no_bit(braid, base, adapted, tmp_path):
     train(braid, tmp_path, "--model", base, *run_flags(), "--lora-rank", 4, "--recompute-granularity", "full")
     assert files_of(tmp_path / "adapter") == files_of(adapted / "adapter")
 
@@ -135,7 +133,7 @@ def test_decoding_has_the_adapters(braid, adapted, tmp_path, device):
         assert found["logprobs"] == pytest.approx(expected["logprobs"], abs=2e-4)
 
 
-def test_p13_an_export_keeps_every_frozen_bit_at_any_precision(braid, tmp_path):
+def test_an_export_keeps_every_frozen_bit_at_any_precision(braid, tmp_path):
     model = DATA / "models" / "qwen3_next"
     train(braid, tmp_path, "--model", model, *run_flags(), "--bf16", "--lora-rank", 2, "--target-modules", "v_proj")
     before, after = read_tensors(model), read_tensors(tmp_path / "hf")
@@ -163,7 +161,7 @@ def test_the_default_rate_is_that_of_adapters(braid, base, tmp_path):
 
 def test_frozen_weights_take_no_more_than_their_own_memory(braid):
     model = ("--preset", "nemotron-3-nano", "--device", "cpu", "--seq-length", 64, "--micro-batch-size", 1)
-    (plan,) = braid.json_lines("plan", *model, "--lora-rank", 8, "--target-modules", "q_proj", "--json")
+    plan = braid.plan(*model, "--lora-rank", 8, "--target-modules", "q_proj")
     assert plan["trainable_parameters"] == 6 * 8 * (2688 + 32 * 128)
     assert plan["peak_memory_bytes"] < 4.05 * plan["parameters"]
 

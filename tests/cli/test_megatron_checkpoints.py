@@ -5,8 +5,9 @@ import shlex
 import models
 import numpy as np
 import pytest
-from files import DATA, read_json, read_lines, read_tensors, read_values
+from files import DATA, read_json, read_tensors, read_values
 from megatron import MEGATRON, facts, golden_run, unpacked
+from models import train_unsaved
 
 LING = DATA / "models/ling"
 RUN, STEPS = golden_run("gpt")
@@ -17,14 +18,8 @@ def converted(braid, output, *flags):
     return output
 
 
-def trained(braid, tmp_path, *flags):
-    (tmp_path / "metrics.jsonl").unlink(missing_ok=True)
-    braid("train", *flags, "--metrics-file", tmp_path / "metrics.jsonl")
-    return read_lines(tmp_path / "metrics.jsonl")
-
-
 def planned_tensors(braid, *flags):
-    return braid.json_lines("plan", *flags, "--json")[0]["tensors"]
+    return braid.plan(*flags)["tensors"]
 
 
 def assert_follows(steps, expected):
@@ -50,9 +45,8 @@ def test_tensors_and_scores_are_megatrons(braid, tmp_path, name):
 @pytest.mark.parametrize("model", ["hybrid", "moe_trained", "ling"])
 def test_the_script_that_saved_a_checkpoint_does_not_contradict_it(braid, tmp_path, model):
     flags = (LING / "flags.txt").read_text().split() if model == "ling" else facts(model)["flags"]
-    assert planned_tensors(braid, "--model", unpacked(f"{model}_dist", tmp_path), *flags) == planned_tensors(
-        braid, *flags
-    )
+    checkpoint = unpacked(f"{model}_dist", tmp_path)
+    assert planned_tensors(braid, "--model", checkpoint, *flags) == planned_tensors(braid, *flags)
 
 
 def test_ling_scores_as_megatron_does(braid, tmp_path):
@@ -76,38 +70,31 @@ def test_a_legacy_checkpoint_of_every_kind_of_rank_equals_the_distributed_one(br
 
 @pytest.mark.parametrize("start", [("--model",), ("--finetune", "--load"), ("--pretrained-checkpoint",)])
 def test_a_run_from_the_weights_is_megatrons(braid, tmp_path, start):
-    assert_follows(trained(braid, tmp_path, *RUN, *start, unpacked("gpt_dist", tmp_path)), STEPS)
+    assert_follows(train_unsaved(braid, tmp_path, *RUN, *start, unpacked("gpt_dist", tmp_path)), STEPS)
 
 
 @pytest.mark.parametrize("name", ["gpt_reshardable", "gpt_flattened"])
 def test_a_run_goes_on_as_megatron_went_on(braid, tmp_path, name):
     flags = (*facts("gpt")["flags"], *RUN, "--load", unpacked(name, tmp_path))
-    assert_follows(trained(braid, tmp_path, *flags), STEPS[6:])
+    assert_follows(train_unsaved(braid, tmp_path, *flags), STEPS[6:])
 
 
 def test_a_run_goes_on_under_another_layout(braid, tmp_path):
-    layout = (
-        "--pipeline-model-parallel-size",
-        2,
-        "--use-distributed-optimizer",
-        "--metrics-file",
-        tmp_path / "m.jsonl",
-    )
-    braid("train", *RUN, "--load", unpacked("gpt_flattened", tmp_path), *layout, ranks=4)
-    assert_follows(read_lines(tmp_path / "m.jsonl"), STEPS[6:])
+    layout = ("--pipeline-model-parallel-size", 2, "--use-distributed-optimizer")
+    flags = (*RUN, "--load", unpacked("gpt_flattened", tmp_path), *layout)
+    assert_follows(train_unsaved(braid, tmp_path, *flags, ranks=4), STEPS[6:])
 
 
 def test_legacy_shards_load_under_another_layout(braid, tmp_path):
-    model = ("--model", unpacked("moe_bf16_legacy", tmp_path))
-    layout = ("--tensor-model-parallel-size", 2, "--sequence-parallel", "--metrics-file", tmp_path / "m.jsonl")
-    braid("train", *RUN, *model, "--exit-interval", 3, *layout, ranks=2)
-    assert_follows(read_lines(tmp_path / "m.jsonl"), trained(braid, tmp_path, *RUN, *model, "--exit-interval", 3))
+    flags = (*RUN, "--model", unpacked("moe_bf16_legacy", tmp_path), "--exit-interval", 3)
+    found = train_unsaved(braid, tmp_path, *flags, "--tensor-model-parallel-size", 2, "--sequence-parallel", ranks=2)
+    assert_follows(found, train_unsaved(braid, tmp_path, *flags))
 
 
 def test_the_hybrids_run_is_megatrons_until_two_experts_tie(braid, tmp_path):
     """test_optimisers.py follows it past the tie, in its ninth step, which rounding decides."""
     flags, steps = golden_run("hybrid")
-    found = trained(braid, tmp_path, *flags, "--model", unpacked("hybrid_dist", tmp_path), "--exit-interval", 8)
+    found = train_unsaved(braid, tmp_path, *flags, "--model", unpacked("hybrid_dist", tmp_path), "--exit-interval", 8)
     assert_follows(found, steps[:8])
 
 
@@ -124,7 +111,7 @@ def test_one_directory_serves_megatron_and_then_braid_twice(braid, tmp_path):
 def test_rounded_weights_go_on_from_their_masters(braid, tmp_path):
     flags = (*RUN, "--load", unpacked("moe_bf16", tmp_path), "--bf16")
     megatrons = [4.478977, 4.399702, 4.438433, 4.548828, 4.637168, 4.438327]  # with activations in bf16 too
-    assert [step["lm_loss"] for step in trained(braid, tmp_path, *flags)] == pytest.approx(megatrons, abs=3e-3)
+    assert [step["lm_loss"] for step in train_unsaved(braid, tmp_path, *flags)] == pytest.approx(megatrons, abs=3e-3)
     still = ("--lr", 0, "--min-lr", 0, "--override-opt-param-scheduler", "--exit-interval", 1)
     models.train(braid, tmp_path / "run", *flags, *still)
     low_bits = (
@@ -135,14 +122,14 @@ def test_rounded_weights_go_on_from_their_masters(braid, tmp_path):
 
 def test_fp16_goes_on_with_its_loss_scale_and_without_its_skipped_steps(braid, tmp_path):
     flags = ("--load", unpacked("gpt_fp16", tmp_path), "--fp16", "--hysteresis", 1, "--loss-scale-window", 4)
-    first, second = trained(braid, tmp_path, *RUN, *flags)[:2]
+    first, second = train_unsaved(braid, tmp_path, *RUN, *flags)[:2]
     assert (first["iteration"], first["loss_scale"]) == (7, 524288)
     assert (first["learning_rate"], second["learning_rate"]) == pytest.approx((9.140576e-3, 8.145033e-3))
     assert first["lm_loss"] == pytest.approx(4.649120, abs=1e-3)
 
 
 def test_without_the_optimiser_the_data_goes_on_and_the_schedule_starts_again(braid, tmp_path):
-    steps = trained(braid, tmp_path, *RUN, "--load", unpacked("gpt_reshardable", tmp_path), "--no-load-optim")
+    steps = train_unsaved(braid, tmp_path, *RUN, "--load", unpacked("gpt_reshardable", tmp_path), "--no-load-optim")
     assert steps[0]["iteration"] == 7 and steps[0]["lm_loss"] == pytest.approx(STEPS[6]["lm_loss"], abs=1e-4)
     assert [step["learning_rate"] for step in steps] == pytest.approx([step["learning_rate"] for step in STEPS[:6]])
 
@@ -150,7 +137,7 @@ def test_without_the_optimiser_the_data_goes_on_and_the_schedule_starts_again(br
 def test_the_same_flags_on_braids_own_checkpoints(braid, tmp_path):
     folder, flags = tmp_path / "run", (*RUN, "--model", unpacked("gpt_dist", tmp_path))
     models.train(braid, folder, *flags, "--save-interval", 3, "--exit-interval", 6)
-    assert_follows(trained(braid, tmp_path, *RUN, "--load", folder, "--ckpt-step", 3), STEPS[3:])
+    assert_follows(train_unsaved(braid, tmp_path, *RUN, "--load", folder, "--ckpt-step", 3), STEPS[3:])
     models.train(braid, folder, *flags, "--exit-interval", 7, "--no-save-optim")
     assert "--no-load-optim" in braid.refused("train", *flags, "--save", folder)
     resumed = models.train(braid, folder, *flags, "--load", folder, "--no-load-optim")[7]
@@ -216,26 +203,16 @@ def test_every_family_comes_back_from_megatrons_format(braid, tmp_path, family):
     ],
 )
 def test_a_gpt_model_comes_back_and_needs_no_flag_that_megatron_lacks(braid, tmp_path, flags):
-    model = (
-        "--preset",
-        "modern",
-        "--hidden-size",
-        32,
-        "--ffn-hidden-size",
-        16,
-        "--init-method-std",
-        0.15,
-        *flags.split(),
-    )
+    model = ("--preset", "modern", "--hidden-size", 32, "--ffn-hidden-size", 16, "--init-method-std", 0.15)
+    model += tuple(flags.split())
     source, output = models.fresh_weights(braid, tmp_path, model), tmp_path / "megatron"
     log = braid("convert", "--model", source, "--to", "megatron", "--megatron-model", "gpt", "--output", output).stderr
     assert "pretrain_gpt.py" in log and "warning" not in log
     printed = shlex.split(log.partition("log_unexpected")[2])
     assert planned_tensors(braid, *printed) == planned_tensors(braid, "--model", output, *printed)
     ids = models.documents([12])
-    assert models.score(braid, tmp_path, ("--model", output), ids) == models.score(
-        braid, tmp_path, ("--model", source), ids
-    )
+    found, expected = (models.score(braid, tmp_path, ("--model", path), ids) for path in (output, source))
+    assert found == expected
 
 
 def test_what_megatron_could_not_compute_is_said(braid, tmp_path):

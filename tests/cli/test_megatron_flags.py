@@ -4,6 +4,7 @@ import re
 
 import models
 import pytest
+from conftest import ROOT
 from files import DATA, read_values
 
 LLAMA = DATA / "models/llama"
@@ -30,12 +31,8 @@ MAMBA_8B = "M-M-M--M-M*-M-M-M-M--M*-M-M-M-M-M*--M-M-M-M-M*-M--M-M-M-"
 GPT = ("--num-layers", 4, "--hidden-size", 16, "--num-attention-heads", 2)
 
 
-def plan(braid, *flags):
-    return braid.json_lines("plan", *flags, "--json")[0]
-
-
 def test_the_recipe_of_ling_is_the_preset_and_its_idle_flags_are_named(braid):
-    recipe, preset = plan(braid, *LING.split()), plan(braid, "--preset", "ling-v3-tiny", "--bf16")
+    recipe, preset = braid.plan(*LING.split()), braid.plan("--preset", "ling-v3-tiny", "--bf16")
     assert all(recipe[key] == preset[key] for key in ("tensors", "flops_per_step", "active_parameters"))
     assert "Without effect on this model: --kv-channels, --rotary-percent\n" in braid("plan", *LING.split()).stderr
 
@@ -43,7 +40,7 @@ def test_the_recipe_of_ling_is_the_preset_and_its_idle_flags_are_named(braid):
 @pytest.mark.parametrize("kind", ["tensor-model", "pipeline-model", "context", "expert-model", "expert-tensor"])
 def test_a_parallel_size_must_be_one_in_one_process(braid, kind):
     flag = f"--{kind}-parallel-size"
-    assert plan(braid, *models.flags("G-|*-", flag, 1)) == plan(braid, *models.flags("G-*-"))
+    assert braid.plan(*models.flags("G-|*-", flag, 1)) == braid.plan(*models.flags("G-*-"))
     message = braid.refused("train", *models.flags("GE|*-", flag, 2), "--mock-data", "--train-iters", 1)
     assert f"{flag} is 2, but on 1 process it can only be 1" in message
 
@@ -60,7 +57,7 @@ def test_a_parallel_size_must_be_one_in_one_process(braid, kind):
     ],
 )
 def test_blocks_without_a_pattern(braid, flags, pattern):
-    assert plan(braid, *GPT, *flags.split())["pattern"] == pattern
+    assert braid.plan(*GPT, *flags.split())["pattern"] == pattern
 
 
 @pytest.mark.parametrize(
@@ -77,27 +74,27 @@ def test_refusals(braid, flags, words):
 
 
 def test_learned_positions_need_no_length(braid):
-    assert plan(braid, *GPT)["options"]["max-position-embeddings"] == 4096
+    assert braid.plan(*GPT)["options"]["max-position-embeddings"] == 4096
 
 
 def test_a_preset_yields(braid):
     """To another activation, to a pattern without MLA, and to fewer learned positions than its rows have."""
-    assert not plan(braid, *models.flags("-", "--squared-relu"))["options"]["swiglu"]
-    assert plan(braid, "--preset", "ling-v3-tiny", "--hybrid-layer-pattern", "K-KE")["pattern"] == "K-KE"
+    assert not braid.plan(*models.flags("-", "--squared-relu"))["options"]["swiglu"]
+    assert braid.plan("--preset", "ling-v3-tiny", "--hybrid-layer-pattern", "K-KE")["pattern"] == "K-KE"
     short = models.flags("*-", "--position-embedding-type", "learned_absolute", "--max-position-embeddings", 20)
-    assert plan(braid, *short) == plan(braid, *short, "--seq-length", 20)
+    assert braid.plan(*short) == braid.plan(*short, "--seq-length", 20)
 
 
 def test_a_flag_of_mla_is_harmless_beside_a_model_without_it(braid):
     headwise = ("--gated-attention-proj-granularity", "headwise")
-    assert plan(braid, "--model", LLAMA, *headwise) == plan(braid, "--model", LLAMA)
+    assert braid.plan("--model", LLAMA, *headwise) == braid.plan("--model", LLAMA)
 
 
 def test_mtp_that_is_switched_off_is_carried_only_if_loaded_and_is_never_active(braid, tmp_path):
-    without = plan(braid, *models.flags("*E"))
-    assert plan(braid, *models.flags("*E/*E", "--mtp-num-layers", 0)) == without
+    without = braid.plan(*models.flags("*E"))
+    assert braid.plan(*models.flags("*E/*E", "--mtp-num-layers", 0)) == without
     start = models.fresh_weights(braid, tmp_path, models.flags("*E/*E"))
-    used, carried = plan(braid, "--model", start), plan(braid, "--model", start, "--mtp-num-layers", 0)
+    used, carried = braid.plan("--model", start), braid.plan("--model", start, "--mtp-num-layers", 0)
     assert carried["parameters"] == used["parameters"] > without["parameters"]
     assert carried["active_parameters"] == without["active_parameters"] < used["active_parameters"]
 
@@ -119,13 +116,13 @@ def test_a_routers_linear_bias_starts_like_its_weight(braid, tmp_path):
     ],
 )
 def test_older_ways_to_state_the_layers(braid, flags, pattern):
-    assert plan(braid, "--preset", "modern", *flags.split())["pattern"] == pattern
+    assert braid.plan("--preset", "modern", *flags.split())["pattern"] == pattern
 
 
 def test_older_spellings_of_positions_and_padding(braid):
-    older = plan(braid, *GPT, "--use-rotary-position-embeddings", "--no-position-embedding", "--no-pad-vocab-size")
-    present = plan(braid, *GPT, "--position-embedding-type", "rope", "--make-vocab-size-divisible-by", 1)
-    assert older["tensors"] == present["tensors"] != plan(braid, *GPT)["tensors"]
+    older = braid.plan(*GPT, "--use-rotary-position-embeddings", "--no-position-embedding", "--no-pad-vocab-size")
+    present = braid.plan(*GPT, "--position-embedding-type", "rope", "--make-vocab-size-divisible-by", 1)
+    assert older["tensors"] == present["tensors"] != braid.plan(*GPT)["tensors"]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +146,7 @@ def test_what_would_change_the_result_is_refused_by_name(braid, flags, words):
 def test_a_refused_flag_may_ask_for_nothing_and_ignored_ones_share_a_line(braid):
     idle = ("--glu-linear-offset", "0.0", "--use-mup=false", "--use-flash-attn")
     idle += ("--tp-comm-overlap", "--tp-comm-overlap-cfg", "x")
-    assert plan(braid, *GPT, *idle)["tensors"] == plan(braid, *GPT)["tensors"]
+    assert braid.plan(*GPT, *idle)["tensors"] == braid.plan(*GPT)["tensors"]
     listed = "implementation: --use-flash-attn, --tp-comm-overlap, --tp-comm-overlap-cfg\n"
     assert listed in braid("plan", *GPT, *idle).stderr
 
@@ -163,7 +160,7 @@ def test_the_page_has_every_ignored_and_refused_flag_and_honours_no_other(braid)
     def rows(text, fate):
         return [line for line in text.split("\n") if line.startswith(f"| {fate} |")]
 
-    page, table = (DATA.parent.parent / "docs/megatron.md").read_text(), braid("flags", "--megatron").stdout
+    page, table = (ROOT / "docs/megatron.md").read_text(), braid("flags", "--megatron").stdout
     for fate in ("ignored", "refused"):
         assert rows(page, fate) == rows(table, fate) != [], "end docs/megatron.md with: braid flags --megatron"
     documented, honoured = (set(re.findall("`--[^`]+`", str(rows(text, "honoured")))) for text in (page, table))

@@ -2,13 +2,13 @@
 
 import re
 import signal
-import subprocess
 
 import models
 import numpy as np
 import pytest
 from files import DATA, read_json, read_lines, read_values, whole_norm
 from megatron import golden_run, unpacked
+from processes import started
 
 RUN, STEPS = golden_run("gpt")
 SMALL = (*models.flags("*E/*E"), "--mock-data", "--seq-length", 8, "--global-batch-size", 2, "--eval-iters", 0)
@@ -77,8 +77,8 @@ def test_a_run_ends_with_a_checkpoint_when_its_time_is_up(braid, tmp_path):
 
 
 def test_a_run_ends_with_a_checkpoint_on_sigterm(braid, tmp_path):
-    command = (braid.path, "train", *SMALL, "--train-iters", 100_000, "--exit-signal-handler", "--save", tmp_path)
-    with subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, text=True) as process:
+    run = ("train", *SMALL, "--train-iters", 100_000, "--exit-signal-handler", "--save", tmp_path)
+    with started(braid, *run) as process:
         next(line for line in process.stderr if "consumed samples" in line)
         process.send_signal(signal.SIGTERM)
         assert "Stopped after step" in process.stderr.read() and process.wait() == 0

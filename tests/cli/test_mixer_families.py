@@ -1,22 +1,11 @@
 """The keys of mamba2, nemotron_h, mimo_v2_flash and qwen3's windows: other spellings, and what is refused."""
 
-import json
-
 import numpy as np
 import pytest
-from files import DATA, Stored, read_json, read_tensors, write_documents, write_tensors
+from family_models import copy_model
+from files import DATA, Stored, read_tensors, write_documents
 
-ABSENT = object()
-
-
-def changed(folder, name, changes, tensors=None):
-    """A copy of a golden model with other keys, and perhaps other tensors."""
-    source = DATA / "models" / name
-    config = {key: value for key, value in (read_json(source / "config.json") | changes).items() if value is not ABSENT}
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    write_tensors(folder / "model.safetensors", tensors or read_tensors(source))
-    return folder
+ABSENT = ...  # to copy_model
 
 
 def score(braid, model, *flags):
@@ -70,13 +59,13 @@ OLDER_NAMES = ["mamba", "mlp", "mamba", "attention", "mlp", "mamba", "mlp"]
     ],
 )
 def test_two_spellings_give_one_model(braid, tmp_path, name, one, other):
-    first, second = changed(tmp_path / "one", name, one), changed(tmp_path / "other", name, other)
+    first, second = copy_model(name, tmp_path / "one", **one), copy_model(name, tmp_path / "other", **other)
     assert np.array_equal(score(braid, first)[0], score(braid, second)[0])
 
 
 @pytest.mark.parametrize("name", ["nemotron_h", "mamba2"])
 def test_only_time_step_limit_clamps_the_step(braid, device, tmp_path, name):
-    """P9: steps near 1e-5 stay so, whatever time_step_min says. With D at 0, the output is made of them alone."""
+    """Steps near 1e-5 stay so, whatever time_step_min says. With D at 0, the output is made of them alone."""
     tensors = read_tensors(DATA / "models" / name)
     for ending, value in ((".dt_bias", np.log(1e-5)), (".D", 0)):
         tensors |= {key: Stored.of(np.full(old.shape, value)) for key, old in tensors.items() if key.endswith(ending)}
@@ -86,7 +75,7 @@ def test_only_time_step_limit_clamps_the_step(braid, device, tmp_path, name):
         "limited": {"time_step_min": 0.001, "time_step_limit": [0.001, {"__float__": "Infinity"}]},
     }
     free, initialised, limited = (
-        score(braid, changed(tmp_path / label, name, config, tensors), "--device", device)[0]
+        score(braid, copy_model(name, tmp_path / label, tensors, **config), "--device", device)[0]
         for label, config in configs.items()
     )
     assert np.array_equal(free, initialised)
@@ -134,7 +123,7 @@ def mimo_depth(tensors, depth):
 def test_mtp_tensors_are_trained_and_saved_under_their_names(braid, tmp_path, name, make_depth):
     decoder = read_tensors(DATA / "models" / name)
     depths = make_depth(decoder, 0) | make_depth(decoder, 1)
-    model = changed(tmp_path / "model", name, {}, decoder | depths)
+    model = copy_model(name, tmp_path / "model", decoder | depths)
     assert len(score(braid, model)[1]["mtp_loss"]) == 2
 
     braid("convert", "--model", model, "--output", tmp_path / "copy", "--to", "hf")
@@ -172,5 +161,5 @@ def test_mtp_tensors_are_trained_and_saved_under_their_names(braid, tmp_path, na
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(braid, tmp_path, name, changes, key):
-    model = changed(tmp_path / "model", name, changes)
+    model = copy_model(name, tmp_path / "model", **changes)
     assert key in braid.refused("convert", "--model", model, "--output", tmp_path / "out", "--to", "hf")

@@ -114,7 +114,7 @@ class Variant:
     def __init__(self, braid, folder, pattern, flags, mixers):
         self.random, self.folder, self.mixers = np.random.default_rng(1), folder, mixers
         self.flags = model_flags(pattern, flags)
-        (plan,) = braid.json_lines("plan", *self.flags, "--json")
+        plan = braid.plan(*self.flags)
         self.tensors = {entry["name"]: random_like(self.random, entry["shape"]) for entry in plan["tensors"]}
         self.documents = [self.random.integers(WORDS, size=length) for length in (70, 3, 33)]
         self.data = write_documents(folder / "batch.jsonl", self.documents)
@@ -188,7 +188,7 @@ def test_recomputation_saves_memory_and_changes_no_bit(braid, device, tmp_path, 
     stored = train(braid, tmp_path / "stored", *model, "--mock-data")
     recomputed = train(braid, tmp_path / "recomputed", *model, "--mock-data", *recompute)
     assert all(np.array_equal(values, recomputed[name]) for name, values in stored.items())
-    before, after = (braid.json_lines("plan", *model, *more, "--json")[0] for more in ((), recompute))
+    before, after = (braid.plan(*model, *more) for more in ((), recompute))
     saved = before["peak_memory_bytes"] - after["peak_memory_bytes"]
     assert saved > 0 if saves_memory(device, recompute) else saved == 0
 
@@ -203,7 +203,7 @@ def test_recomputation_saves_memory_and_changes_no_bit(braid, device, tmp_path, 
     ],
 )
 def test_fp32_parameters_keep_every_bit(braid, device, tmp_path, precision, name):
-    """P7: either 16-bit type would round 1 + 2^-12 to 1."""
+    """Either 16-bit type would round 1 + 2^-12 to 1."""
     variant = Variant(braid, tmp_path, "MK*", "--softmax-type learnable", None)
     values = variant.tensors[f"decoder.layers.{name}"]
     seen = []
@@ -229,7 +229,6 @@ def assert_uniform(values, low, high):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_fresh_weights_have_the_documented_distributions(braid, tmp_path, seed):
-    """P8"""
     flags = """--hidden-size 4 --mamba-num-heads 4096 --mamba-head-dim 1 --linear-num-key-heads 4096
         --linear-num-value-heads 4096 --linear-key-head-dim 1 --linear-value-head-dim 1"""
     run = ("--mock-data", "--seq-length", 2, "--global-batch-size", 1, "--lr", 0, "--seed", seed, "--device", "cpu")
@@ -282,8 +281,8 @@ def test_refusals(braid, pattern, flags, cause):
 
 
 def test_without_a_pattern_the_flags_speak_of_blocks(braid):
-    blocks = ("plan", *SMALL.split(), "--num-layers", 3, "--json")
-    assert braid.json_lines(*blocks, "--multi-latent-attention")[0]["pattern"] == "+-+-+-"
+    blocks = (*SMALL.split(), "--num-layers", 3)
+    assert braid.plan(*blocks, "--multi-latent-attention")["pattern"] == "+-+-+-"
     windows = ("--window-size", "4,0", "--window-attn-skip-freq", 2, "--window-softmax-type", "learnable")
-    names = [entry["name"] for entry in braid.json_lines(*blocks, *windows)[0]["tensors"]]
+    names = [entry["name"] for entry in braid.plan(*blocks, *windows)["tensors"]]
     assert [name.split(".")[2] for name in names if name.endswith("softmax_offset")] == ["0", "4"]

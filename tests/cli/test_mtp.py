@@ -4,6 +4,7 @@ import models
 import numpy as np
 import pytest
 from files import read_values, write_lines
+from mixer_formulas import rms, sigmoid, silu
 
 A0, A1, A2, A3, A4, B0, B1, B2 = 11, 12, 13, 14, 15, 21, 22, 23
 PAIRS = [
@@ -15,10 +16,6 @@ TARGETS = [
     [(A1, [A2], A3), (A2, [A3], A4), (B0, [B1], B2)],
     [(A0, [A1, A2], A3), (A1, [A2, A3], A4)],
 ]
-
-
-def rms(x):
-    return x / np.sqrt(np.mean(x**2) + 1e-5)
 
 
 def loss_at(weights, blocks, token, embedded, target):
@@ -33,21 +30,14 @@ def loss_at(weights, blocks, token, embedded, target):
 
 @pytest.mark.parametrize(("flags", "blocks"), [((), (0, 1)), (("--mtp-use-repeated-layer",), (0, 0))])
 def test_targets_are_supervised_and_in_the_same_document(braid, device, tmp_path, flags, blocks):
-    """P15, with the pairs in one row, in two rows at once, and in two micro-batches."""
+    """With the pairs in one row, in two rows at once, and in two micro-batches."""
     start = models.fresh_weights(braid, tmp_path / "start", models.flags("-/-/-", *flags))
     models.edit_weights(start, lambda name, _: 0 if name.endswith("linear_fc2.weight") else None)
     weights = read_values(start)
     expected = [np.mean([loss_at(weights, blocks, *entry) for entry in depth]) for depth in TARGETS]
 
-    model = (
-        "--model",
-        start,
-        "--data-path",
-        write_lines(tmp_path / "pairs.jsonl", PAIRS),
-        "--fp32",
-        "--device",
-        device,
-    )
+    data = write_lines(tmp_path / "pairs.jsonl", PAIRS)
+    model = ("--model", start, "--data-path", data, "--fp32", "--device", device)
     assert braid.json_lines("score", *model)[-1]["mtp_loss"] == pytest.approx(expected, abs=2e-5)
     for length, micro, rows in [(8, 1, 1), (5, 2, 2), (5, 1, 2)]:
         batch = ("--seq-length", length, "--micro-batch-size", micro, "--global-batch-size", rows, "--train-iters", 1)
@@ -64,10 +54,6 @@ def test_a_depth_without_targets_has_no_loss_and_no_gradient(braid, device, tmp_
             assert moment.any() == name.startswith("mtp.layers.0."), name
 
 
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
 def mlp_on_streams(weights, layer, streams):
     """One layer under hyper-connections, with fresh scales and bases, and a single round of Sinkhorn's."""
     count = len(streams)
@@ -78,9 +64,7 @@ def mlp_on_streams(weights, layer, streams):
     mix = mix / mix.sum(1, keepdims=True) + 1e-6
     mix /= mix.sum(0) + 1e-6
     gate, up = np.split(weights[layer + "mlp.linear_fc1.weight"] @ rms((sigmoid(pre) + 1e-6) @ streams), 2)
-    return mix.T @ streams + np.outer(
-        2 * sigmoid(post), weights[layer + "mlp.linear_fc2.weight"] @ (gate * sigmoid(gate) * up)
-    )
+    return mix.T @ streams + np.outer(2 * sigmoid(post), weights[layer + "mlp.linear_fc2.weight"] @ (silu(gate) * up))
 
 
 def loss_through_streams(weights, token, embedded, target):

@@ -1,5 +1,7 @@
 """Steps whose loss or gradient is not finite."""
 
+import shutil
+
 import layouts
 import models
 import numpy as np
@@ -61,12 +63,10 @@ def test_a_skipped_step_changes_nothing_and_names_its_documents(braid, device, t
     log = braid(*run, "--save", tmp_path / "run", ranks=ranks).stderr
     steps = read_lines(tmp_path / "run/metrics.jsonl")
     skipped = [step["iteration"] for step in steps if step["grad_norm"] is None]
-    assert len(skipped) == 2 and skipped == [
-        step["iteration"] for step in steps if step.get("non_finite") == "embedding"
-    ]
-    assert (
-        log.count(f"the forward pass of embedding (the embedding). The step is skipped. Its documents: {data}:3; ") == 2
-    )
+    assert len(skipped) == 2
+    assert skipped == [step["iteration"] for step in steps if step.get("non_finite") == "embedding"]
+    warning = f"the forward pass of embedding (the embedding). The step is skipped. Its documents: {data}:3; "
+    assert log.count(warning) == 2
     saved = [state_of(tmp_path / f"run/iter_{step:07}") for step in range(1, 9)]
     for step in range(2, 9):
         assert (saved[step - 1] == saved[step - 2]) == (step in skipped)
@@ -93,13 +93,6 @@ def every_kind(braid, tmp_path_factory):
     return models.fresh_weights(braid, tmp_path_factory.mktemp("every_kind"), flags)
 
 
-def copy_of(checkpoint, folder):
-    folder.mkdir()
-    for name, data in models.files_of(checkpoint).items():
-        (folder / name).write_bytes(data)
-    return folder
-
-
 def first_matrix(checkpoint, scope):
     tensors = read_tensors(checkpoint)
     return next(n for n, t in tensors.items() if n.startswith(scope) and len(t.shape) == 2 and "indexer" not in n)
@@ -119,7 +112,7 @@ def first_matrix(checkpoint, scope):
     ],
 )
 def test_the_first_layer_is_named(braid, device, tmp_path, every_kind, scope, mode):
-    start = spoil(copy_of(every_kind, tmp_path / "start"), first_matrix(every_kind, f"{scope}."))
+    start = spoil(shutil.copytree(every_kind, tmp_path / "start"), first_matrix(every_kind, f"{scope}."))
     where = layouts.layout(mode)
     run = ("--model", start, *RUN, "--data-path", layouts.ragged_documents(tmp_path), "--seq-length", 75, *where.flags)
     errors = braid("train", *run, "--device", device, status=1, ranks=where.ranks).stderr
@@ -156,19 +149,8 @@ def test_a_loss_that_overflows_with_a_finite_gradient_is_skipped(braid, device, 
 def test_a_run_does_not_skip_for_ever_and_a_long_list_goes_to_a_file(braid, tmp_path):
     start = spoil(models.fresh_weights(braid, tmp_path / "start", MODEL), EMBEDDING)
     data = write_documents(tmp_path / "data.jsonl", models.documents([2] * 100))
-    run = (
-        "--model",
-        start,
-        *RUN,
-        "--data-path",
-        data,
-        "--global-batch-size",
-        10,
-        "--train-iters",
-        9,
-        "--device",
-        "cpu",
-    )
+    run = ("--model", start, *RUN, "--data-path", data, "--global-batch-size", 10, "--train-iters", 9)
+    run += ("--device", "cpu")
     errors = braid("train", *run, SKIP, "--max-non-finite-steps", 2, "--save", tmp_path / "run", status=1).stderr
     listing = tmp_path / "run/non_finite_step_0000003.txt"
     assert errors.count("The step is skipped") == 2 and f"all listed in {listing}" in errors

@@ -5,10 +5,9 @@ import re
 import models
 import numpy as np
 import pytest
-from files import DATA, Stored, read_json, read_tensors, read_values, whole_norm, write_documents, write_tensors
+from files import Stored, read_json, read_tensors, read_values, whole_norm, write_documents, write_tensors
+from megatron import MEGATRON, facts
 
-MEGATRON = DATA / "megatron"
-TIMED = ("elapsed_seconds", "tokens_per_second", "tflops", "mfu")
 CONSTANT = ("--lr-decay-style", "constant", "--lr-warmup-iters", 0, "--eval-iters", 0)
 SIZES = """--mamba-head-dim 8 --mamba-state-dim 8 --mamba-num-groups 2 --kv-lora-rank 20 --qk-head-dim 8 --v-head-dim 8
     --qk-pos-emb-head-dim 4 --num-experts 3 --moe-router-topk 2 --moe-ffn-hidden-size 7 --moe-aux-loss-coeff 0
@@ -41,7 +40,7 @@ def departures(steps, expected_steps):
     ("model", "name"), [("gpt", "adamw"), ("gpt", "muon"), ("gpt", "eod_mask_per_token"), ("hybrid", "adamw")]
 )
 def test_megatrons_own_runs(braid, device, tmp_path, model, name):
-    golden = read_json(MEGATRON / f"checkpoints/{model}.json")
+    golden = facts(model)
     (run,) = (run for run in golden["runs"] if run["name"] == name)
     tensors = read_tensors(MEGATRON / f"checkpoints/{model}.safetensors")
     if model == "gpt":
@@ -181,7 +180,7 @@ def test_muons_memory_is_planned(braid, tmp_path):
     """One wide matrix, whose iteration takes more room than the activations of 8 tokens."""
     model = models.flags("-", "--ffn-hidden-size", 32768, "--seq-length", 8, "--global-batch-size", 1, hidden=256)
     run = (*model, "--device", "cpu", "--optimizer")
-    adam, muon = (braid.json_lines("plan", *run, name, "--json")[0]["peak_memory_bytes"] for name in ("adam", "muon"))
+    adam, muon = (braid.plan(*run, name)["peak_memory_bytes"] for name in ("adam", "muon"))
     unit = 4 * 256 * 32768
     assert muon - adam == pytest.approx(2 * 2 * unit - 3 * unit, rel=0.5)
     used = braid.peak_memory(
@@ -200,8 +199,7 @@ def whole_and_resumed(braid, folder, run, stop=5):
     whole = models.train(braid, folder / "whole", *run)
     assert len(models.train(braid, folder / "parts", *run, "--exit-interval", stop)) == stop
     parts = models.train(braid, folder / "parts", *run)
-    for found, expected in zip(parts, whole, strict=True):
-        assert found | dict.fromkeys(TIMED) == expected | dict.fromkeys(TIMED)
+    assert models.without_times(parts) == models.without_times(whole)
     last = f"iter_{len(whole):07}"
     assert models.files_of(folder / "parts" / last) == models.files_of(folder / "whole" / last)
     return whole
@@ -209,7 +207,7 @@ def whole_and_resumed(braid, folder, run, stop=5):
 
 @pytest.mark.parametrize("precision", ["--fp32", "--bf16"])
 def test_muon_with_qk_clip_resumes_bit_for_bit(braid, device, tmp_path, precision):
-    """P25. A restart makes the working copy anew, so this also shows that Muon and the clip kept it up."""
+    """A restart makes the working copy anew, so this also shows that Muon and the clip kept it up."""
     flags = ("--optimizer", "muon", "--qk-clip", "--qk-clip-threshold", 0.5, "--mtp-detach-heads", precision)
     steps = whole_and_resumed(braid, tmp_path, ten_steps("M+E*/*E", device, *flags))
     assert steps[4]["max_attention_logit"] > 0.5
@@ -228,7 +226,7 @@ def test_another_optimiser_cannot_resume(braid, tmp_path, first, then):
     ids=["tied", "untied", "streams"],
 )
 def test_a_detached_mtp_trains_itself_alone_under_its_own_clip(braid, device, tmp_path, head):
-    """P16: the decoder gets the bits that it gets without MTP."""
+    """The decoder gets the bits that it gets without MTP."""
     start = models.fresh_weights(braid, tmp_path / "start", models.flags("G-*-/*-", *head))
     run = ("--model", start, "--mock-data", "--seq-length", 40, "--train-iters", 3, "--save-interval", 1, *CONSTANT)
     run += ("--lr", 0.01, "--clip-grad", 0.01, "--device", device, "--fp32")

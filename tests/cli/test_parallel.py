@@ -7,7 +7,7 @@ import layouts
 import models
 import numpy as np
 import pytest
-from files import assert_gradients_match, read_lines, read_tensors, read_values, write_documents, write_lines
+from files import assert_gradients_match, read_tensors, read_values, write_documents, write_lines
 from layouts import MODES, PAIRS, assert_same_metrics, layout
 
 
@@ -167,8 +167,7 @@ def test_the_loss_is_the_mean_over_the_whole_step(braid, tmp_path, ranks, flags)
     model = (*models.flags("G-*-"), "--device", "cpu", "--threads", 1, "--data-path", data)
     *_, expected = braid.json_lines("score", *model, "--grads", tmp_path / "gradients.safetensors")
     run = ("--sft", "--seq-length", 204, "--global-batch-size", 2, "--train-iters", 1, "--split", "1,0,0")
-    braid("train", *model, *run, *flags, "--metrics-file", tmp_path / "metrics.jsonl", ranks=ranks)
-    [found] = read_lines(tmp_path / "metrics.jsonl")
+    [found] = models.train_unsaved(braid, tmp_path, *model, *run, *flags, ranks=ranks)
     assert found["tokens_seen"] == 207
     assert (found["lm_loss"], found["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=1e-5)
 
@@ -227,9 +226,8 @@ def test_a_last_step_with_too_few_rows_for_all_ranks(braid, tmp_path):
 
     def run(where):
         model = (*models.flags(where.pattern, *layouts.SIZES), *where.flags, "--device", "cpu", "--threads", 1)
-        flags = ("--sft", "--seq-length", 75, "--split", "1,0,0", "--save", tmp_path / str(where.ranks))
-        braid("train", *model, "--data-path", data, *flags, ranks=where.ranks)
-        return read_lines(tmp_path / str(where.ranks) / "metrics.jsonl")
+        flags = ("--data-path", data, "--sft", "--seq-length", 75, "--split", "1,0,0")
+        return models.train(braid, tmp_path / str(where.ranks), *model, *flags, ranks=where.ranks)
 
     expected = run(layout("one"))
     assert [line["tokens_seen"] for line in expected] == [8 * 75, 9 * 75]

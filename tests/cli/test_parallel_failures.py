@@ -5,13 +5,13 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 
 import layouts
 import models
 import pytest
 from conftest import launcher
 from files import read_lines, write_documents
+from processes import ranks_of, wait_for
 
 RUN = ("--mock-data", "--seq-length", 32, "--eval-iters", 0, "--device", "cpu", "--threads", 1)
 TENSOR, STAGES = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
@@ -94,20 +94,12 @@ def running_job(command, folder):
     """Yields the launcher's process once the run has saved a checkpoint."""
     job = subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, encoding="utf-8")
     try:
-        deadline = time.monotonic() + 120
-        while steps_saved(folder) == 0:
-            assert job.poll() is None, job.stderr.read()
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        wait_for(job, lambda: steps_saved(folder) > 0)
+        assert steps_saved(folder) > 0, job.stderr.read()
         yield job
     finally:
         job.terminate()
         job.wait()
-
-
-def ranks_of(job):
-    with open(f"/proc/{job.pid}/task/{job.pid}/children") as children:
-        return [int(pid) for pid in children.read().split()]
 
 
 @pytest.mark.parametrize(

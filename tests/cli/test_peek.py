@@ -1,18 +1,16 @@
 """braid peek, against the rows of Megatron's dataset builder."""
 
-import json
-from pathlib import Path
-
 import pytest
+from files import read_json
+from megatron import MEGATRON
 
-GOLDEN = Path(__file__).resolve().parent.parent / "data/megatron"
-CASES = json.loads((GOLDEN / "order.json").read_text())["cases"]
+CASES = read_json(MEGATRON / "order.json")["cases"]
 MODEL = ["--preset", "modern", "--hybrid-layer-pattern", "*-"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_rows_equal_megatrons(braid, case):
-    rows = braid.json_lines("peek", *MODEL, *case["flags"], "--rows", len(case["rows"]), "--json", cwd=GOLDEN)
+    rows = braid.json_lines("peek", *MODEL, *case["flags"], "--rows", len(case["rows"]), "--json", cwd=MEGATRON)
     for found, golden in zip(rows, case["rows"], strict=True):
         length = len(golden["input_ids"])
         expected = {"cu_seqlens": [0, length], "position_ids": list(range(length))} | golden

@@ -147,7 +147,7 @@ def test_damage_anywhere_is_never_a_crash(braid, tmp_path, file):
         damaged = sound.copy()
         damaged[generator.integers(len(sound))] = generator.integers(256)
         path.write_bytes(damaged.tobytes())
-        result = subprocess.run([str(w) for w in (braid.path, "train", "--load", folder, *run)], capture_output=True)
+        result = subprocess.run(braid.command("train", "--load", folder, *run), capture_output=True)
         statuses.add(result.returncode)
         assert result.returncode in (0, 2) or b"so the run stops" in result.stderr, result.stderr
     assert {0, 2} <= statuses
@@ -155,7 +155,7 @@ def test_damage_anywhere_is_never_a_crash(braid, tmp_path, file):
 
 def test_an_early_hybrid_has_its_pattern_in_its_weights_alone(braid, tmp_path):
     folder = write_legacy(tmp_path, args={"hybrid_layer_pattern": None, "num_layers": 1, "hybrid_mlp_ratio": 1.0})
-    assert braid.json_lines("plan", "--model", folder, "--json")[0]["pattern"] == "-"
+    assert braid.plan("--model", folder)["pattern"] == "-"
 
 
 def test_a_zip64_archive_is_read(braid, tmp_path, monkeypatch):

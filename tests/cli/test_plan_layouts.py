@@ -19,15 +19,11 @@ os.write(1, f" {most} ".encode())  # one write, so that the ranks' numbers stay 
 """
 
 
-def plan(braid, *flags):
-    return braid.json_lines("plan", *flags, "--json")[0]
-
-
 @pytest.mark.parametrize(
     ("model", "gpus"), [(("--preset", "ling-v3-tiny"), 8), (HUGE, 1024)], ids=["Ling-V3 Tiny", "400B"]
 )
 def test_the_layouts_fit_and_come_fastest_first(braid, model, gpus):
-    found = plan(braid, *model, "--gpus", gpus, "--gpu-memory", 80)["layouts"]
+    found = braid.plan(*model, "--gpus", gpus, "--gpu-memory", 80)["layouts"]
     assert len(found) >= 3
     assert [entry["step_seconds"] for entry in found] == sorted(entry["step_seconds"] for entry in found)
     for entry in found:
@@ -35,13 +31,13 @@ def test_the_layouts_fit_and_come_fastest_first(braid, model, gpus):
         assert sizes[0] * sizes[1] * sizes[2] * sizes[3] == gpus
         assert entry["peak_memory_bytes"] <= 80e9
     for entry in (found[0], found[-1]):
-        assert plan(braid, *model, "--gpus", gpus, *entry["flags"])["peak_memory_bytes"] == entry["peak_memory_bytes"]
+        assert braid.plan(*model, "--gpus", gpus, *entry["flags"])["peak_memory_bytes"] == entry["peak_memory_bytes"]
 
 
 def test_the_gpus_are_not_taken_for_the_machine_at_hand(braid):
-    planned = plan(braid, *HUGE, "--gpus", 1024)
+    planned = braid.plan(*HUGE, "--gpus", 1024)
     assert planned["layouts"] and "bfloat16" in {tensor["dtype"] for tensor in planned["tensors"]}
-    exact = plan(braid, *models.flags("*-"), "--gpus", 2, "--fp32")
+    exact = braid.plan(*models.flags("*-"), "--gpus", 2, "--fp32")
     assert {tensor["dtype"] for tensor in exact["tensors"]} == {"float32"}
 
 
@@ -49,7 +45,7 @@ def test_a_slow_network_is_spared(braid):
     """With one GPU to a node and a hundredth of the speed, only a pipeline's borders are worth sending."""
     model = ("--preset", "ling-v3-tiny", "--gpus", 8, "--gpu-memory", 200, "--global-batch-size", 64)
     near, far = (
-        plan(braid, *model, *more)["layouts"][0] for more in ((), ("--gpus-per-node", 1, "--network-speed", 0.5))
+        braid.plan(*model, *more)["layouts"][0] for more in ((), ("--gpus-per-node", 1, "--network-speed", 0.5))
     )
     assert near["pipeline_model_parallel_size"] < far["pipeline_model_parallel_size"] == 8
     assert near["step_seconds"] < far["step_seconds"]
@@ -57,7 +53,7 @@ def test_a_slow_network_is_spared(braid):
 
 def test_the_users_choices_are_kept_and_nothing_fitting_is_no_error(braid):
     model = ("--preset", "ling-v3-tiny", "--gpus", 8)
-    found = plan(braid, *model, "--gpu-memory", 200, "--tensor-model-parallel-size", 2)["layouts"]
+    found = braid.plan(*model, "--gpu-memory", 200, "--tensor-model-parallel-size", 2)["layouts"]
     assert {entry["tensor_model_parallel_size"] for entry in found} == {2}
     assert "None fits" in braid("plan", *model, "--gpu-memory", 1).stdout
 
@@ -66,9 +62,8 @@ def test_every_proposed_layout_trains(braid, tmp_path):
     model = (*models.flags("M-G*EK+E/*E", *layouts.SIZES), "--device", "cpu", "--threads", 1, "--seq-length", 32)
     run = ("--mock-data", "--train-iters", 2, "--eval-iters", 0)
     expected = models.train(braid, tmp_path / "alone", *model, *run)
-    for number, entry in enumerate(plan(braid, *model, "--gpus", 2)["layouts"]):
-        braid("train", *model, *run, *entry["flags"], "--save", tmp_path / str(number), ranks=2)
-        found = layouts.read_lines(tmp_path / f"{number}/metrics.jsonl")
+    for number, entry in enumerate(braid.plan(*model, "--gpus", 2)["layouts"]):
+        found = models.train(braid, tmp_path / str(number), *model, *run, *entry["flags"], ranks=2)
         layouts.assert_same_metrics(found, expected, ("lm_loss", "grad_norm"))
         assert found[0]["peak_memory_bytes"] == entry["peak_memory_bytes"]
 
@@ -93,7 +88,7 @@ def test_a_fully_sharded_rank_holds_a_quarter_and_what_plan_says(braid, tmp_path
     braid.needs_true_memory()
     settings = ("--device", "cpu", "--threads", 1, "--seq-length", 16, "--global-batch-size", 4, "--use-megatron-fsdp")
     run = (*settings, "--mock-data", "--train-iters", 1, "--eval-iters", 0)
-    planned, alone = plan(braid, *model, *settings, "--gpus", 4), plan(braid, *model, *settings)
+    planned, alone = braid.plan(*model, *settings, "--gpus", 4), braid.plan(*model, *settings)
     assert planned["state_memory_bytes"] == pytest.approx(alone["state_memory_bytes"] / 4, rel=0.01)
     idle = max(resident_bytes(braid, *models.flags("*-"), *run))
     measured = resident_bytes(braid, *model, *run, "--save", tmp_path)
@@ -101,6 +96,6 @@ def test_a_fully_sharded_rank_holds_a_quarter_and_what_plan_says(braid, tmp_path
 
 
 def test_the_slurm_example_fits(braid):
-    planned = plan(braid, "examples/slurm/ling-16-gpus.yaml", "--gpus", 16, "--device", "cpu")
+    planned = braid.plan("examples/slurm/ling-16-gpus.yaml", "--gpus", 16, "--device", "cpu")
     assert planned["ranks"] == 16
     assert planned["peak_memory_bytes"] < 80e9

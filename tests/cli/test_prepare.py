@@ -3,14 +3,14 @@
 import gzip
 import json
 import resource
-import struct
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
+from files import read_indexed
+from megatron import MEGATRON
 
-DATA = Path(__file__).resolve().parent.parent / "data/megatron/data"
+DATA = MEGATRON / "data"
 TOKENIZERS = {
     "small": ["--tokenizer-type", "NullTokenizer", "--vocab-size", 128],
     "wide": ["--tokenizer-type", "NullTokenizer", "--vocab-size", 70000],
@@ -21,15 +21,6 @@ TOKENIZERS = {
 def assert_equals_megatrons(prefix, name):
     for ending in ["_text_document.bin", "_text_document.idx"]:
         assert Path(f"{prefix}{ending}").read_bytes() == (DATA / f"{name}{ending}").read_bytes()
-
-
-def read_pair(prefix):
-    """The sequences, and the borders of the documents."""
-    index = Path(f"{prefix}.idx").read_bytes()
-    sequences, borders = struct.unpack_from("<QQ", index, 18)
-    ends = np.frombuffer(index, "<i4", sequences, 34).cumsum()
-    tokens = np.split(np.fromfile(f"{prefix}.bin", "<u2"), ends[:-1])
-    return [part.tolist() for part in tokens], np.frombuffer(index, "<i8", borders, 34 + 12 * sequences).tolist()
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -53,8 +44,8 @@ def test_each_key_gets_a_pair_and_a_list_is_several_sequences(braid, tmp_path):
     lines = [{"q": "a", "r": ["b", "", "cd"]}, {"q": "", "r": "e"}]
     flags = ["--output-prefix", tmp_path / "p", "--json-keys", "q", "r", "--append-eod"]
     braid("prepare", "--input", "/dev/stdin", *flags, stdin="\n".join(map(json.dumps, lines)))
-    assert read_pair(tmp_path / "p_q_document") == ([[97, 0]], [0, 1, 1])
-    assert read_pair(tmp_path / "p_r_document") == ([[98], [99, 100, 0], [101, 0]], [0, 2, 3])
+    assert read_indexed(tmp_path / "p_q_document") == ([[97, 0]], [0, 1, 1])
+    assert read_indexed(tmp_path / "p_r_document") == ([[98], [99, 100, 0], [101, 0]], [0, 2, 3])
 
 
 @pytest.mark.parametrize(("flags", "expected"), [([], [[0, 1]]), (["--tokenizer-hf-no-include-special-tokens"], [[1]])])
@@ -70,7 +61,7 @@ def test_a_bos_can_be_left_out(braid, tmp_path, flags, expected):
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     flags = ["--output-prefix", tmp_path / "p", "--tokenizer-model", tmp_path, *flags]
     braid("prepare", "--input", "/dev/stdin", *flags, stdin='{"text": "a"}')
-    assert read_pair(tmp_path / "p_text_document")[0] == expected
+    assert read_indexed(tmp_path / "p_text_document")[0] == expected
 
 
 @pytest.mark.parametrize(

@@ -6,21 +6,17 @@ from files import DATA, read_json
 from models import train
 
 
-def plan(braid, *flags):
-    return braid.json_lines("plan", *flags, "--json")[0]
-
-
 @pytest.mark.parametrize(("preset", "billions"), [("qwen3-next", 81.3), ("nemotron-3-nano", 31.6)])
 def test_a_preset_has_the_released_size(braid, preset, billions):
-    assert plan(braid, "--preset", preset)["parameters"] / 1e9 == pytest.approx(billions, abs=0.05)
+    assert braid.plan("--preset", preset)["parameters"] / 1e9 == pytest.approx(billions, abs=0.05)
 
 
 def test_ling_has_the_tensors_and_flops_of_megatrons_recipe(braid):
     (case,) = [case for case in read_json(DATA / "flops.json") if case["flags"][1].startswith("K-")]
     router = ("--moe-router-score-function", "sigmoid", "--moe-router-enable-expert-bias")
-    own = plan(braid, "--preset", "ling-v3-tiny")
+    own = braid.plan("--preset", "ling-v3-tiny")
     assert own["flops_per_step"] == case["flops_per_step"]
-    assert own["tensors"] == plan(braid, *case["flags"], *router)["tensors"]
+    assert own["tensors"] == braid.plan(*case["flags"], *router)["tensors"]
 
 
 @pytest.mark.parametrize(
@@ -45,4 +41,4 @@ def test_an_example_learns_and_exports_as_its_family(braid, device, tmp_path, na
     ],
 )
 def test_the_benchmarks_models_have_their_sizes_in_pytorch(braid, name, parameters):
-    assert plan(braid, "--model", ROOT / "bench" / "configs" / name / "config.json")["parameters"] == parameters
+    assert braid.plan("--model", ROOT / "bench" / "configs" / name / "config.json")["parameters"] == parameters

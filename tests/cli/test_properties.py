@@ -6,7 +6,7 @@ import shutil
 import models
 import numpy as np
 import pytest
-from files import Stored, assert_gradients_match, read_tensors, read_values, write_documents, write_tensors
+from files import Stored, read_tensors, read_values, write_documents, write_tensors
 
 MTP_WEIGHT = 0.5
 SYMBOLS = "MGK*+-EWCH"
@@ -97,29 +97,14 @@ class Trial:
                     break
             assert min(errors) <= 1, f"{name}: {errors} with {self.flags}"
 
-    def check_packed_against_separate(self):
-        model = ("--model", self.checkpoint, "--device", self.device, "--fp32")
-        logprobs, packed = models.gradients(self.braid, self.folder, model, self.ids)
-        alone = [models.gradients(self.braid, self.folder, model, [ids]) for ids in self.ids if len(ids) > 1]
-        assert np.concatenate(logprobs) == pytest.approx(np.concatenate([a[0][0] for a in alone]), abs=5e-5)
-        assert_gradients_match(packed, {name: sum(part[name] for _, part in alone) for name in packed})
-
-    def check_decoding(self):
-        model = ("--model", self.checkpoint, "--device", self.device, "--fp32")
-        prompts = write_documents(self.folder / "prompts.jsonl", self.ids)
-        flags = ("--data-path", prompts, "--max-new-tokens", 30, "--ignore-eos", "--max-batch-size", 2, "--json")
-        answers = self.braid.json_lines("generate", *model, *flags)
-        scored, _ = models.score(self.braid, self.folder, model, [a["input_ids"] + a["output_ids"] for a in answers])
-        for answer, logprobs in zip(answers, scored, strict=True):
-            assert answer["logprobs"] == pytest.approx(logprobs[-30:], abs=2e-4)
-
     def check_all(self):
         gradient = self.gradient()
         recomputed = self.gradient("--recompute-granularity", "full")
         assert all((recomputed[name] == values).all() for name, values in gradient.items())
         self.check_finite_differences(gradient)
-        self.check_packed_against_separate()
-        self.check_decoding()
+        model = ("--model", self.checkpoint, "--device", self.device, "--fp32")
+        models.assert_packing_changes_nothing(self.braid, self.folder, model, self.ids, tolerance=5e-5)
+        models.assert_decoding_matches_scoring(self.braid, self.folder, model, self.ids, 30, "--max-batch-size", 2)
 
 
 @pytest.mark.parametrize("seed", range(14))

@@ -4,13 +4,13 @@ import base64
 import json
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
+from files import DATA, read_lines
 from runs import steps, write_run
 
-STORED = Path(__file__).parents[1] / "data/report/v1"
+STORED = DATA / "report/v1"
 TINY = ["--preset", "modern", "--hybrid-layer-pattern", "*E/*-", "--hidden-size", 32, "--num-experts", 4]
 TINY += ["--device", "cpu", "--threads", 1]
 
@@ -22,10 +22,6 @@ def unpack(packed):
 
 def series_of(run):
     return {series["name"]: unpack(series["values"]) for series in run["series"]}
-
-
-def lines_of(path):
-    return [json.loads(line) for line in path.read_text().split("\n") if line]
 
 
 @pytest.fixture
@@ -44,14 +40,14 @@ def test_a_real_run_arrives_whole(braid, report, tmp_path):
     assert re.findall(r"^(\w+):", "\n".join(log.split("\n")[:6]), re.M) == ["Model", "Device", "Data", "Run", "Time"]
 
     (run,) = report(tmp_path / "run")
-    lines, series = lines_of(tmp_path / "run/metrics.jsonl"), series_of(run)
+    lines, series = read_lines(tmp_path / "run/metrics.jsonl"), series_of(run)
     for name in ("lm_loss", "grad_norm", "learning_rate", "tokens_per_second", "tflops"):
         assert series[name].tolist() == [np.float32(line[name]) for line in lines]
     assert series["mtp_loss/1"].tolist() == [np.float32(line["mtp_loss"][0]) for line in lines]
     assert series["elapsed_seconds"].tolist() == [line["elapsed_seconds"] for line in lines]
     (load,) = (grid for grid in run["grids"] if grid["name"] == "expert_load")
     assert unpack(load["values"]).reshape(10, 4).tolist() == [x["layers"][load["layer"]]["expert_load"] for x in lines]
-    plan = json.loads(braid("plan", *flags, "--json").stdout)
+    plan = braid.plan(*flags)
     for key in ("pattern", "parameters", "active_parameters"):
         assert run["facts"][key] == str(plan[key])
     assert run["facts"]["iterations"] == "12"
@@ -64,7 +60,7 @@ def test_the_expected_time_follows_the_pace_of_whole_rollouts(braid, tmp_path):
     metrics = tmp_path / "metrics.jsonl"
     log = braid("rl", *TINY, *flags, "--num-rollout", 3600, "--exit-interval", 3, "--metrics-file", metrics).stderr
     hours, minutes, last = re.search(r"Time: +about (?:(\d+)h )?(\d+)m.*pace of steps 3 to (\d+)", log).groups(0)
-    ended = {line["iteration"]: line["elapsed_seconds"] for line in lines_of(metrics)}
+    ended = {line["iteration"]: line["elapsed_seconds"] for line in read_lines(metrics)}
     pace = (ended[int(last)] - ended[2]) / (int(last) - 2)
     assert 3600 * int(hours) + 60 * int(minutes) == pytest.approx(7200 * pace, rel=0.2)
     assert log.count("Time:") == 1
@@ -80,7 +76,7 @@ def test_rl_keeps_responses_from_best_to_worst_once_each(braid, report, tmp_path
         file.write('{"iteration": 3}\n{"itera')
     braid("rl", *TINY, *flags)
 
-    kept, asked = lines_of(tmp_path / "run/rollouts.jsonl"), lines_of(seen)
+    kept, asked = read_lines(tmp_path / "run/rollouts.jsonl"), read_lines(seen)
     assert [line["rollout"] for line in kept] == [1, 2, 3]
     for line, group in zip(kept, (asked[0:7], asked[14:21], asked[28:35]), strict=True):
         assert (line["prompt"], line["label"]) == (group[0]["prompt"], group[0]["label"])
@@ -92,7 +88,9 @@ def test_rl_keeps_responses_from_best_to_worst_once_each(braid, report, tmp_path
 def test_stored_files_of_version_1_are_read(report):
     (run,) = report(STORED)
     assert (run["facts"]["pattern"], run["facts"]["parameters"]) == ("ME*E/*E", "160300")
-    assert [sample["prompt"] for sample in run["samples"]] == [x["prompt"] for x in lines_of(STORED / "rollouts.jsonl")]
+    assert [sample["prompt"] for sample in run["samples"]] == [
+        x["prompt"] for x in read_lines(STORED / "rollouts.jsonl")
+    ]
 
 
 @pytest.mark.parametrize(

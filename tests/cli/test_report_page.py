@@ -198,7 +198,5 @@ def test_a_hundred_thousand_steps(show, tmp_path):
     page.locator("#smoothing").fill("0")
     heights = trace(page, "lm_loss", BLUE)
     spike = heights.index(min(drawn(heights)))  # thinning has kept the one step that matters
-    assert (
-        abs(int(hover(page, '[data-metric="lm_loss"] canvas', spike / len(heights))[1][1].replace(",", "")) - 54_321)
-        < 300
-    )
+    step = hover(page, '[data-metric="lm_loss"] canvas', spike / len(heights))[1][1]
+    assert abs(int(step.replace(",", "")) - 54_321) < 300

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from files import DATA, assert_gradients_match, read_lines, read_tensors, read_values, write_lines
 from models import files_of, flags, fresh_weights, score
 from rl_task import HYBRID, Task, assert_metrics_match, python
@@ -20,25 +21,11 @@ def test_a_hybrid_learns_from_rewards_alone(braid, tmp_path):
     prompts = write_lines(
         tmp_path / "p.jsonl", [{"input": f"{n} {d}", "label": "23"[d]} for n in range(8) for d in (0, 1)]
     )
-    model = (
-        *flags("M*E", "--mamba-head-dim", 16, "--mamba-state-dim", 16, "--moe-ffn-hidden-size", 16, "--num-experts", 2),
-        "--moe-aux-loss-coeff",
-        0,
-    )
+    model = flags("M*E", "--mamba-head-dim", 16, "--mamba-state-dim", 16)
+    model += ("--moe-ffn-hidden-size", 16, "--num-experts", 2, "--moe-aux-loss-coeff", 0)
     run = ("--prompt-data", prompts, "--reward", "exact", "--rollout-max-response-len", 1, "--n-samples-per-prompt", 32)
-    more = (
-        "--num-epoch",
-        60,
-        "--lr",
-        1e-2,
-        "--entropy-coef",
-        0.02,
-        "--eval-prompt-data",
-        "same",
-        prompts,
-        "--threads",
-        1,
-    )
+    more = ("--num-epoch", 60, "--lr", 1e-2, "--entropy-coef", 0.02, "--threads", 1)
+    more += ("--eval-prompt-data", "same", prompts)
     braid("rl", *model, *run, *more, "--metrics-file", tmp_path / "metrics.jsonl", "--device", "cpu")
     lines = read_lines(tmp_path / "metrics.jsonl")
     assert lines[0]["initial_eval_reward"] < 0.3 and lines[-1]["eval_same_reward"] == lines[-1]["eval_reward"] > 0.8
@@ -99,16 +86,8 @@ def test_ids_that_the_tokenizer_would_merge_reach_the_loss_unchanged(braid, task
 
 
 def test_batching_changes_nothing(task):
-    run = (
-        "--num-rollout",
-        2,
-        "--num-steps-per-rollout",
-        2,
-        "--enable-mtp-training",
-        "--use-kl-loss",
-        "--kl-loss-coef",
-        0.1,
-    )
+    run = ("--num-rollout", 2, "--num-steps-per-rollout", 2, "--enable-mtp-training")
+    run += ("--use-kl-loss", "--kl-loss-coef", 0.1)
     packed = task.run("packed", *run)
     apart = task.run("apart", *run, "--micro-batch-size", 1, "--max-batch-size", 3, "--recompute-granularity", "full")
     assert [line["rollout"] for line in packed] == [1, 1, 2, 2]
@@ -153,56 +132,19 @@ def test_replay_keeps_the_experts_while_the_routers_move(task, flag):
         assert (np.abs(np.subtract(forced[place], load)).sum() / 2 <= unrouted) == place.startswith("decoder")
 
 
-@pytest.mark.parametrize(
-    "more",
-    [
-        pytest.param(
-            (
-                "--enable-mtp-training",
-                "--use-rollout-routing-replay",
-                "--num-steps-per-rollout",
-                2,
-                "--advantage-estimator",
-                "gspo",
-                "--moe-router-score-function",
-                "sigmoid",
-                "--moe-router-enable-expert-bias",
-            ),
-            id="MTP, replay and router biases",
-        ),
-        pytest.param(
-            ("--advantage-estimator", "reinforce_plus_plus", "--kl-coef", 0.1, "--ref-update-interval", 2),
-            id="a reference that moves",
-        ),
-        pytest.param(
-            (
-                "--lora-rank",
-                2,
-                "--use-kl-loss",
-                "--kl-loss-coef",
-                0.1,
-                "--dynamic-sampling-filter-path",
-                "a.check_reward_nonzero_std",
-                "--n-samples-per-prompt",
-                2,
-            ),
-            id="adapters and a filter",
-        ),
-    ],
-)
+RESUMED = {
+    "MTP, replay and router biases": """--enable-mtp-training --use-rollout-routing-replay --num-steps-per-rollout 2
+        --advantage-estimator gspo --moe-router-score-function sigmoid --moe-router-enable-expert-bias""",
+    "a reference that moves": "--advantage-estimator reinforce_plus_plus --kl-coef 0.1 --ref-update-interval 2",
+    "adapters and a filter": """--lora-rank 2 --use-kl-loss --kl-loss-coef 0.1 --n-samples-per-prompt 2
+        --dynamic-sampling-filter-path a.check_reward_nonzero_std""",
+}
+
+
+@pytest.mark.parametrize("more", RESUMED.values(), ids=RESUMED)
 def test_a_resumed_run_is_the_run_that_never_stopped(task, tmp_path, more):
-    run = (
-        *more,
-        "--num-rollout",
-        5,
-        "--rollout-shuffle",
-        "--eval-prompt-data",
-        task.prompts,
-        "--eval-interval",
-        2,
-        "--keep-last",
-        1,
-    )
+    run = (*more.split(), "--num-rollout", 5, "--rollout-shuffle", "--keep-last", 1)
+    run += ("--eval-prompt-data", task.prompts, "--eval-interval", 2)
     whole = task.run("whole", *run)
     assert len(task.run("parts", *run, "--exit-interval", 3)) < len(whole)
     assert task.run("parts", *run) == whole
@@ -221,20 +163,8 @@ def test_the_reference_is_the_starting_model(braid, task, tmp_path):
     assert own[0]["kl"] < 1e-10 < 1e-4 < own[2]["kl"]
     assert_metrics_match(task.run("copy", *run, "--ref-load", f"{start}/", model=("--model", start)), own)
     assert max(line["logprob_gap_max"] for line in own) < 1e-4  # so every adapter acts in sampling too
-    sample = (
-        "generate",
-        "--model",
-        tmp_path / "own/adapter",
-        "--prompt",
-        "7",
-        "--num-samples",
-        7,
-        "--max-new-tokens",
-        5,
-        "--json",
-        "--device",
-        "cpu",
-    )
+    sample = ("generate", "--model", tmp_path / "own/adapter", "--prompt", "7", "--num-samples", 7)
+    sample += ("--max-new-tokens", 5, "--json", "--device", "cpu")
     assert braid.json_lines(*sample, "--max-batch-size", 1) == braid.json_lines(*sample)
 
     moving = task.run("moving", *run[:2], *run[4:], "--ref-update-interval", 2)
@@ -286,19 +216,11 @@ def test_the_reward_sees_a_stop_string_but_no_end_token(task):
 
 
 def test_special_tokens_can_be_kept_from_the_reward(task):
-    tokenizer = DATA / "tokenizers/smollm2.json"
+    model = (*flags("*-"), "--tokenizer-model", DATA / "tokenizers/smollm2.json")
     task.stops = ()
 
     def responses(name, *more):
-        task.run(
-            name,
-            "--num-rollout",
-            1,
-            "--rollout-max-response-len",
-            200,
-            *more,
-            model=(*flags("*-"), "--tokenizer-model", tokenizer),
-        )
+        task.run(name, "--num-rollout", 1, "--rollout-max-response-len", 200, *more, model=model)
         return "".join(sample["response"] for sample in task.asked())
 
     shown, skipped = responses("shown"), responses("skipped", "--rollout-skip-special-tokens")
@@ -312,7 +234,7 @@ def test_the_export_keeps_every_tensor_of_its_source(task, tmp_path):
 
 
 def test_prompts_take_the_chat_template(braid, task):
-    template = ("--chat-template", DATA.parent.parent / "examples/chat_template.jinja")
+    template = ("--chat-template", ROOT / "examples/chat_template.jinja")
     messages = [{"role": "user", "content": "Hi"}]
     write_lines(task.prompts, [{"prompt": "too long " * 30}, {"prompt": "Hi"}, {"prompt": messages}])
     task.run("run", *template, "--apply-chat-template", "--rollout-max-prompt-len", 100, model=LLAMA)

@@ -1,9 +1,8 @@
 """braid rl and generate on many processes give what one gives."""
 
-import json
-
 import pytest
-from files import DATA, read_lines, write_lines
+from conftest import ROOT
+from files import DATA, read_json, read_lines, write_lines
 from layouts import layout
 from rl_task import HYBRID, Task, assert_metrics_match
 
@@ -70,10 +69,10 @@ NANO = """--disable-bias-linear --group-query-attention --num-attention-heads {n
 
 def test_the_recipe_for_nemotron_trains_in_the_layout_that_its_refusal_names(braid, tmp_path):
     model = DATA / "models/nemotron_h_moe"
-    config = json.loads((model / "config.json").read_text())
+    config = read_json(model / "config.json")
     layers = len(config["layers_block_type"])
     recipe = [word.format(**config, layers=layers, model=model, folder=tmp_path) for word in NANO.split()]
-    recipe += ["--chat-template", DATA.parent.parent / "examples/chat_template.jinja", "--device", "cpu"]
+    recipe += ["--chat-template", ROOT / "examples/chat_template.jinja", "--device", "cpu"]
     write_lines(
         tmp_path / "p.jsonl",
         [{"prompt": [{"role": "user", "content": f"{n}+1?"}], "label": f"{n + 1}"} for n in range(5)],
@@ -87,25 +86,11 @@ def test_the_recipe_for_nemotron_trains_in_the_layout_that_its_refusal_names(bra
 
 
 def test_generate_on_tensor_and_expert_ranks(braid):
-    run = (
-        "generate",
-        *MODEL,
-        "--prompt",
-        "abc",
-        "--num-samples",
-        3,
-        "--max-new-tokens",
-        9,
-        "--json",
-        "--device",
-        "cpu",
-    )
-    run += ("--return-routed-experts",)
+    run = ("generate", *MODEL, "--prompt", "abc", "--num-samples", 3, "--max-new-tokens", 9)
+    run += ("--return-routed-experts", "--json", "--device", "cpu")
     ranks = layout("sequence+expert")
-    for found, expected in zip(
-        braid.json_lines(*run, *ranks.flags, ranks=ranks.ranks), braid.json_lines(*run), strict=True
-    ):
+    answers = braid.json_lines(*run, *ranks.flags, ranks=ranks.ranks)
+    for found, expected in zip(answers, braid.json_lines(*run), strict=True):
         assert found == expected | {"logprobs": pytest.approx(expected["logprobs"], abs=1e-4)}
-    assert "sampling runs on data, tensor and expert ranks only" in braid.refused(
-        *run, "--context-parallel-size", 2, ranks=2
-    )
+    message = braid.refused(*run, "--context-parallel-size", 2, ranks=2)
+    assert "sampling runs on data, tensor and expert ranks only" in message

@@ -2,7 +2,7 @@
 
 import pytest
 from files import DATA, write_documents
-from models import documents, flags
+from models import assert_decoding_matches_scoring, documents, flags
 
 LLAMA = ("--model", DATA / "models/llama")
 SAMPLING = ("--json", "--ignore-eos", "--temperature", 0.9, "--top-p", 0.95, "--threads", 1)
@@ -36,14 +36,8 @@ def test_a_completion_has_the_same_bits_whatever_shares_its_batch(braid, tmp_pat
 
 def test_samples_that_share_a_prefill_score_as_they_were_sampled(braid, tmp_path, device):
     model = (*flags("M*EG-K+"), "--device", device, "--fp32")
-    data = write_documents(tmp_path / "prompts.jsonl", documents([9, 80]))
-    answers = braid.json_lines(
-        "generate", *model, *SAMPLING, "--data-path", data, "--num-samples", 5, "--max-new-tokens", 8
-    )
-    whole = write_documents(tmp_path / "whole.jsonl", [a["input_ids"] + a["output_ids"] for a in answers])
-    scores = braid.json_lines("score", *model, "--data-path", whole)[:-1]
-    for answer, score in zip(answers, scores, strict=True):
-        assert answer["logprobs"] == pytest.approx(score["logprobs"][-8:], abs=1e-4)
+    prompts, sampling = documents([9, 80]), (*SAMPLING, "--num-samples", 5)
+    assert len(assert_decoding_matches_scoring(braid, tmp_path, model, prompts, 8, *sampling, tolerance=1e-4)) == 10
 
 
 def test_a_stop_string_ends_the_text_and_is_left_out_of_it(braid):

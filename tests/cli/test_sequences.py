@@ -3,7 +3,7 @@
 import models
 import numpy as np
 import pytest
-from files import assert_gradients_match, gradient_errors, whole_norm
+from files import assert_gradients_match, whole_norm
 
 MIXERS = ["G-", "*-", "M", "K", "+", "*E"]
 PRECISIONS = ["--fp32", "--bf16"]
@@ -11,20 +11,14 @@ PRECISIONS = ["--fp32", "--bf16"]
 
 @pytest.mark.parametrize("pattern", MIXERS)
 def test_packed_documents_match_their_runs_alone(braid, device, tmp_path, pattern):
-    """P1, and P4: lengths round the chunk size."""
+    """Some lengths lie round the chunk size."""
     model = models.flags(pattern, "--device", device, "--fp32")
-    ids = models.documents([45, 70, 13, 63, 64, 65])
-    logprobs, packed = models.gradients(braid, tmp_path, model, ids)
-    alone = [models.gradients(braid, tmp_path, model, [document]) for document in ids]
-    for together, ([apart], _) in zip(logprobs, alone, strict=True):
-        assert together == pytest.approx(apart, abs=2e-5)
-    assert_gradients_match(packed, {name: sum(part[name] for _, part in alone) for name in packed})
+    models.assert_packing_changes_nothing(braid, tmp_path, model, models.documents([45, 70, 13, 63, 64, 65]))
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("pattern", MIXERS)
 def test_rewriting_a_document_or_a_tail_changes_no_other_bit(braid, device, tmp_path, pattern, precision):
-    """P1 and P2."""
     model = models.flags(pattern, "--moe-ffn-hidden-size", 16, "--device", device, precision, head=64)
     first, second, third = models.documents([45, 70, 40])
     other_first, _, other_third = models.documents([45, 70, 40], seed=1)
@@ -38,7 +32,7 @@ def test_rewriting_a_document_or_a_tail_changes_no_other_bit(braid, device, tmp_
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_decay_that_underflows_matches_decoding(braid, device, tmp_path, precision):
-    """P3: at a log-decay of about -30 a token, the chunked form gives what the token-by-token step gives."""
+    """At a log-decay of about -30 a token, the chunked form gives what the token-by-token step gives."""
     checkpoint = models.fresh_weights(braid, tmp_path / "run", models.flags("G-", head=64))
     models.edit_weights(checkpoint, lambda name, _: np.log(30 / np.log1p(np.e)) if name.endswith("A_log") else None)
     model = ("--model", checkpoint, "--device", device, precision)
@@ -50,7 +44,7 @@ def test_a_decay_that_underflows_matches_decoding(braid, device, tmp_path, preci
 
 @pytest.mark.parametrize("head", [32, 64, 128, 256])
 def test_every_gradient_at_the_tuned_head_sizes(braid, device, tmp_path, head):
-    """P5: each tensor on its own, the small gate tensors too, against the CPU in fp32."""
+    """Each tensor on its own, the small gate tensors too, against the CPU in fp32."""
     if device == "cpu":
         pytest.skip("it compares a GPU with the CPU")
     shape = ("--linear-num-value-heads", 4, "--qk-layernorm", "--attention-output-gate", "--init-method-std", 0.03)
@@ -61,11 +55,11 @@ def test_every_gradient_at_the_tuned_head_sizes(braid, device, tmp_path, head):
     _, expected = models.gradients(braid, tmp_path, ("--model", checkpoint, "--device", "cpu"), ids)
     for precision, tolerance in [("--fp32", 2e-4), ("--fp16", 1e-2), ("--bf16", 6e-2)]:
         _, found = models.gradients(braid, tmp_path, ("--model", checkpoint, "--device", device, precision), ids)
-        assert not {name: e for name, e in gradient_errors(found, expected).items() if not e <= tolerance}, precision
+        assert_gradients_match(found, expected, tolerance)
 
 
 def test_offsets_past_two_to_the_31(braid, device, tmp_path):
-    """P6: the input projection has 2^18 rows of over 2^13 columns, and the last document is as it is alone."""
+    """The input projection has 2^18 rows of over 2^13 columns, and the last document is as it is alone."""
     if device == "cpu":
         pytest.skip("it takes minutes on a CPU, where tests/kernels checks each kernel's offsets")
     wide = ("--linear-num-key-heads", 16, "--linear-num-value-heads", 16, "--ffn-hidden-size", 4160)

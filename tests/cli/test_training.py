@@ -5,7 +5,7 @@ import re
 import models
 import numpy as np
 import pytest
-from files import DATA, read_json, read_lines, read_tensors, read_values, write_lines
+from files import DATA, read_json, read_tensors, read_values, write_lines
 
 SCHEDULES = read_json(DATA / "megatron/schedules.json")["cases"]
 ONE_STEP = ("--train-iters", 1, "--lr-warmup-iters", 0, "--eval-iters", 0)
@@ -26,7 +26,7 @@ def test_schedules_are_megatrons(braid, tmp_path, case):
 
 
 def test_the_loss_is_the_mean_over_the_whole_step(braid, device, tmp_path):
-    """P11: samples with 5 and 200 targets, in one row, in two rows at once, and in two micro-batches."""
+    """Samples with 5 and 200 targets, in one row, in two rows at once, and in two micro-batches."""
     short, long = models.documents([60, 201])
     records = [{"input_ids": short, "loss_mask": [0] * 55 + [1] * 5}, {"input_ids": long}]
     data = write_lines(tmp_path / "data.jsonl", records)
@@ -43,7 +43,7 @@ def test_the_loss_is_the_mean_over_the_whole_step(braid, device, tmp_path):
 
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16"])
 def test_fp32_parameters_keep_every_bit(braid, device, tmp_path, precision):
-    """P7: 1 + 2^-12 is lost in both 16-bit types."""
+    """1 + 2^-12 is lost in both 16-bit types."""
 
     def with_gates(folder, value):
         checkpoint = models.fresh_weights(braid, tmp_path / folder, models.flags("G-"))
@@ -72,7 +72,6 @@ def test_updates_too_small_for_bf16_add_up_in_the_master_weights(braid, device, 
 
 
 def test_fresh_weights_follow_the_documented_distributions(braid, tmp_path):
-    """P8."""
     heads = ("--linear-num-key-heads", 4096, "--linear-num-value-heads", 4096, "--init-method-std", 0.02)
     seen = set()
     for seed in range(20):
@@ -91,7 +90,7 @@ def test_fresh_weights_follow_the_documented_distributions(braid, tmp_path):
 
 
 def test_a_tuned_model_keeps_its_sources_tensors(braid, device, tmp_path):
-    """P13, through training, a checkpoint that stands alone, and both ways out of it."""
+    """Through training, a checkpoint that stands alone, and both ways out of it."""
     source = DATA / "models/qwen3_5_vl"
     run = ("--mock-data", "--seq-length", 32, "--train-iters", 2, "--lr", 0.01, "--mtp-num-layers", 0)
     models.train(braid, tmp_path / "run", "--model", source, *run, "--device", device)
@@ -106,19 +105,19 @@ def test_a_tuned_model_keeps_its_sources_tensors(braid, device, tmp_path):
 
 @pytest.mark.parametrize("pattern", ["G-*-", "G-*-/*-"])
 def test_memory_never_grows_as_tokens_times_vocabulary(braid, device, pattern):
-    """P27: from 4K to 32K tokens, 248,320 words add no more than 256 do."""
+    """From 4K to 32K tokens, 248,320 words add no more than 256 do."""
 
     def peak(words, tokens):
         model = models.flags(pattern, "--vocab-size", words, "--seq-length", tokens, "--device", device)
-        return braid.json_lines("plan", *model, "--json")[0]["peak_memory_bytes"]
+        return braid.plan(*model)["peak_memory_bytes"]
 
     assert peak(248320, 32768) - peak(248320, 4096) <= 1.05 * (peak(256, 32768) - peak(256, 4096))
 
 
 def test_the_planned_memory_is_what_a_run_takes(braid, tmp_path):
-    """P27: the plan is no mere estimate. Whole logits would be 2 GB here."""
+    """The plan is no mere estimate. Whole logits would be 2 GB here."""
     model = models.flags("G-", "--vocab-size", 131072, "--seq-length", 4096, "--global-batch-size", 1, hidden=8)
-    [plan] = braid.json_lines("plan", *model, "--device", "cpu", "--json")
+    plan = braid.plan(*model, "--device", "cpu")
     used = braid.peak_memory("train", *model, "--device", "cpu", "--mock-data", *ONE_STEP)
     assert 0.8 * plan["peak_memory_bytes"] < used < plan["peak_memory_bytes"] + 100e6 < 600e6
 
@@ -150,8 +149,7 @@ def test_fine_tuning_defaults_to_one_pass(braid, tmp_path):
         tmp_path / "pairs.jsonl", [{"prompt": f"{i} + 1 =", "completion": f" {i + 1}"} for i in range(40)]
     )
     model = ("--model", DATA / "models/llama", "--data-path", data, "--seq-length", 32, "--global-batch-size", 4)
-    braid("train", *model, "--metrics-file", tmp_path / "metrics.jsonl")
-    steps = read_lines(tmp_path / "metrics.jsonl")
+    steps = models.train_unsaved(braid, tmp_path, *model)
     assert steps[0]["learning_rate"] == 1e-5
     assert steps[-1]["tokens_seen"] == sum(len(f"{i} + 1 = {i + 1}") + 1 for i in range(40))
 

@@ -1,17 +1,17 @@
 """Ids and masks against transformers' apply_chat_template."""
 
-import sys
-
 import pytest
 from chats import CASES, TWO_TURNS, assistant, user, with_a_call, write_tokenizer
 from files import write_lines
 from transformers import AutoTokenizer
 
+pytestmark = pytest.mark.usefixtures("own_python")
+
 
 def peek(braid, tmp_path, tokenizer, record):
     data = write_lines(tmp_path / "chat.jsonl", [record])
     flags = ["--tokenizer-model", tokenizer, "--data-path", data, "--seq-length", 512, "--json"]
-    (row,) = braid.json_lines("peek", *flags, env={"BRAID_PYTHON": sys.executable})
+    (row,) = braid.json_lines("peek", *flags)
     length = row["cu_seqlens"][1]
     return row["input_ids"][:length], [0, *row["loss_mask"][: length - 1]]
 

@@ -4,6 +4,7 @@ import models
 import pytest
 import torch
 from files import read_json
+from torch_scores import assert_braid_scores_as
 from transformers import AutoModelForCausalLM, DeepseekV4Config
 
 FAMILY_FLAGS = (
@@ -14,13 +15,8 @@ FAMILY_FLAGS = (
 
 
 def assert_same_scores(braid, device, folder, model):
-    ids = models.documents([90, 2, 37])
-    found, _ = models.score(braid, folder.parent, ("--model", folder, "--device", device, "--fp32"), ids)
-    for document, logprobs in zip(ids, found, strict=True):
-        with torch.no_grad():
-            logits = model(torch.tensor([document])).logits[0, :-1]
-        expected = logits.log_softmax(-1).gather(1, torch.tensor(document[1:])[:, None])[:, 0]
-        assert logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+    flags = ("--model", folder, "--device", device, "--fp32")
+    assert_braid_scores_as(model, braid, folder.parent, flags, models.documents([90, 2, 37]))
 
 
 def test_a_model_that_transformers_saved(braid, device, tmp_path):

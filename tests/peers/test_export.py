@@ -8,28 +8,20 @@ import torch
 from conftest import ROOT
 from family_models import FAMILY_MODELS, SHORT_RUN, train_family_model
 from files import DATA, read_json, read_tensors, write_lines, write_tensors
-from models import documents, score, train
+from models import documents, train
+from torch_scores import assert_braid_scores_as
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 DOCUMENTS = documents([70, 5])
 KNOWN = [name for name, (model_type, _, _) in FAMILY_MODELS.items() if model_type in CONFIG_MAPPING]
 
 
-def transformers_logprobs(path):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        path, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+def assert_same_scores(braid, folder, model, export):
+    peer, report = AutoModelForCausalLM.from_pretrained(
+        export, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"] and not report["mismatched_keys"]
-    for ids in map(torch.tensor, DOCUMENTS):
-        with torch.no_grad():
-            logits = model.eval()(ids[None], use_cache=False).logits[0, :-1]
-        yield logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
-
-
-def assert_same_scores(braid, folder, model, export):
-    found, _ = score(braid, folder, ("--model", model, "--device", "cpu"), DOCUMENTS)
-    for own, expected in zip(found, transformers_logprobs(export), strict=True):
-        assert own == pytest.approx(expected, abs=2e-4)
+    assert_braid_scores_as(peer.eval(), braid, folder, ("--model", model, "--device", "cpu"), DOCUMENTS)
 
 
 @pytest.mark.parametrize("name", KNOWN)
@@ -77,12 +69,12 @@ def count_parameters(config):
 
 def test_the_qwen3_next_preset_has_the_released_size(braid):
     """transformers' defaults are the released model's, and it builds no MTP."""
-    (plan,) = braid.json_lines("plan", "--preset", "qwen3-next", "--json")
+    plan = braid.plan("--preset", "qwen3-next")
     decoder = [tensor["shape"] for tensor in plan["tensors"] if not tensor["name"].startswith("mtp.")]
     assert sum(map(math.prod, decoder)) == count_parameters(AutoConfig.for_model("qwen3_next"))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("bench/configs/*/config.json")), ids=lambda path: path.parent.name)
 def test_plan_counts_transformers_parameters(braid, path):
-    (plan,) = braid.json_lines("plan", "--model", path, "--json")
+    plan = braid.plan("--model", path)
     assert plan["parameters"] == count_parameters(AutoConfig.from_pretrained(path))

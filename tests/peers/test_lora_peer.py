@@ -6,11 +6,13 @@ import torch
 from files import DATA, Stored, read_json, read_tensors, read_values, write_lines, write_tensors
 from models import documents, gradients, score, train
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from torch_scores import logprobs_of
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 DOCUMENTS = documents([21, 5])
-RUN = ("--mock-data", "--seq-length", 16, "--global-batch-size", 2, "--train-iters", 2, "--eval-iters", 0)
-RUN += ("--lr", 0.02, "--lora-rank", 3, "--lora-alpha", 5, "--device", "cpu", "--threads", 1)
+STEPS = ("--mock-data", "--seq-length", 16, "--global-batch-size", 2, "--train-iters", 2, "--eval-iters", 0)
+STEPS += ("--device", "cpu", "--threads", 1)
+RUN = (*STEPS, "--lr", 0.02, "--lora-rank", 3, "--lora-alpha", 5)
 
 
 def load(path):
@@ -19,9 +21,7 @@ def load(path):
 
 
 def peer_logprobs(model):
-    for ids in map(torch.tensor, DOCUMENTS):
-        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
-        yield logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    return torch.cat([logprobs_of(model, document) for document in DOCUMENTS])
 
 
 def own_logprobs(braid, folder, model):
@@ -31,7 +31,7 @@ def own_logprobs(braid, folder, model):
 def assert_same_scores_and_gradients(braid, folder, adapter, peer):
     """Returns the scores."""
     found, own_gradients = gradients(braid, folder, ("--model", adapter, "--device", "cpu", "--threads", 1), DOCUMENTS)
-    expected = torch.cat(list(peer_logprobs(peer)))
+    expected = peer_logprobs(peer)
     assert np.concatenate(found) == pytest.approx(expected.detach().numpy(), abs=2e-4)
     (-expected.sum()).backward()
     all_gradients = {k: torch.zeros_like(p) if p.grad is None else p.grad for k, p in peer.named_parameters()}
@@ -75,7 +75,7 @@ def test_an_adapter_loads_in_peft_and_gives_braids_scores(braid, tmp_path, famil
     assert np.abs(adapted - own_logprobs(braid, tmp_path, base)).max() > 0.01
     if all(tensor.dtype == "F32" for tensor in read_tensors(base).values()):
         with torch.no_grad():
-            assert torch.cat(list(peer_logprobs(load(run / "hf")))).numpy() == pytest.approx(adapted, abs=3e-4)
+            assert peer_logprobs(load(run / "hf")).numpy() == pytest.approx(adapted, abs=3e-4)
 
 
 def random_adapter(base, folder, **settings):
@@ -118,10 +118,10 @@ def test_an_adapter_with_a_module_for_each_expert_trains_on(braid, tmp_path):
     config = {"peft_type": "LORA", "r": 2, "lora_alpha": 3, "target_modules": ["gate_proj", "up_proj", "down_proj"]}
     write_lines(old / "adapter_config.json", [config | {"base_model_name_or_path": str(base)}])
     with torch.no_grad():
-        expected = torch.cat(list(peer_logprobs(PeftModel.from_pretrained(load(base), old))))
+        expected = peer_logprobs(PeftModel.from_pretrained(load(base), old))
     assert own_logprobs(braid, tmp_path, old) == pytest.approx(expected.numpy(), abs=2e-4)
 
-    train(braid, run, "--model", old, *RUN[:11], "--device", "cpu", "--threads", 1)
+    train(braid, run, "--model", old, *STEPS, "--lr", 0.02)
     assert read_json(run / "adapter" / "adapter_config.json")["r"] == 4
     peer = PeftModel.from_pretrained(load(base), run / "adapter", is_trainable=True).eval()
     assert_same_scores_and_gradients(braid, tmp_path, run / "adapter", peer)

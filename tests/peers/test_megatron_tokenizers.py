@@ -2,7 +2,6 @@
 
 import base64
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import sentencepiece
 import tiktoken
 from files import write_lines
 from huggingface_hub import hf_hub_download
-from test_tokenizer import braid_ids, mixed_documents
+from texts import braid_ids, mixed_documents
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -88,12 +87,12 @@ def test_sentencepiece_is_saved(braid, tmp_path, settings):
     assert_saved(braid, tmp_path, peer.encode, "--tokenizer-model", path)
 
 
-def test_a_template_may_spell_control_pieces(braid, tmp_path):
+def test_a_template_may_spell_control_pieces(braid, own_python, tmp_path):
     path, peer = train_sentencepiece(tmp_path, LLAMA)
     chat = {"messages": [{"role": "user", "content": "the work"}, {"role": "assistant", "content": "the terms"}]}
     template = "{% for m in messages %}{{ bos_token ~ m.content ~ eos_token }}{% endfor %}"
     flags = ["--tokenizer-model", path, "--chat-template", template, "--data-path", write_lines(tmp_path / "a", [chat])]
-    (row,) = braid.json_lines("peek", *flags, "--seq-length", 32, "--json", env={"BRAID_PYTHON": sys.executable})
+    (row,) = braid.json_lines("peek", *flags, "--seq-length", 32, "--json")
     question, answer = (peer.encode(m["content"], add_bos=True, add_eos=True) for m in chat["messages"])
     assert row["input_ids"][: row["cu_seqlens"][1]] == question + answer
     assert [label for label, learnt in zip(row["labels"], row["loss_mask"], strict=True) if learnt] == answer

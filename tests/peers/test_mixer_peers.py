@@ -3,6 +3,7 @@
 import pytest
 import torch
 from files import read_json, write_documents
+from torch_scores import assert_braid_scores_as
 from transformers import AutoConfig, AutoModelForCausalLM
 
 IDS = [(7 * i * i + 3 * i) % 128 for i in range(90)]
@@ -19,13 +20,9 @@ QWEN3 = SIZES | {
 MAMBA2 = SIZES | {"num_hidden_layers": 2, "num_heads": 8, "head_dim": 8, "state_size": 8}
 
 
-def assert_same_scores(braid, folder, data):
+def assert_same_scores(braid, folder):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
-    with torch.no_grad():
-        logits = model(torch.tensor([IDS]), use_cache=False).logits[0, :-1]
-    expected = logits.log_softmax(-1)[range(len(logits)), IDS[1:]].tolist()
-    line, _ = braid.json_lines("score", "--model", folder, "--data-path", data, "--fp32")
-    assert line["logprobs"] == pytest.approx(expected, abs=2e-4)
+    assert_braid_scores_as(model, braid, folder.parent, ("--model", folder, "--fp32"), [IDS])
 
 
 @pytest.mark.parametrize(
@@ -45,7 +42,7 @@ def test_a_model_from_transformers(braid, tmp_path, model_type, keys):
         for weight in model.parameters():
             weight += 0.2 * torch.randn_like(weight)
     model.save_pretrained(tmp_path / "model")
-    assert_same_scores(braid, tmp_path / "model", write_documents(tmp_path / "batch.jsonl", [IDS]))
+    assert_same_scores(braid, tmp_path / "model")
 
 
 COMMON = """--hidden-size 32 --vocab-size 128 --normalization RMSNorm --disable-bias-linear --num-attention-heads 4
@@ -77,20 +74,9 @@ ROTARY = "--swiglu --position-embedding-type rope --window-size 6,0 --window-att
 )
 def test_a_model_from_flags(braid, tmp_path, model_type, pattern, flags):
     data = write_documents(tmp_path / "batch.jsonl", [IDS])
-    run = (
-        "--data-path",
-        data,
-        "--sft",
-        "--seq-length",
-        96,
-        "--train-iters",
-        2,
-        "--lr",
-        1e-3,
-        "--save",
-        tmp_path / "run",
-    )
+    run = ("--data-path", data, "--sft", "--seq-length", 96, "--train-iters", 2, "--lr", 1e-3)
+    run += ("--save", tmp_path / "run")
     braid("train", "--hybrid-layer-pattern", pattern, *COMMON.split(), *flags.split(), *run)
     export = tmp_path / "run" / "hf"
     assert read_json(export / "config.json")["model_type"] == model_type
-    assert_same_scores(braid, export, data)
+    assert_same_scores(braid, export)

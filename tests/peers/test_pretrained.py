@@ -4,6 +4,7 @@ import pytest
 import torch
 from files import read_lines, read_tensors, write_lines
 from huggingface_hub import snapshot_download
+from torch_scores import logprobs_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,10 +19,9 @@ PAIRS = [
 ]
 
 
+@torch.no_grad()
 def transformers_logprobs(model, ids):
-    with torch.no_grad():
-        logits = model(torch.tensor([ids])).logits[0, :-1]
-    return logits.log_softmax(-1).gather(1, torch.tensor(ids[1:])[:, None])[:, 0].tolist()
+    return logprobs_of(model, ids).tolist()
 
 
 def load(path):

@@ -52,7 +52,7 @@ def test_text_and_chats_become_ids(model):
 
 
 @pytest.mark.parametrize("options", [{}, {"rollout_temperature": 0.7}])
-def test_p22_two_turns_reach_the_loss_as_they_were_sampled(device, options):
+def test_two_turns_reach_the_loss_as_they_were_sampled(device, options):
     model = load(trainable=True, device=device, fp32=True, return_routed_experts=True, ignore_eos=True, **options)
     first = model.sample(["ab", DOCUMENTS[1]], n=2, max_new_tokens=5, top_p=0.8)
     second = model.sample([turn.document().extended([1, 2, 3]) for turn in first], max_new_tokens=4)
@@ -92,19 +92,8 @@ def test_routes_are_replayed(model):
 def test_an_own_loop_takes_the_command_lines_step(braid, tmp_path):
     """By the named loss, and by the same loss's gradient in two parts."""
     data = write_documents(tmp_path / "data.jsonl", DOCUMENTS)
-    run = (
-        "--data-path",
-        data,
-        "--sft",
-        "--seq-length",
-        128,
-        "--global-batch-size",
-        1,
-        "--lr",
-        1e-3,
-        "--adam-eps",
-        1e-4,
-    )
+    run = ("--data-path", data, "--sft", "--seq-length", 128, "--global-batch-size", 1)
+    run += ("--lr", 1e-3, "--adam-eps", 1e-4)
     run += ("--split", "100,0,0", "--moe-aux-loss-coeff", 0, "--device", "cpu")
     (expected,) = train(braid, tmp_path / "run", "--model", MODEL, *run)
     named, own = (load(trainable=True, lr=1e-3, adam_eps=1e-4) for _ in range(2))

@@ -1,0 +1,36 @@
+"""Watching and ending a run while it goes on."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+
+@contextlib.contextmanager
+def started(braid, *arguments, ranks=1, **settings):
+    """A running command, with its standard error in a pipe. It and its ranks are killed at the end."""
+    command = braid.command(*arguments, ranks=ranks)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **settings) as process:
+        try:
+            yield process
+        finally:
+            for pid in ranks_of(process) if ranks > 1 else []:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            process.kill()
+
+
+def ranks_of(process):
+    if process.poll() is not None:
+        return []
+    with open(f"/proc/{process.pid}/task/{process.pid}/children") as children:
+        return [int(pid) for pid in children.read().split()]
+
+
+def wait_for(process, condition):
+    """Returns at once if the process ends."""
+    deadline = time.monotonic() + 120
+    while process.poll() is None and not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
