@@ -164,7 +164,8 @@ static const char *value_text(const Json *options, const char *name) {
 }
 
 static bool check_same(const char *path, Json *then, Json *now, const char *mend, Error *err) {
-    const char *name = description_difference(then, now, NULL);
+    static const char *const batch[] = {"global-batch-size", NULL}; /* beside a schedule it changes nothing */
+    const char *name = description_difference(then, now, json_get(now, "step-batch-size-schedule") ? batch : NULL);
     if (!name) return true;
     return user_error(err, "%s is from another run: --%s was %s there, and is %s here.\n%s", path, name,
                       value_text(then, name), value_text(now, name), mend);

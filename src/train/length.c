@@ -15,7 +15,7 @@ static double read_count(const char **text) {
     const char *suffix = *end ? strchr(suffixes, *end) : NULL;
     for (const char *s = suffixes; suffix && s <= suffix; s++) count *= 1000;
     *text = suffix ? end + 1 : end;
-    return count < 1e18 ? count : -1;
+    return count >= 0 && count < 1e18 ? count : -1;
 }
 
 static bool read_stages(Arena *arena, const Options *options, RunLength *length, Error *err) {
@@ -164,7 +164,8 @@ bool run_length_resolve(const Options *options, int64_t epoch_rows, RunLength *l
 bool run_batches_deal(Options *options, int data_ranks, Error *err) {
     if (data_ranks == 1) return true;
     const int64_t micro = options_int(options, "micro-batch-size"), round = micro * data_ranks;
-    if (round <= INT32_MAX) options_derive_int(options, "global-batch-size", round);
+    if (round <= INT32_MAX && !options_has(options, "step-batch-size-schedule"))
+        options_derive_int(options, "global-batch-size", round);
     const int64_t rows = options_int(options, "global-batch-size");
     return rows % round == 0 || !options_given(options, "global-batch-size") ||
            user_error(
