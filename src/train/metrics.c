@@ -1,6 +1,7 @@
 #include "train/metrics.h"
 
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* The length of the leading whole lines that are steps up to `iteration`. */
@@ -19,12 +20,23 @@ static size_t kept_length(Bytes text, int64_t iteration, double *seconds) {
     return kept;
 }
 
+/* /dev/stdout may lead to a job's log, whose lines are not the run's to drop. */
+static bool is_standard_stream(const char *path) {
+    struct stat named, own;
+    if (stat(path, &named) != 0) return false;
+    for (int descriptor = STDOUT_FILENO; descriptor <= STDERR_FILENO; descriptor++) {
+        if (fstat(descriptor, &own) == 0 && own.st_dev == named.st_dev && own.st_ino == named.st_ino) return true;
+    }
+    return false;
+}
+
 static bool drop_later_steps(MetricsFile *file, int64_t iteration, Error *err) {
+    if (is_standard_stream(file->path)) return true;
     Arena *arena = arena_new();
     Bytes text;
-    Error not_regular; /* such as /dev/stdout, which has no lines to drop */
+    Error unmapped; /* a new file or a pipe has no lines to drop */
     bool ok = true;
-    if (file_map(arena, file->path, &text, &not_regular)) {
+    if (file_map(arena, file->path, &text, &unmapped)) {
         const size_t kept = kept_length(text, iteration, &file->earlier_seconds);
         ok = truncate(file->path, (off_t)kept) == 0 || errno_error(err, "write", file->path);
     }
