@@ -106,7 +106,7 @@ static int list_losses(const Json *metrics, NamedLoss *losses) {
     if (has_metric(metrics, "lm_loss"))
         losses[count++] = (NamedLoss){"lm loss", number_of(json_get(metrics, "lm_loss"))};
     const Json *depths = json_get(metrics, "mtp_loss");
-    for (size_t i = 0; depths && i < json_object_array_length(depths); i++) {
+    for (size_t i = 0; i < json_length(depths); i++) {
         snprintf(losses[count].name, sizeof losses->name, "mtp_%d loss", (int)i + 1);
         losses[count++].value = number_of(json_object_array_get_idx(depths, i));
     }
@@ -135,7 +135,7 @@ static void add_by_layer(Dashboard *d, const Json *metrics, const StepFacts *fac
     char name[96];
     snprintf(name, sizeof name, "%.32s_per_layer", loss);
     const Json *layers = json_get(metrics, name);
-    for (size_t i = 0; layers && i < json_object_array_length(layers); i++) {
+    for (size_t i = 0; i < json_length(layers); i++) {
         snprintf(name, sizeof name, "moe/%.32s_layer_%zu", loss, i);
         add_scalar(d, facts, name, number_of(json_object_array_get_idx(layers, i)));
     }
