@@ -93,7 +93,7 @@ static bool prepare(Call *call, const braid_flags *flags, const char *allowed, E
     call->options = api_call_options(call->arena, call->handle, flags, allowed, NULL, err);
     if (!call->options) return false;
     if (call->count < 0) return user_error(err, "the count of documents is negative.");
-    call->passes.temperature = options_number(call->options, "rollout-temperature");
+    if (!samples_read_temperature(call->options, &call->passes, err)) return false;
     call->passes.max_tokens = micro_batch_tokens(model, call->options);
     for (int64_t i = 0; i < call->count; i++) {
         const braid_document *d = &call->documents[i];

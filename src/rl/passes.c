@@ -19,6 +19,13 @@ typedef struct Packer {
     float *logprobs; /* [depths + 1, the row's length] */
 } Packer;
 
+/* It divides in fp32, where a smaller one would overflow the logits, or round to the 0 that means 1. */
+bool samples_read_temperature(const Options *options, SamplePasses *passes, Error *err) {
+    const double temperature = passes->temperature = options_number(options, "rollout-temperature");
+    return temperature == 0 || (temperature >= 1e-6 && temperature <= 1e6) ||
+           user_error(err, "--rollout-temperature is %g, but must be 0 or from 1e-6 to 1e6.", temperature);
+}
+
 static Pass *pass_for(Model *model, const SamplePasses *passes, PassKind kind, bool whole_step, int64_t tokens) {
     const int64_t capacity = pass_capacity(tokens);
     const BatchShape shape = {

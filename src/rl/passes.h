@@ -15,6 +15,9 @@ typedef struct SamplePasses {
     bool records_routes; /* when scoring: the experts that were chosen go to each sample's `routes` */
 } SamplePasses;
 
+/* Reads --rollout-temperature. */
+bool samples_read_temperature(const Options *options, SamplePasses *passes, Error *err);
+
 /* Fills every sample's `logprobs`, and its `entropies` unless that is NULL. */
 bool samples_score(Model *model, const SamplePasses *passes, Sample *samples, int64_t count, Error *err);
 

@@ -204,16 +204,13 @@ static bool resolve_passes(Trainer *t, const Options *options, Error *err) {
         options_given(options, "micro-batch-size") && !options_switch(options, "use-dynamic-batch-size");
     t->records_routes = routed && options_switch(options, "use-routing-replay") && !t->source.generation.returns_routes;
     t->passes = (SamplePasses){
-        .temperature = options_number(options, "rollout-temperature"),
         .max_tokens = options_int(options, "max-tokens-per-gpu"),
         .max_samples = by_count ? options_int(options, "micro-batch-size") : 0,
         /* A balance loss depends on what shares a micro-batch, and that must not depend on the number of ranks. */
         .groups_apart = routed && has_balance_loss(options),
         .replays_routes = t->records_routes || t->source.generation.returns_routes,
     };
-    const double temperature = t->passes.temperature;
-    return temperature == 0 || (temperature >= 1e-6 && temperature <= 1e6) ||
-           user_error(err, "--rollout-temperature is %g, but must be 0 or from 1e-6 to 1e6.", temperature);
+    return samples_read_temperature(options, &t->passes, err);
 }
 
 bool trainer_resolve(Arena *arena, Trainer *t, Options *options, Error *err) {

@@ -128,6 +128,8 @@ Trainer *trainer_open(Arena *arena, Options *options, Error *err) {
     if (t->loss.has_kl || t->advantages.kl_weight != 0) {
         t->reference = reference_open(arena, run, err);
         if (!t->reference) return NULL;
+    } else if (options_given(options, "ref-update-interval")) {
+        log_warning("--ref-update-interval has no effect without --use-kl-loss or --kl-coef.");
     }
     if (!fit_memory(t, err)) return NULL;
     announce(t);
