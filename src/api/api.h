@@ -25,7 +25,9 @@ bool api_result(bool ok, const Error *err, braid_error *error);
  */
 bool api_keep_results(braid_model *handle, Arena *results, bool ok, const Error *err, braid_error *error);
 
-bool api_join_world(Error *err);
+/* Joins the other processes, if a launcher started any, and reads the flags. */
+bool api_start(Options *options, Command command, const char *const *flags, int count, Error *err);
+
 bool api_is_trainable(const braid_model *handle, Error *err);
 
 /* The model's options with one call's flags over them, which must be among the space-separated `allowed`. With `own`,

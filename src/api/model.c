@@ -18,8 +18,7 @@ static bool check_layout(const Options *options, Error *err) {
 
 static bool load(braid_model *handle, const char *const *flags, int count, bool trainable, Error *err) {
     handle->options = options_new(handle->arena);
-    if (!api_join_world(err) || !options_parse(handle->options, api_commands, count, flags, err) ||
-        !check_layout(handle->options, err))
+    if (!api_start(handle->options, api_commands, flags, count, err) || !check_layout(handle->options, err))
         return false;
     handle->model = model_load(handle->arena, handle->options, trainable ? NEED_OPTIMISER : NEED_WEIGHTS, err);
     if (!handle->model || !trainable) return handle->model != NULL;

@@ -1,6 +1,8 @@
 /* The calls that need no braid_model. */
 #include "train/run.h"
 
+#include <stdlib.h>
+
 #include "api/api.h"
 #include "base/interrupt.h"
 #include "base/log.h"
@@ -17,8 +19,10 @@ static void log_failure(const Error *err) {
     log_warning("%s", err->message);
 }
 
-bool api_join_world(Error *err) {
-    return world_start(log_failure, err);
+bool api_start(Options *options, Command command, const char *const *flags, int count, Error *err) {
+    if (!world_start(log_failure, err) || !options_parse(options, command, count, flags, err)) return false;
+    if (world()->ranks > 1 && !getenv("OMP_NUM_THREADS")) options_derive_int(options, "threads", world_threads());
+    return true;
 }
 
 braid_place braid_rank(void) {
@@ -59,9 +63,7 @@ bool braid_train(const char *const *flags, int count, bool (*observer)(const cha
     Error err;
     Arena *arena = arena_new();
     Options *options = options_new(arena);
-    Run *run = api_join_world(&err) && options_parse(options, COMMAND_TRAIN, count, flags, &err)
-                   ? run_open(arena, options, &err)
-                   : NULL;
+    Run *run = api_start(options, COMMAND_TRAIN, flags, count, &err) ? run_open(arena, options, &err) : NULL;
     const bool ok = run && run_train(run, forward_step, &(CallerObserver){observer, context}, &err);
     arena_free(arena);
     return api_result(ok, &err, error);
