@@ -177,7 +177,7 @@ static const char *report(const Call *call) {
     }
     if (call->named) policy_metrics_report(&call->policy, &call->metrics, line);
     for (size_t i = 0; i < COUNT(of_sampler) && !compared; i++) json_object_object_del(line, of_sampler[i]);
-    json_object_object_add(line, "tokens", json_object_new_int64(learnt));
+    json_set_int(line, "tokens", learnt);
     return json_line(line);
 }
 

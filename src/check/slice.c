@@ -33,16 +33,8 @@ static int64_t size_in(const Json *description, const char *option) {
     return json_as_int(json_get(description, option), &size) ? size : 0;
 }
 
-static void set_size(Json *description, const char *option, int64_t size) {
-    json_object_object_add(description, option, json_object_new_int64(size));
-}
-
-static void set_text(Json *description, const char *option, const char *text) {
-    json_object_object_add(description, option, json_object_new_string(text));
-}
-
 static void limit_size(Json *description, const char *option, int64_t most) {
-    if (size_in(description, option) > most) set_size(description, option, most);
+    if (size_in(description, option) > most) json_set_int(description, option, most);
 }
 
 static Json *copy_of(Arena *arena, Json *description) {
@@ -132,19 +124,21 @@ static void mark_variants(Arena *arena, const Kept *kept, int mtp_length, Json *
     }
     limit_size(description, "moe-n-hash-layers", hashed);
     if (!json_get(description, "window-attn-skip-freq")) return;
-    set_text(description, "window-attn-skip-freq", arena_printf(arena, "[%s]", words_joined(arena, windowed, ",")));
+    json_set_text(description, "window-attn-skip-freq",
+                  arena_printf(arena, "[%s]", words_joined(arena, windowed, ",")));
     json_object_object_del(description, "window-attn-by-block");
 }
 
 Json *slice_layers(Arena *arena, const ModelConfig *config, const int **source_layers) {
     const Kept kept = distinct_layers(arena, config);
     Json *description = copy_of(arena, config->description);
-    set_text(description, "hybrid-layer-pattern", kept.pattern);
+    json_set_text(description, "hybrid-layer-pattern", kept.pattern);
     mark_variants(arena, &kept, config->mtp.block_length, description);
     limit_size(description, "mtp-num-layers", 1);
     limit_size(description, "mtp-stored-layers", config->mtp.depths > 0);
     for (size_t i = 0; i < COUNT(reaches); i++) limit_size(description, reaches[i].option, reaches[i].most);
-    if (has_long_window(description)) set_text(description, "window-size", arena_printf(arena, "%d,0", SHORT_WINDOW));
+    if (has_long_window(description))
+        json_set_text(description, "window-size", arena_printf(arena, "%d,0", SHORT_WINDOW));
     *source_layers = kept.numbers;
     return description;
 }
@@ -163,7 +157,7 @@ Json *slice_cut(Arena *arena, Json *description, int cut) {
     for (int64_t i = 0; i < options.count; i++) {
         const int64_t size = size_in(description, options.items[i]), half = half_of(size, cuts[cut].are_counts);
         if (half == size || half == 0) continue;
-        set_size(smaller, options.items[i], half);
+        json_set_int(smaller, options.items[i], half);
         largest = max_i64(largest, half);
     }
     const bool routers_choose = size_in(smaller, "num-experts") == size_in(description, "num-experts") ||

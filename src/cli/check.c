@@ -54,26 +54,22 @@ static void print_report(const char *stage, const Report *report) {
     fflush(stdout);
 }
 
-static void add_text(Json *object, const char *key, const char *text) {
-    json_object_object_add(object, key, text ? json_object_new_string(text) : NULL);
-}
-
 static Json *report_json(const char *stage, const Report *report, double seconds) {
     Json *json = json_object_new_object(), *checks = json_object_new_array();
-    add_text(json, "stage", stage);
-    add_text(json, "model", report->model);
-    add_text(json, "weights", report->weights);
-    add_text(json, "tokens", report->tokens);
+    json_set_text(json, "stage", stage);
+    json_set_text(json, "model", report->model);
+    json_set_text(json, "weights", report->weights);
+    json_set_text(json, "tokens", report->tokens);
     json_object_object_add(json, "seconds", json_new_float((float)seconds));
     for (int64_t i = 0; i < report->findings.count; i++) {
         const Finding *f = &report->findings.items[i];
         Json *check = json_object_new_object();
-        add_text(check, "check", f->claim);
-        add_text(check, "measure", f->measure);
+        json_set_text(check, "check", f->claim);
+        json_set_text(check, "measure", f->measure);
         json_object_object_add(check, "error", json_new_float((float)f->error));
         json_object_object_add(check, "limit", json_new_float((float)f->limit));
-        json_object_object_add(check, "passed", json_object_new_boolean(finding_passes(f)));
-        add_text(check, "where", f->where);
+        json_set_bool(check, "passed", finding_passes(f));
+        json_set_text(check, "where", f->where);
         json_object_array_add(checks, check);
     }
     json_object_object_add(json, "checks", checks);
@@ -126,10 +122,10 @@ bool command_check(Arena *arena, Options *options, Error *err) {
     }
     if (as_json) {
         Json *json = json_object_new_object();
-        json_object_object_add(json, "passed", json_object_new_boolean(failures == 0));
-        add_text(json, "pattern", pattern);
-        add_text(json, "device", subjects->device_description);
-        add_text(json, "precision", precision);
+        json_set_bool(json, "passed", failures == 0);
+        json_set_text(json, "pattern", pattern);
+        json_set_text(json, "device", subjects->device_description);
+        json_set_text(json, "precision", precision);
         json_object_object_add(json, "stages", json_object_get(reports));
         print_json(json);
     } else if (failures == 0) {

@@ -17,14 +17,12 @@ typedef struct Printer {
 
 static void print_as_json(Printer *printer, const Completion *c) {
     Json *line = json_object_new_object();
-    json_object_object_add(line, "input_ids", json_of_ids(c->prompt, c->prompt_length));
-    json_object_object_add(line, "output_ids", json_of_ids(c->tokens.items, c->tokens.count));
+    json_object_object_add(line, "input_ids", json_new_ids(c->prompt, c->prompt_length));
+    json_object_object_add(line, "output_ids", json_new_ids(c->tokens.items, c->tokens.count));
     json_object_object_add(line, "logprobs", json_of_floats(c->logprobs.items, c->logprobs.count));
-    if (printer->tokenizer) {
-        const char *text = c->text.count > 0 ? c->text.items : "";
-        json_object_object_add(line, "text", json_object_new_string_len(text, (int)c->text.count));
-    }
-    json_object_object_add(line, "finish_reason", json_object_new_string(finish_name(c->finish)));
+    if (printer->tokenizer)
+        json_object_object_add(line, "text", json_new_bytes((Bytes){c->text.items, (size_t)c->text.count}));
+    json_set_text(line, "finish_reason", finish_name(c->finish));
     if (printer->routes) {
         const int64_t inputs = c->tokens.count > 0 ? c->prompt_length + c->tokens.count - 1 : 0;
         json_object_object_add(line, "routed_experts", routes_to_json(c->routes.items, *printer->routes, inputs));

@@ -13,12 +13,6 @@ Json *json_of_floats(const float *values, int64_t count) {
     return array;
 }
 
-Json *json_of_ids(const int32_t *ids, int64_t count) {
-    Json *array = json_object_new_array();
-    for (int64_t i = 0; i < count; i++) json_object_array_add(array, json_object_new_int(ids[i]));
-    return array;
-}
-
 static void clear_status(void) {
     if (status_is_shown) fputs("\r\033[K", stderr);
     status_is_shown = false;

@@ -8,7 +8,6 @@
 void print_json(Json *json);
 
 Json *json_of_floats(const float *values, int64_t count);
-Json *json_of_ids(const int32_t *ids, int64_t count);
 
 /* A LogSink for standard error. */
 void print_log_line(LogLevel level, const char *line, void *context);

@@ -22,11 +22,11 @@ static int32_t real_segments(const Row *row) {
 static Json *row_json(const Row *row) {
     Json *json = json_object_new_object(), *mask = json_object_new_array();
     for (int32_t i = 0; i < row->length; i++) json_object_array_add(mask, json_object_new_int(row->loss_mask[i]));
-    json_object_object_add(json, "input_ids", json_of_ids(row->input_ids, row->length));
-    json_object_object_add(json, "labels", json_of_ids(row->labels, row->length));
+    json_object_object_add(json, "input_ids", json_new_ids(row->input_ids, row->length));
+    json_object_object_add(json, "labels", json_new_ids(row->labels, row->length));
     json_object_object_add(json, "loss_mask", mask);
-    json_object_object_add(json, "position_ids", json_of_ids(row->positions, row->length));
-    json_object_object_add(json, "cu_seqlens", json_of_ids(row->starts, real_segments(row) + 1));
+    json_object_object_add(json, "position_ids", json_new_ids(row->positions, row->length));
+    json_object_object_add(json, "cu_seqlens", json_new_ids(row->starts, real_segments(row) + 1));
     return json;
 }
 

@@ -29,9 +29,9 @@ static Json *tensors_json(const Model *model) {
         Json *tensor = json_object_new_object(), *shape = json_object_new_array();
         for (int axis = 0; axis < stored->rank; axis++)
             json_object_array_add(shape, json_object_new_int64(stored->shape[axis]));
-        json_object_object_add(tensor, "name", json_object_new_string(stored->name));
+        json_set_text(tensor, "name", stored->name);
         json_object_object_add(tensor, "shape", shape);
-        json_object_object_add(tensor, "dtype", json_object_new_string(dtype_name(param->precision)));
+        json_set_text(tensor, "dtype", dtype_name(param->precision));
         json_object_array_add(tensors, tensor);
     }
     return tensors;
@@ -40,20 +40,19 @@ static Json *tensors_json(const Model *model) {
 static void print_as_json(const Plan *plan) {
     const Model *model = plan->model;
     Json *json = json_object_new_object();
-    json_object_object_add(json, "pattern", json_object_new_string(model->config->whole_pattern));
-    json_object_object_add(json, "parameters", json_object_new_int64(params_count(model->params)));
-    json_object_object_add(json, "active_parameters", json_object_new_int64(params_active_count(model->params)));
-    if (model->lora)
-        json_object_object_add(json, "trainable_parameters", json_object_new_int64(adapters_count(model->params)));
+    json_set_text(json, "pattern", model->config->whole_pattern);
+    json_set_int(json, "parameters", params_count(model->params));
+    json_set_int(json, "active_parameters", params_active_count(model->params));
+    if (model->lora) json_set_int(json, "trainable_parameters", adapters_count(model->params));
     json_object_object_add(json, "flops_per_step",
                            plan->flops < 0x1p63 ? json_object_new_int64(llround(plan->flops))
                                                 : json_new_double(plan->flops));
-    json_object_object_add(json, "peak_memory_bytes", json_object_new_int64((int64_t)plan->bytes.peak));
-    json_object_object_add(json, "state_memory_bytes", json_object_new_int64((int64_t)plan->bytes.state));
-    json_object_object_add(json, "ranks", json_object_new_int(plan->asked.layout.ranks));
+    json_set_int(json, "peak_memory_bytes", (int64_t)plan->bytes.peak);
+    json_set_int(json, "state_memory_bytes", (int64_t)plan->bytes.state);
+    json_set_int(json, "ranks", plan->asked.layout.ranks);
     if (plan->searched)
         json_object_object_add(json, "layouts", layouts_json(&plan->proposals, &plan->work, plan->seq_length));
-    json_object_object_add(json, "device", json_object_new_string(model->device->kind));
+    json_set_text(json, "device", model->device->kind);
     json_object_object_add(json, "options", json_object_get(model->config->description));
     json_object_object_add(json, "tensors", tensors_json(model));
     print_json(json);

@@ -20,10 +20,9 @@ Json *layouts_json(const Proposals *proposals, const Workload *work, int64_t seq
                       {"expert_tensor_parallel_size", p->layout.expert_tensor},
                       {"peak_memory_bytes", (int64_t)p->peak_bytes}};
         Json *entry = json_object_new_object(), *flags = json_object_new_array();
-        for (size_t i = 0; i < COUNT(counts); i++)
-            json_object_object_add(entry, counts[i].key, json_object_new_int64(counts[i].value));
-        json_object_object_add(entry, "step_seconds", json_new_double(p->estimate.seconds));
-        json_object_object_add(entry, "tokens_per_second", json_new_double(tokens_per_second(p, work, seq_length)));
+        for (size_t i = 0; i < COUNT(counts); i++) json_set_int(entry, counts[i].key, counts[i].value);
+        json_set_number(entry, "step_seconds", p->estimate.seconds);
+        json_set_number(entry, "tokens_per_second", tokens_per_second(p, work, seq_length));
         for (int64_t i = 0; i < p->flags.count; i++)
             json_object_array_add(flags, json_object_new_string(p->flags.items[i]));
         json_object_object_add(entry, "flags", flags);

@@ -1,6 +1,5 @@
 #include "cli/progress.h"
 
-#include <math.h>
 #include <unistd.h>
 
 #include "cli/output.h"
@@ -24,9 +23,7 @@ Progress progress_start(const Run *run) {
 }
 
 static double metric(const Json *metrics, const char *key) {
-    double value = NAN;
-    json_as_number(json_get(metrics, key), &value);
-    return value;
+    return json_number(json_get(metrics, key));
 }
 
 static void draw_bar(const char *text, double share) {

@@ -1,4 +1,3 @@
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/log.h"
@@ -8,9 +7,7 @@
 
 /* A metrics.jsonl goes by its directory's name. */
 static const char *short_name(Arena *arena, const char *path) {
-    char *real = realpath(path, NULL);
-    const char *whole = arena_strdup(arena, real ? real : path);
-    free(real);
+    const char *whole = path_real(arena, path);
     if (text_ends_with(whole, "/metrics.jsonl")) whole = path_parent(arena, whole);
     const char *slash = strrchr(whole, '/');
     return slash && slash[1] ? slash + 1 : whole;
@@ -49,7 +46,7 @@ bool command_report(Arena *arena, Options *options, Error *err) {
     for (int64_t i = 0; i < paths.count; i++) {
         Json *run = json_object_new_object();
         json_object_array_add(runs, run);
-        json_object_object_add(run, "name", json_object_new_string(labels.items[i]));
+        json_set_text(run, "name", labels.items[i]);
         if (!run_files_read(paths.items[i], run, err)) return false;
     }
     const char *output = options_text(options, "output");

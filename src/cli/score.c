@@ -32,11 +32,11 @@ bool command_score(Arena *arena, Options *options, Error *err) {
     if (grads && !model_save_gradients(model, grads, err)) return false;
 
     Json *line = json_object_new_object();
-    json_object_object_add(line, "loss", json_new_double(loss_mean(summary.losses[0])));
-    json_object_object_add(line, "perplexity", json_new_double(exp(loss_mean(summary.losses[0]))));
-    json_object_object_add(line, "tokens", json_object_new_int64(summary.losses[0].tokens));
+    json_set_number(line, "loss", loss_mean(summary.losses[0]));
+    json_set_number(line, "perplexity", exp(loss_mean(summary.losses[0])));
+    json_set_int(line, "tokens", summary.losses[0].tokens);
     add_mtp_losses(line, summary.losses, model->config->mtp.depths);
-    if (grads) json_object_object_add(line, "grad_norm", json_new_double(summary.grad_norm));
+    if (grads) json_set_number(line, "grad_norm", summary.grad_norm);
     print_json(line);
     return true;
 }

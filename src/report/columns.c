@@ -33,7 +33,7 @@ typedef struct Columns {
 /* The place that `places` has for a name. A new name gets `next`. */
 static int64_t place_of(Json *places, const char *name, int64_t next) {
     int64_t place = next;
-    if (!json_as_int(json_get(places, name), &place)) json_object_object_add(places, name, json_object_new_int64(next));
+    if (!json_as_int(json_get(places, name), &place)) json_set_int(places, name, next);
     return place;
 }
 
@@ -129,7 +129,7 @@ static Json *series_json(const Series *series, int64_t rows) {
     const bool is_axis = words_include("iteration tokens_seen elapsed_seconds", series->name);
     const int64_t count = series->values.count;
     Json *json = json_object_new_object();
-    json_object_object_add(json, "name", json_object_new_string(series->name));
+    json_set_text(json, "name", series->name);
     json_object_object_add(json, "values", (is_axis ? pack_doubles : pack_as_floats)(series->values.items, count));
     if (count != rows) json_object_object_add(json, "rows", pack_ints(series->rows.items, count));
     return json;
@@ -140,9 +140,9 @@ static Json *grid_json(Grid *grid, int64_t spans) {
     for (int64_t i = 0; i < spans * grid->width; i++)
         grid->sums[i] = grid->counts[i] > 0 ? grid->sums[i] / grid->counts[i] : NAN;
     Json *json = json_object_new_object();
-    json_object_object_add(json, "name", json_object_new_string(grid->name));
-    json_object_object_add(json, "layer", json_object_new_string(grid->layer));
-    json_object_object_add(json, "width", json_object_new_int64(grid->width));
+    json_set_text(json, "name", grid->name);
+    json_set_text(json, "layer", grid->layer);
+    json_set_int(json, "width", grid->width);
     json_object_object_add(json, "values", pack_as_floats(grid->sums, spans * grid->width));
     return json;
 }

@@ -12,8 +12,8 @@ static Json *pack(const char *type, const void *values, int64_t size) {
         for (int64_t i = 0; i < 4; i++) *end++ = (char)(i <= present ? digits[bits >> (18 - 6 * i) & 63] : '=');
     }
     Json *packed = json_object_new_object();
-    json_object_object_add(packed, "type", json_object_new_string(type));
-    json_object_object_add(packed, "base64", json_object_new_string(text));
+    json_set_text(packed, "type", type);
+    json_set_text(packed, "base64", text);
     arena_free(arena);
     return packed;
 }

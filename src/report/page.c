@@ -34,14 +34,14 @@ static void fill_template(FILE *stream, Arena *arena, const char *data) {
 static Json *layer_titles(void) {
     Json *titles = json_object_new_object();
     for (const LayerKind *const *kind = layer_kinds; *kind; kind++)
-        json_object_object_add(titles, (char[]){(*kind)->symbol, '\0'}, json_object_new_string((*kind)->title));
+        json_set_text(titles, (char[]){(*kind)->symbol, '\0'}, (*kind)->title);
     return titles;
 }
 
 bool page_write(Arena *arena, const char *path, const char *title, Json *runs, Error *err) {
     Json *data = json_owned(arena, json_object_new_object());
-    if (title) json_object_object_add(data, "title", json_object_new_string(title));
-    json_object_object_add(data, "version", json_object_new_string(BRAID_VERSION));
+    if (title) json_set_text(data, "title", title);
+    json_set_text(data, "version", BRAID_VERSION);
     json_object_object_add(data, "layer_titles", layer_titles());
     json_object_object_add(data, "runs", json_object_get(runs));
     const char *text = json_line(data);

@@ -16,7 +16,7 @@ static Json *read_if_present(Arena *arena, const char *path, Error *err) {
 static Json *texts_of(Json *object) {
     Json *texts = json_object_new_object();
     json_object_object_foreach(object, key, value) {
-        if (value) json_object_object_add(texts, key, json_object_new_string(json_object_get_string(value)));
+        if (value) json_set_text(texts, key, json_object_get_string(value));
     }
     return texts;
 }

@@ -1,7 +1,5 @@
 #include "report/samples.h"
 
-#include <math.h>
-
 #include "report/lines.h"
 #include "rl/examples.h"
 #include "text/utf8.h"
@@ -16,7 +14,7 @@ static void copy_text(Json *to, const Json *from, const char *key) {
     const Bytes text = is_string ? (Bytes){json_object_get_string(value), (size_t)json_object_get_string_len(value)}
                                  : bytes_of(json_line(value));
     if (text.size <= (size_t)3 * KEPT_BYTES) {
-        json_object_object_add(to, key, json_object_new_string_len(text.data, (int)text.size));
+        json_object_object_add(to, key, json_new_bytes(text));
         return;
     }
     const size_t head = utf8_previous(text.data, KEPT_BYTES), tail = utf8_previous(text.data, text.size - KEPT_BYTES);
@@ -25,13 +23,11 @@ static void copy_text(Json *to, const Json *from, const char *key) {
     const size_t start =
         head + (size_t)snprintf(cut + head, sizeof cut - head, "\n[... %zu bytes left out ...]\n", tail - head);
     memcpy(cut + start, text.data + tail, text.size - tail);
-    json_object_object_add(to, key, json_object_new_string_len(cut, (int)(start + text.size - tail)));
+    json_object_object_add(to, key, json_new_bytes((Bytes){cut, start + text.size - tail}));
 }
 
 static void copy_number(Json *to, const Json *from, const char *key) {
-    double value = NAN;
-    json_as_number(json_get(from, key), &value);
-    json_object_object_add(to, key, json_new_double(value));
+    json_set_number(to, key, json_number(json_get(from, key)));
 }
 
 static bool add_rollout(Json *line, void *samples, Error *err) {

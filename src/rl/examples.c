@@ -15,10 +15,7 @@ bool examples_open(Arena *arena, Trainer *t, Error *err) {
 
 /* Without a tokenizer, the ids in decimal. */
 static Json *text_of(Arena *arena, const Tokenizer *tokenizer, const int32_t *ids, int64_t count) {
-    if (tokenizer) {
-        const Bytes text = tokenizer_decode(tokenizer, arena, &(TextDecoder){0}, ids, count, true);
-        return json_object_new_string_len(text.data, (int)text.size);
-    }
+    if (tokenizer) return json_new_bytes(tokenizer_decode(tokenizer, arena, &(TextDecoder){0}, ids, count, true));
     char *text = arena_alloc(arena, (size_t)count * sizeof " 2147483647" + 1), *end = text;
     for (int64_t i = 0; i < count; i++) end += snprintf(end, sizeof " 2147483647", i > 0 ? " %d" : "%d", ids[i]);
     return json_object_new_string(text);
@@ -42,15 +39,15 @@ bool examples_append(Arena *arena, const Trainer *t, const Rollout *rollout, Err
         Json *response = json_object_new_object();
         json_object_object_add(response, "text",
                                text_of(arena, tokenizer, s->ids + s->prompt_length, s->response_length));
-        json_object_object_add(response, "tokens", json_object_new_int64(s->response_length));
-        json_object_object_add(response, "reward", json_new_double(s->reward));
+        json_set_int(response, "tokens", s->response_length);
+        json_set_number(response, "reward", s->reward);
         json_object_array_add(responses, response);
     }
     const int64_t iteration = t->run->position.iteration;
     Json *line = json_owned(arena, json_object_new_object());
-    json_object_object_add(line, "format_version", json_object_new_int(EXAMPLES_VERSION));
-    json_object_object_add(line, "iteration", json_object_new_int64(iteration));
-    json_object_object_add(line, "rollout", json_object_new_int64(iteration / t->steps));
+    json_set_int(line, "format_version", EXAMPLES_VERSION);
+    json_set_int(line, "iteration", iteration);
+    json_set_int(line, "rollout", iteration / t->steps);
     json_object_object_add(line, "prompt", text_of(arena, tokenizer, group->ids, group->prompt_length));
     json_object_object_add(line, "label", json_object_get(prompts_at(t->source.prompts, group->group)->label));
     json_object_object_add(line, "responses", responses);

@@ -62,21 +62,16 @@ static Bytes response_text(const Judge *judge, Arena *arena, const Response *res
     return tokenizer_decode(judge->tokenizer, arena, &(TextDecoder){0}, shown.items, shown.count, true);
 }
 
-static Json *json_of_text(Bytes text) {
-    return json_object_new_string_len(text.data, (int)text.size);
-}
-
 static void ask(const Judge *judge, const Response *response, Bytes text) {
     const Prompt *prompt = response->prompt;
-    Json *question = json_object_new_object(), *ids = json_object_new_array();
-    for (int64_t i = 0; i < response->length; i++) json_object_array_add(ids, json_object_new_int(response->ids[i]));
-    json_object_object_add(question, "prompt", json_of_text(prompt->text));
-    json_object_object_add(question, "response", json_of_text(text));
+    Json *question = json_object_new_object();
+    json_object_object_add(question, "prompt", json_new_bytes(prompt->text));
+    json_object_object_add(question, "response", json_new_bytes(text));
     json_object_object_add(question, "label", json_object_get(prompt->label));
     json_object_object_add(question, "metadata",
                            prompt->metadata ? json_object_get(prompt->metadata) : json_object_new_object());
-    json_object_object_add(question, "output_ids", ids);
-    json_object_object_add(question, "finish_reason", json_object_new_string(finish_name(response->finish)));
+    json_object_object_add(question, "output_ids", json_new_ids(response->ids, response->length));
+    json_set_text(question, "finish_reason", finish_name(response->finish));
     const char *line = json_line(question);
     child_send(judge->child, (Bytes){line, strlen(line)});
     json_object_put(question);
@@ -176,7 +171,7 @@ void judge_report(Judge *judge, Json *metrics) {
     if (!judge->sums) return;
     json_object_object_foreach(judge->sums, key, sum) {
         const double count = json_object_get_double(json_get(judge->counts, key));
-        json_object_object_add(metrics, key, json_new_double(json_object_get_double(sum) / count));
+        json_set_number(metrics, key, json_object_get_double(sum) / count);
     }
     forget_numbers(judge);
 }

@@ -186,7 +186,7 @@ void policy_metrics_report(const PolicyLoss *loss, const PolicyMetrics *metrics,
         {"tis_clipfrac", means[METRIC_IMPORTANCE_CLIPPED], weighted},
     };
     for (size_t i = 0; i < COUNT(rows); i++) {
-        if (rows[i].applies) json_object_object_add(line, rows[i].key, json_new_double(rows[i].value));
+        if (rows[i].applies) json_set_number(line, rows[i].key, rows[i].value);
     }
 }
 

@@ -24,10 +24,6 @@ typedef struct Loop {
     Json *rollout_metrics, *command_numbers;
 } Loop;
 
-static void add_number(Json *line, const char *key, double value) {
-    json_object_object_add(line, key, json_new_double(value));
-}
-
 /* A key that the line has already is kept, and the newcomer's gains "reward_". */
 static void add_all(Arena *arena, Json *line, const char *prefix, Json *numbers) {
     json_object_object_foreach(numbers, key, value) {
@@ -52,9 +48,9 @@ static bool falls_on(const Trainer *t, const char *interval_option) {
 
 static void describe_responses(const Rollout *rollout, Json *metrics) {
     const double responses = (double)rollout->responses;
-    add_number(metrics, "reward", rollout->reward_sum / responses);
-    add_number(metrics, "response_length", (double)rollout->response_tokens / responses);
-    add_number(metrics, "truncated", (double)rollout->truncated / responses);
+    json_set_number(metrics, "reward", rollout->reward_sum / responses);
+    json_set_number(metrics, "response_length", (double)rollout->response_tokens / responses);
+    json_set_number(metrics, "truncated", (double)rollout->truncated / responses);
 }
 
 /* Adds eval_NAME_reward and the like for each set, and eval_reward, the mean over the sets. */
@@ -80,7 +76,7 @@ static bool evaluate(Loop *loop, Json *line, Error *err) {
         }
         arena_free(arena);
     }
-    if (ok && t->evaluations.count > 0) add_number(line, "eval_reward", mean);
+    if (ok && t->evaluations.count > 0) json_set_number(line, "eval_reward", mean);
     return ok;
 }
 
@@ -97,11 +93,10 @@ static bool sample_rollout(Loop *loop, Error *err) {
     loop->unrewarded = rollout->unrewarded;
     if (!ok) return false;
     Json *metrics = loop->rollout_metrics;
-    json_object_object_add(metrics, "rollout", json_object_new_int64(rollouts_done(t) + 1));
+    json_set_int(metrics, "rollout", rollouts_done(t) + 1);
     describe_responses(rollout, metrics);
-    if (t->round_size > 0)
-        json_object_object_add(metrics, "groups_sampled", json_object_new_int64(rollout->prompts_used));
-    add_number(metrics, "sampled_tokens_per_second", (double)rollout->response_tokens / (seconds_now() - started));
+    if (t->round_size > 0) json_set_int(metrics, "groups_sampled", rollout->prompts_used);
+    json_set_number(metrics, "sampled_tokens_per_second", (double)rollout->response_tokens / (seconds_now() - started));
     judge_report(t->judge, loop->command_numbers);
     return true;
 }
@@ -240,7 +235,7 @@ static bool train_on_rollout(Loop *loop, Error *err) {
         if (step + 1 == t->steps) run_update_forecast(t->run);
         const bool evaluates = step + 1 == t->steps && (is_finished(t) || falls_on(t, "eval-interval"));
         if (evaluates && !evaluate(loop, line, err) && !loop->unrewarded) return false;
-        add_number(line, "elapsed_seconds", 0); /* so that no number of the command's takes its key */
+        json_set_number(line, "elapsed_seconds", 0); /* so that no number of the command's takes its key */
         add_all(loop->arena, line, "", loop->command_numbers);
         if (!run_write_metrics(t->run, line, loop->started, err)) return false;
         if (loop->observer && !loop->observer(line, loop->context)) loop->stopped = true;

@@ -38,14 +38,14 @@ static Json *hexadecimal(Arena *arena, uint64_t value) {
 
 static Json *trainer_json(Arena *arena, const RunIdentity *identity, const RunPosition *position) {
     Json *json = json_owned(arena, json_object_new_object());
-    json_object_object_add(json, "format_version", json_object_new_int(TRAINER_FORMAT_VERSION));
+    json_set_int(json, "format_version", TRAINER_FORMAT_VERSION);
     for (size_t i = 0; i < COUNT(counters); i++) {
         const int64_t value = *(const int64_t *)((const char *)position + counters[i].offset);
-        json_object_object_add(json, counters[i].key, json_object_new_int64(value));
+        json_set_int(json, counters[i].key, value);
     }
-    json_object_object_add(json, "loss_scale", json_new_double(position->optimiser.loss_scale));
-    json_object_object_add(json, "fp16", json_object_new_boolean(identity->scales_loss));
-    json_object_object_add(json, "train_iters", json_object_new_int64(identity->iterations));
+    json_set_number(json, "loss_scale", position->optimiser.loss_scale);
+    json_set_bool(json, "fp16", identity->scales_loss);
+    json_set_int(json, "train_iters", identity->iterations);
     json_object_object_add(json, "start_fingerprint", hexadecimal(arena, identity->start));
     json_object_object_add(json, "data_fingerprint", hexadecimal(arena, identity->data));
     json_object_object_add(json, "run_options", json_object_get(identity->run_options));

@@ -1,7 +1,6 @@
 #include "train/dashboard.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -50,10 +49,7 @@ struct Dashboard {
 static const char twin_ending[] = " vs samples";
 
 static const char *absolute_directory(Arena *arena, const char *path) {
-    char *real = realpath(path, NULL);
-    const char *directory = path_join(arena, real ? real : path, "");
-    free(real);
-    return directory;
+    return path_join(arena, path_real(arena, path), "");
 }
 
 /* Runs may share a directory of events, so a file says whose it is. Those inside --save are its run's, wherever it
@@ -90,13 +86,6 @@ Dashboard *dashboard_open(Arena *arena, const Options *options, int64_t iteratio
     return d;
 }
 
-/* JSON has null for what is not finite. */
-static double number_of(const Json *value) {
-    double number = NAN;
-    json_as_number(value, &number);
-    return number;
-}
-
 static bool has_metric(const Json *metrics, const char *key) {
     return json_object_object_get_ex(metrics, key, NULL);
 }
@@ -104,16 +93,16 @@ static bool has_metric(const Json *metrics, const char *key) {
 static int list_losses(const Json *metrics, NamedLoss *losses) {
     int count = 0;
     if (has_metric(metrics, "lm_loss"))
-        losses[count++] = (NamedLoss){"lm loss", number_of(json_get(metrics, "lm_loss"))};
+        losses[count++] = (NamedLoss){"lm loss", json_number(json_get(metrics, "lm_loss"))};
     const Json *depths = json_get(metrics, "mtp_loss");
     for (size_t i = 0; i < json_length(depths); i++) {
         snprintf(losses[count].name, sizeof losses->name, "mtp_%d loss", (int)i + 1);
-        losses[count++].value = number_of(json_object_array_get_idx(depths, i));
+        losses[count++].value = json_number(json_object_array_get_idx(depths, i));
     }
     for (size_t i = 0; i < COUNT(router_losses); i++) {
         if (!has_metric(metrics, router_losses[i])) continue;
         snprintf(losses[count].name, sizeof losses->name, "%s", router_losses[i]);
-        losses[count++].value = number_of(json_get(metrics, router_losses[i]));
+        losses[count++].value = json_number(json_get(metrics, router_losses[i]));
     }
     return count;
 }
@@ -137,7 +126,7 @@ static void add_by_layer(Dashboard *d, const Json *metrics, const StepFacts *fac
     const Json *layers = json_get(metrics, name);
     for (size_t i = 0; i < json_length(layers); i++) {
         snprintf(name, sizeof name, "moe/%.32s_layer_%zu", loss, i);
-        add_scalar(d, facts, name, number_of(json_object_array_get_idx(layers, i)));
+        add_scalar(d, facts, name, json_number(json_object_array_get_idx(layers, i)));
     }
 }
 
@@ -155,14 +144,14 @@ static void add_step_scalars(Dashboard *d, const Json *metrics, const StepFacts 
     if (options_switch(options, "log-world-size-to-tensorboard")) add_twins(d, facts, "world-size", d->ranks);
     for (size_t i = 0; i < COUNT(measures); i++) {
         const Json *value = json_get(metrics, measures[i].key);
-        if (value) add_twins(d, facts, measures[i].scalar, number_of(value));
+        if (value) add_twins(d, facts, measures[i].scalar, json_number(value));
     }
     if (options_switch(options, "log-memory-to-tensorboard")) {
-        add_scalar(d, facts, "mem-allocated-bytes", number_of(json_get(metrics, "peak_memory_bytes")));
-        add_scalar(d, facts, "mem-max-allocated-bytes", number_of(json_get(metrics, "peak_memory_bytes")));
+        add_scalar(d, facts, "mem-allocated-bytes", json_number(json_get(metrics, "peak_memory_bytes")));
+        add_scalar(d, facts, "mem-max-allocated-bytes", json_number(json_get(metrics, "peak_memory_bytes")));
     }
     if (json_get(metrics, "max_attention_logit"))
-        add_scalar(d, facts, "max_attention_logit", number_of(json_get(metrics, "max_attention_logit")));
+        add_scalar(d, facts, "max_attention_logit", json_number(json_get(metrics, "max_attention_logit")));
 }
 
 /* Of each device, in TFLOP/s. */
@@ -197,7 +186,7 @@ static void write_iteration_line(Dashboard *d, const Json *metrics, const StepFa
     fprintf(line, " loss scale: %.1f |", facts->loss_scale);
     for (size_t i = 0; i < COUNT(measures); i++) {
         const Json *value = json_get(metrics, measures[i].key);
-        if (value) fprintf(line, " %s: %.*f |", measures[i].label, measures[i].decimals, number_of(value));
+        if (value) fprintf(line, " %s: %.*f |", measures[i].label, measures[i].decimals, json_number(value));
     }
     fprintf(line, " number of skipped iterations: %3d | number of nan iterations: %3d |", interval->skipped,
             interval->not_finite);
@@ -211,7 +200,7 @@ static void extend_interval(Interval *interval, const Json *metrics, const StepF
     interval->skipped += skipped;
     interval->not_finite += skipped && loss_count > 0 && !isfinite(losses[0].value);
     interval->seconds += facts->seconds;
-    interval->tera_flops += number_of(json_get(metrics, "tflops")) * facts->seconds;
+    interval->tera_flops += json_number(json_get(metrics, "tflops")) * facts->seconds;
     for (int i = 0; i < loss_count && !skipped; i++) interval->loss_sums[i] += losses[i].value;
 }
 
@@ -248,9 +237,9 @@ static void write_evaluation(char *line, const StepFacts *facts, const char *par
 bool dashboard_add_validation(Dashboard *d, const Json *metrics, const StepFacts *facts, Error *err) {
     d->validation_line[0] = d->test_line[0] = '\0';
     if (has_metric(metrics, "test_loss"))
-        write_evaluation(d->test_line, facts, " on test set", number_of(json_get(metrics, "test_loss")));
+        write_evaluation(d->test_line, facts, " on test set", json_number(json_get(metrics, "test_loss")));
     if (has_metric(metrics, "validation_loss")) {
-        const double loss = number_of(json_get(metrics, "validation_loss"));
+        const double loss = json_number(json_get(metrics, "validation_loss"));
         add_twins(d, facts, "lm loss validation", loss);
         if (options_switch(d->options, "log-validation-ppl-to-tensorboard"))
             add_twins(d, facts, "lm loss validation ppl", perplexity_of(loss));

@@ -58,9 +58,9 @@ static Json *series_json(const Series *series, int64_t last_step) {
         snprintf(key, sizeof key, "%lld", (long long)step);
         json_object_object_add(values, key, isfinite(value) ? json_new_double(value) : json_object_new_string("nan"));
     }
-    json_object_object_add(json, "start_step", json_object_new_int(1));
-    json_object_object_add(json, "end_step", json_object_new_int64(last_step));
-    json_object_object_add(json, "step_interval", json_object_new_int(1));
+    json_set_int(json, "start_step", 1);
+    json_set_int(json, "end_step", last_step);
+    json_set_int(json, "step_interval", 1);
     json_object_object_add(json, "values", values);
     return json;
 }

@@ -61,7 +61,7 @@ static bool report(Arena *arena, Run *run, const StepOutcome *outcome, Json *lin
     const char *facts = arena_printf(arena, "step %lld has a %s that is not finite. %s",
                                      (long long)run->position.iteration, bad_loss ? "loss" : "gradient", origin);
     const char *documents = list_documents(arena, run, places);
-    json_object_object_add(line, "non_finite", json_object_new_string(culprit.name));
+    json_set_text(line, "non_finite", culprit.name);
 
     const bool skips = non_finite_is_skipped(run);
     if (skips && ++run->non_finite_steps <= options_int(run->options, "max-non-finite-steps")) {

@@ -7,23 +7,15 @@
 #include "train/non_finite.h"
 #include "train/profile.h"
 
-static void add_number(Json *line, const char *key, double value) {
-    json_object_object_add(line, key, json_new_double(value));
-}
-
-static void add_count(Json *line, const char *key, int64_t value) {
-    json_object_object_add(line, key, json_object_new_int64(value));
-}
-
 static void add_speed(const Run *run, const StepOutcome *outcome, Json *line) {
     const Totals *totals = &outcome->totals;
     const double seconds = seconds_now() - outcome->started;
     const double flops = step_flops(outcome->pass, (double)totals->real_tokens, totals->squared_lengths) / seconds;
     const double peak = run->model->params->precision == DTYPE_F32 ? 0 : run->model->device->peak_flops;
-    add_number(line, "tokens_per_second", (double)totals->real_tokens / seconds);
-    add_number(line, "tflops", flops / 1e12);
-    if (peak > 0) add_number(line, "mfu", flops / peak / run->model->mesh->layout.ranks);
-    add_count(line, "peak_memory_bytes", (int64_t)run->peak_bytes);
+    json_set_number(line, "tokens_per_second", (double)totals->real_tokens / seconds);
+    json_set_number(line, "tflops", flops / 1e12);
+    if (peak > 0) json_set_number(line, "mfu", flops / peak / run->model->mesh->layout.ranks);
+    json_set_int(line, "peak_memory_bytes", (int64_t)run->peak_bytes);
 }
 
 /* The third step is the first that pays for nothing but itself. */
@@ -46,18 +38,21 @@ bool run_record_step(Run *run, const StepOutcome *outcome, Json *line, Error *er
     position->optimiser = run->optimiser->state;
     if (updated) position->scheduled_rows += outcome->scheduled_rows;
 
-    add_count(line, "iteration", position->iteration);
-    add_number(line, "lm_loss", loss_mean(totals.losses[0]));
+    json_set_int(line, "iteration", position->iteration);
+    json_set_number(line, "lm_loss", loss_mean(totals.losses[0]));
     add_mtp_losses(line, totals.losses, run->model->config->mtp.depths);
-    add_number(line, "grad_norm", norm);
+    json_set_number(line, "grad_norm", norm);
     const Mtp *mtp = &run->model->config->mtp;
-    if (mtp->detached && mtp->depths > 0) add_number(line, "mtp_grad_norm", run->optimiser->apart_norm);
-    if (run->optimiser->tallies_gradient) add_count(line, "num_zeros", (int64_t)run->optimiser->gradient_tally.zeros);
-    if (run->optimiser->tallies_weights) add_number(line, "params_norm", sqrt(run->optimiser->weight_tally.squares));
-    add_number(line, "learning_rate", rates.rate);
-    if (options_has(run->options, "decoupled-lr")) add_number(line, "decoupled_learning_rate", rates.vocabulary_rate);
-    if (scaled) add_number(line, "loss_scale", outcome->loss_scale);
-    add_count(line, "tokens_seen", position->tokens);
+    if (mtp->detached && mtp->depths > 0) json_set_number(line, "mtp_grad_norm", run->optimiser->apart_norm);
+    if (run->optimiser->tallies_gradient)
+        json_set_int(line, "num_zeros", (int64_t)run->optimiser->gradient_tally.zeros);
+    if (run->optimiser->tallies_weights)
+        json_set_number(line, "params_norm", sqrt(run->optimiser->weight_tally.squares));
+    json_set_number(line, "learning_rate", rates.rate);
+    if (options_has(run->options, "decoupled-lr"))
+        json_set_number(line, "decoupled_learning_rate", rates.vocabulary_rate);
+    if (scaled) json_set_number(line, "loss_scale", outcome->loss_scale);
+    json_set_int(line, "tokens_seen", position->tokens);
     if (!review_layers(run->model, run->options, &totals, updated, line, err)) return false;
     add_speed(run, outcome, line);
     run->latest = (StepFacts){position->iteration,
@@ -136,7 +131,7 @@ static bool validate(Run *run, Json *line, Error *err) {
     Totals totals = {0};
     if (!stepper_validate(run->stepper, PART_VALIDATION, first, data->validation_rows, &totals, err)) return false;
     run->position.validation_rows = first + data->validation_rows;
-    add_number(line, "validation_loss", loss_mean(totals.losses[0]));
+    json_set_number(line, "validation_loss", loss_mean(totals.losses[0]));
     return true;
 }
 
@@ -144,7 +139,7 @@ static bool run_test(Run *run, Json *line, Error *err) {
     if (run->data.test_rows == 0) return true;
     Totals totals = {0};
     if (!stepper_validate(run->stepper, PART_TEST, 0, run->data.test_rows, &totals, err)) return false;
-    add_number(line, "test_loss", loss_mean(totals.losses[0]));
+    json_set_number(line, "test_loss", loss_mean(totals.losses[0]));
     return true;
 }
 
@@ -182,7 +177,8 @@ void run_update_forecast(Run *run) {
 }
 
 bool run_write_metrics(Run *run, Json *line, double started, Error *err) {
-    add_number(line, "elapsed_seconds", seconds_now() - started + (run->metrics ? run->metrics->earlier_seconds : 0));
+    json_set_number(line, "elapsed_seconds",
+                    seconds_now() - started + (run->metrics ? run->metrics->earlier_seconds : 0));
     return (!run->metrics || metrics_append(run->metrics, line, err)) &&
            dashboard_add(run->dashboard, line, &run->latest, err) && saver_poll(run->saver, err);
 }

@@ -59,7 +59,7 @@ bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err)
     };
     if (options_has(run->options, "prompt-data") && options_switch(run->options, "calculate-per-token-loss")) {
         /* Only in rl does it change the updates. */
-        json_object_object_add(run->identity.run_options, "calculate-per-token-loss", json_object_new_boolean(true));
+        json_set_bool(run->identity.run_options, "calculate-per-token-loss", true);
     }
     const Checkpoint *resumed = starts->saved ? starts->saved : starts->loaded;
     if (!check_ranks_agree(run, resumed, err)) return false;

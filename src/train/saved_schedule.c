@@ -48,7 +48,7 @@ bool adopt_own_schedule(Arena *arena, Run *run, const Checkpoint *checkpoint, Er
         int64_t rows = 0; /* the decay ended with that run */
         for (int64_t step = 0; step < checkpoint->identity.iterations; step++)
             rows += step_rows(&run->data.length, rows);
-        json_object_object_add(adopted, "lr-decay-samples", json_object_new_int64(rows));
+        json_set_int(adopted, "lr-decay-samples", rows);
     }
     return resolve_adopted(arena, run, same_length, err);
 }
@@ -73,21 +73,21 @@ bool adopt_megatron_schedule(Arena *arena, Run *run, Error *err) {
     }
 
     Json *saved = json_owned(arena, json_object_new_object());
-    json_object_object_add(saved, "lr", json_new_double(n[PEAK]));
-    json_object_object_add(saved, "min-lr", json_new_double(n[FLOOR]));
-    json_object_object_add(saved, "lr-decay-style", json_object_new_string(style));
-    json_object_object_add(saved, "lr-decay-samples", json_object_new_int64((int64_t)n[DECAY]));
+    json_set_number(saved, "lr", n[PEAK]);
+    json_set_number(saved, "min-lr", n[FLOOR]);
+    json_set_text(saved, "lr-decay-style", style);
+    json_set_int(saved, "lr-decay-samples", (int64_t)n[DECAY]);
     if (n[WARMUP] == floor(n[WARMUP])) {
-        json_object_object_add(saved, "lr-warmup-samples", json_object_new_int64((int64_t)n[WARMUP]));
+        json_set_int(saved, "lr-warmup-samples", (int64_t)n[WARMUP]);
     } else {
-        json_object_object_add(saved, "lr-warmup-fraction", json_new_double(n[WARMUP] / n[DECAY]));
+        json_set_number(saved, "lr-warmup-fraction", n[WARMUP] / n[DECAY]);
     }
     if (strcmp(weight_style, "constant") == 0) {
-        json_object_object_add(saved, "weight-decay", json_new_double(n[LAST_DECAY]));
+        json_set_number(saved, "weight-decay", n[LAST_DECAY]);
     } else {
-        json_object_object_add(saved, "weight-decay-incr-style", json_object_new_string(weight_style));
-        json_object_object_add(saved, "start-weight-decay", json_new_double(n[FIRST_DECAY]));
-        json_object_object_add(saved, "end-weight-decay", json_new_double(n[LAST_DECAY]));
+        json_set_text(saved, "weight-decay-incr-style", weight_style);
+        json_set_number(saved, "start-weight-decay", n[FIRST_DECAY]);
+        json_set_number(saved, "end-weight-decay", n[LAST_DECAY]);
     }
     adopt_schedule_options(run, saved);
     return resolve_adopted(arena, run, n[RUN_ROWS] == (double)run->data.length.scheduled_rows, err);

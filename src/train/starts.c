@@ -1,19 +1,9 @@
 #include "train/starts.h"
 
-#include <stdlib.h>
-
 #include "base/log.h"
 #include "model/lora/lora.h"
 #include "model/megatron/arguments.h"
 #include "train/run_directory.h"
-
-static bool same_directory(const char *a, const char *b) {
-    char *first = realpath(a, NULL), *second = realpath(b, NULL);
-    const bool same = strcmp(a, b) == 0 || (first && second && strcmp(first, second) == 0);
-    free(first);
-    free(second);
-    return same;
-}
 
 static bool is_megatrons(Arena *arena, const char *path) {
     return megatron_format(arena, path) != MEGATRON_NONE;
@@ -128,7 +118,7 @@ bool find_starts(Arena *arena, Options *options, Starts *starts, Error *err) {
     Mesh *hosts = mesh_of_hosts(arena);
     Group *all = mesh_group(hosts, AXES_ALL);
     if (save && !on_first_rank(hosts, run_directory_lock(arena, save, err), err)) return false;
-    const bool in_save = save && load && same_directory(save, load);
+    const bool in_save = save && load && strcmp(path_real(arena, save), path_real(arena, load)) == 0;
     if (save && !find_saved(arena, all, save, in_save, starts, err)) return false;
     if (in_save && options_has(options, "ckpt-step")) {
         starts->saved = NULL; /* going back is what the flag is for */
