@@ -4,11 +4,12 @@
 #include "cli/commands.h"
 #include "report/page.h"
 #include "report/run_files.h"
+#include "train/metrics.h"
 
 /* A metrics.jsonl goes by its directory's name. */
 static const char *short_name(Arena *arena, const char *path) {
     const char *whole = path_real(arena, path);
-    if (text_ends_with(whole, "/metrics.jsonl")) whole = path_parent(arena, whole);
+    if (text_ends_with(whole, "/" METRICS_FILE)) whole = path_parent(arena, whole);
     const char *slash = strrchr(whole, '/');
     return slash && slash[1] ? slash + 1 : whole;
 }

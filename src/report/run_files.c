@@ -30,7 +30,7 @@ static void drop_ignored_options(Arena *arena, Json *options) {
 }
 
 static const char *find_metrics(Arena *arena, const char *directory, const Json *options, Error *err) {
-    const char *usual = path_join(arena, directory, "metrics.jsonl"), *named = json_get_string(options, "metrics-file");
+    const char *usual = path_join(arena, directory, METRICS_FILE), *named = json_get_string(options, "metrics-file");
     if (named && path_exists(named)) return named;
     if (path_exists(usual)) return usual;
     if (named) {
@@ -45,7 +45,7 @@ static const char *find_metrics(Arena *arena, const char *directory, const Json 
 
 static bool read_directory(Arena *arena, const char *directory, Json *run, Error *err) {
     const char *facts_path = path_join(arena, directory, FACTS_FILE);
-    Json *options = read_if_present(arena, path_join(arena, directory, "run.json"), err);
+    Json *options = read_if_present(arena, path_join(arena, directory, RUN_OPTIONS_FILE), err);
     Json *facts = options ? read_if_present(arena, facts_path, err) : NULL;
     if (!facts) return false;
     if (json_object_object_length(facts) > 0 && !check_format_version(facts, FACTS_VERSION, err))

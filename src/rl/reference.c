@@ -7,7 +7,7 @@ static const char *starting_model(const Run *run) {
 }
 
 static const char *saved_reference(Arena *arena, const Run *run) {
-    const Checkpoint *resumed = run->starts.saved ? run->starts.saved : run->starts.loaded;
+    const Checkpoint *resumed = starts_resumed(&run->starts);
     const char *path = resumed ? path_join(arena, resumed->path, CHECKPOINT_REFERENCE) : NULL;
     return path && path_exists(path) ? path : NULL;
 }

@@ -32,19 +32,15 @@ static size_t training_bytes(const Trainer *t, int64_t tokens) {
     return (size_t)largest_of_ranks(model, (double)bytes);
 }
 
-static bool report_no_room(const Trainer *t, size_t room, const char *mend, Error *err) {
-    return user_error(err, "this run needs %s, but %s has %s free.\n%s", human_bytes((double)t->run->peak_bytes).text,
-                      t->run->model->device->description, human_bytes((double)room).text, mend);
-}
-
 /* By default micro-batches leave half of what the shortest leave, for the caches. */
 static bool fit_micro_batches(Trainer *t, size_t room, Error *err) {
     SamplePasses *passes = &t->passes;
     const int64_t longest = longest_sample(&t->source);
     const size_t least = t->run->peak_bytes = training_bytes(t, longest);
     if (least > room) {
-        return report_no_room(
-            t, room, "Lower --rollout-max-response-len, or pass --recompute-granularity full or --lora-rank.", err);
+        return run_report_no_room(
+            t->run, room, "Lower --rollout-max-response-len, or pass --recompute-granularity full or --lora-rank.",
+            err);
     }
     if (passes->max_tokens == 0 && passes->max_samples > 0)
         passes->max_tokens = min_i64(passes->max_samples * longest, INT32_MAX / 2);
@@ -55,7 +51,7 @@ static bool fit_micro_batches(Trainer *t, size_t room, Error *err) {
     }
     t->run->peak_bytes = training_bytes(t, passes->max_tokens);
     return t->run->peak_bytes <= room ||
-           report_no_room(t, room, "Lower --max-tokens-per-gpu or --micro-batch-size.", err);
+           run_report_no_room(t->run, room, "Lower --max-tokens-per-gpu or --micro-batch-size.", err);
 }
 
 /* Sets how many responses are sampled at a time, and returns the memory of their caches. */
@@ -81,7 +77,8 @@ static bool fit_memory(Trainer *t, Error *err) {
         if (bytes > caches) caches = bytes;
     }
     t->run->peak_bytes += caches;
-    return caches <= spare || report_no_room(t, room, "Lower --max-batch-size or --rollout-max-response-len.", err);
+    return caches <= spare ||
+           run_report_no_room(t->run, room, "Lower --max-batch-size or --rollout-max-response-len.", err);
 }
 
 static void announce(const Trainer *t) {

@@ -4,6 +4,8 @@
 #include "base/json.h"
 #include "data/row.h"
 
+#define METRICS_FILE "metrics.jsonl"
+
 typedef struct MetricsFile {
     FILE *stream;
     const char *path;

@@ -1,4 +1,5 @@
-/* A training run: setting it up (run_setup.c) and its loop (run.c). */
+/* A training run. run_setup.c and run.c have what serves any objective; loop_setup.c and loop.c make `train` of it, as
+ * rl/ makes `rl`. */
 #pragma once
 
 #include "train/checkpoint.h"
@@ -10,6 +11,8 @@
 #include "train/starts.h"
 #include "train/step.h"
 #include "train/stopping.h"
+
+#define RUN_OPTIONS_FILE "run.json"
 
 typedef struct Run {
     const Options *options;
@@ -40,9 +43,6 @@ Run *run_open(Arena *arena, Options *options, Error *err);
 /* Is given each step's line of metrics. Returning false ends the run there, after a checkpoint. */
 typedef bool (*StepObserver)(Json *metrics, void *context);
 
-/* After a step: whether any rank has been `asked` to stop, or has met a limit or a signal. */
-bool run_should_stop(const Run *run, bool asked);
-
 /* Trains to the end, and then exports the model; or to --exit-interval. */
 bool run_train(Run *run, StepObserver observer, void *context, Error *err);
 
@@ -52,6 +52,9 @@ Run *run_open_model(Arena *arena, Options *options, Error *err);
 bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err);
 bool run_load_state(Arena *arena, Run *run, Error *err);
 bool run_open_outputs(Arena *arena, Run *run, Error *err);
+
+/* Refuses the run, whose `peak_bytes` are too many. */
+bool run_report_no_room(const Run *run, size_t free_bytes, const char *mend, Error *err);
 
 /* Logs the model and the device. */
 void run_announce_model(const Run *run);
@@ -86,7 +89,10 @@ void run_update_forecast(Run *run);
  * checkpoint that is being written. */
 bool run_write_metrics(Run *run, Json *line, double started, Error *err);
 
-/* Each does nothing without --save. A checkpoint is written in the background: see saver.h. */
+/* After a step: whether any rank has been `asked` to stop, or has met a limit or a signal. */
+bool run_should_stop(const Run *run, bool asked);
+
+/* Puts the reports on the disk, and with --save starts a checkpoint in the background: see saver.h. */
 bool run_save(Run *run, Error *err);
 
 /* Waits for the last checkpoint, and exports the model of a `finished` run. */

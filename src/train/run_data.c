@@ -36,7 +36,8 @@ static bool order_validation(const Options *options, RunData *data, Error *err) 
     const int64_t steps = data->length.iterations;
     data->validation_rows = rows;
     data->validation_interval = options_has(options, "eval-interval") ? options_int(options, "eval-interval") : steps;
-    return dataset_order(data->dataset, PART_VALIDATION, (steps / data->validation_interval + 1) * rows, err);
+    data->ordered_validation_rows = (steps / data->validation_interval + 1) * rows;
+    return dataset_order(data->dataset, PART_VALIDATION, data->ordered_validation_rows, err);
 }
 
 static bool open_rows(Arena *arena, Options *options, Vocabulary vocabulary, RunData *data, Error *err) {

@@ -11,9 +11,10 @@ typedef struct RunData {
     int32_t seq_length;
     int64_t train_rows;
     RunLength length;
-    int64_t validation_interval; /* in steps */
-    int64_t validation_rows;     /* in one validation; 0: there is none */
-    int64_t test_rows;           /* likewise */
+    int64_t validation_interval;     /* in steps */
+    int64_t validation_rows;         /* in one validation; 0: there is none */
+    int64_t test_rows;               /* likewise */
+    int64_t ordered_validation_rows; /* for all the run's validations */
 } RunData;
 
 /* Gives the options their defaults that depend on the data. */

@@ -61,7 +61,7 @@ bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err)
         /* Only in rl does it change the updates. */
         json_set_bool(run->identity.run_options, "calculate-per-token-loss", true);
     }
-    const Checkpoint *resumed = starts->saved ? starts->saved : starts->loaded;
+    const Checkpoint *resumed = starts_resumed(starts);
     if (!check_ranks_agree(run, resumed, err)) return false;
     const bool adopts = options_switch(run->options, "use-checkpoint-opt-param-scheduler") && !starts->fresh_optimiser;
     if (!resumed) {
@@ -75,34 +75,13 @@ bool run_identify(Arena *arena, Run *run, uint64_t data_fingerprint, Error *err)
            (!adopts || adopt_own_schedule(arena, run, resumed, err));
 }
 
-/* A run that will not fit is refused before it starts, with a setting that would. */
-static bool check_fit(Run *run, Error *err) {
-    Model *model = run->model;
-    const int64_t micro = run->data.length.micro_rows, length = run->data.seq_length;
-    const size_t free_bytes = model->device->memory_bytes;
-    run->peak_bytes = training_peak_bytes(model, training_pass(model, micro, length), run->options);
-    double most = (double)run->peak_bytes;
-    host_max(mesh_group(model->mesh, AXES_ALL), &most, 1);
-    if (run->peak_bytes <= free_bytes) {
-        run->peak_bytes = (size_t)most;
-        return true;
-    }
-
-    const char *mend = "Use a shorter --seq-length, or --recompute-granularity full.";
-    if (params_bytes(model->params, NEED_OPTIMISER) + optimiser_workspace_bytes(model->params, run->options) >
-        free_bytes)
-        mend = "The weights and the optimiser alone are too large.";
-    for (int64_t rows = 1; rows < micro; rows++) {
-        if (micro % rows != 0) continue;
-        if (training_peak_bytes(model, training_pass(model, rows, length), run->options) > free_bytes) break;
-        mend = arena_printf(model->arena, "Pass --micro-batch-size %lld, which fits.", (long long)rows);
-    }
+bool run_report_no_room(const Run *run, size_t free_bytes, const char *mend, Error *err) {
     return user_error(err, "this run needs %s, but %s has %s free.\n%s", human_bytes((double)run->peak_bytes).text,
-                      model->device->description, human_bytes((double)free_bytes).text, mend);
+                      run->model->device->description, human_bytes((double)free_bytes).text, mend);
 }
 
 bool run_load_state(Arena *arena, Run *run, Error *err) {
-    const Checkpoint *resumed = run->starts.saved ? run->starts.saved : run->starts.loaded;
+    const Checkpoint *resumed = starts_resumed(&run->starts);
     Model *model = run->model;
     if (!params_allocate(model->params, NEED_OPTIMISER, err)) return false;
     run->optimiser = optimiser_new(arena, model->params, model->workspace, run->options, err);
@@ -134,10 +113,11 @@ static bool open_files(Arena *arena, Run *run, Error *err) {
             json_object_object_add(resolved, name, json_object_get(value));
         }
         json_object_object_del(resolved, "wandb-key"); /* a secret */
-        if (!settle_directory(run, save, err) || !json_write_file(path_join(arena, save, "run.json"), resolved, err) ||
+        if (!settle_directory(run, save, err) ||
+            !json_write_file(path_join(arena, save, RUN_OPTIONS_FILE), resolved, err) ||
             !facts_write(arena, run, save, err))
             return false;
-        if (!metrics) metrics = path_join(arena, save, "metrics.jsonl");
+        if (!metrics) metrics = path_join(arena, save, METRICS_FILE);
     }
     if (metrics) run->metrics = metrics_open(arena, metrics, run->position.iteration, err);
     return !metrics || run->metrics;
@@ -167,20 +147,6 @@ void run_announce_model(const Run *run) {
     if (layout->ranks > 1) log_info("Ranks:  %d: %s", layout->ranks, layout_text(model->arena, layout));
 }
 
-static void announce(const Run *run) {
-    const RunData *data = &run->data;
-    run_announce_model(run);
-    if (options_switch(run->options, "mock-data")) {
-        log_info("Data:   random tokens");
-    } else {
-        log_info("Data:   %s tokens, %s", human_count((double)dataset_epoch_tokens(data->dataset, PART_TRAIN)).text,
-                 dataset_is_sft(data->dataset) ? "packed as whole documents" : "as one stream");
-    }
-    log_info("Run:    %lld steps of %lld rows of %d tokens, %lld at a time, peak rate %g",
-             (long long)data->length.iterations, (long long)largest_step_rows(&data->length), data->seq_length,
-             (long long)data->length.micro_rows, run->schedule.peak);
-}
-
 static bool check_saving_flags(const Options *options, Error *err) {
     static const char *const need_save[] = {"save-interval", "keep-last", "save-retain-interval", "save-buffer-gb"};
     for (size_t i = 0; i < COUNT(need_save) && !options_has(options, "save"); i++) {
@@ -197,29 +163,4 @@ Run *run_open_model(Arena *arena, Options *options, Error *err) {
     if (!check_saving_flags(options, err) || !find_starts(arena, options, &run->starts, err)) return NULL;
     run->model = model_open(arena, options, run->starts.model, HUB_WITH_WEIGHTS, err);
     return run->model ? run : NULL;
-}
-
-Run *run_open(Arena *arena, Options *options, Error *err) {
-    static const double fine_tuning_rate = 1e-5, adapter_rate = 1e-4;
-    Run *run = run_open_model(arena, options, err);
-    if (!run) return NULL;
-    Model *model = run->model;
-    if (!model_place(model, options, false, err) || !run_data_for_model(arena, options, model, &run->data, err)) {
-        return NULL;
-    }
-    if (model->lora || model->source.weights.count > 0 || dataset_is_sft(run->data.dataset)) {
-        options_derive_number(options, "lr", model->lora ? adapter_rate : fine_tuning_rate);
-    }
-    const RunLength *length = &run->data.length;
-    if (!schedule_resolve(options, length, &run->schedule, err) ||
-        !run_identify(arena, run, dataset_fingerprint(run->data.dataset), err) || !check_fit(run, err)) {
-        return NULL;
-    }
-    announce(run);
-    run->stepper =
-        stepper_new(model, run->data.dataset, length->micro_rows, run->data.seq_length, largest_step_rows(length));
-    const bool ok = run_load_state(arena, run, err) &&
-                    program_load(run->stepper->training->passes[0]->program, model->workspace, err) &&
-                    run_open_outputs(arena, run, err);
-    return ok ? run : NULL;
 }

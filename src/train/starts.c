@@ -92,7 +92,7 @@ static void start_in_place(const Options *options, Starts *starts) {
 static bool use_checkpoint_args(Arena *arena, Options *options, const Starts *starts, Error *err) {
     static const char *const names[] = {"seq-length", "tokenizer-type", "tokenizer-model", "vocab-size"};
     if (!options_switch(options, "use-checkpoint-args") || !starts->model) return true;
-    const Checkpoint *own = starts->saved ? starts->saved : starts->loaded;
+    const Checkpoint *own = starts_resumed(starts);
     const MegatronCheckpoint *theirs = NULL;
     const char *path;
     if (!latest_checkpoint(arena, starts->model, &path, err)) return false;

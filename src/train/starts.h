@@ -13,6 +13,11 @@ typedef struct Starts {
     bool fresh_optimiser;     /* it goes on without the optimiser's state or the schedule's position */
 } Starts;
 
+/* The checkpoint of braid's that the run goes on from, or NULL. */
+static inline const Checkpoint *starts_resumed(const Starts *starts) {
+    return starts->saved ? starts->saved : starts->loaded;
+}
+
 /* Locks --save for as long as `arena` lives, and verifies the checkpoint to go on from. All ranks call it.
  * With --use-checkpoint-args it also sets the options that the checkpoint supplies. */
 bool find_starts(Arena *arena, Options *options, Starts *starts, Error *err);

@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "graph/statistics.h"
 #include "train/optimiser.h"
 
 static PassSpec spec_for_rows(const Model *model, PassKind kind, int64_t rows, int64_t seq_length) {
@@ -204,34 +203,6 @@ bool stepper_validate(Stepper *stepper, DataPart part, int64_t first, int64_t co
         stepper_add_totals(stepper, totals);
     }
     return true;
-}
-
-bool review_layers(Model *model, const Options *options, const Totals *totals, bool updated, Json *metrics,
-                   Error *err) {
-    statistics_share(model->buffers, model->mesh);
-    Arena *arena = arena_new();
-    Json *by_layer = json_owned(arena, json_object_new_object());
-    Review review = {arena,
-                     .options = options,
-                     .params = model->params,
-                     .buffers = model->buffers,
-                     .updated = updated,
-                     .real_tokens = totals->real_tokens,
-                     .metrics = metrics};
-    bool ok = true;
-    for (int i = 0; i < model->config->used_layer_count && ok; i++) {
-        const Layer *layer = &model->config->layers[i];
-        if (!layer->kind->review) continue;
-        review.place = layer->place;
-        if (model->layer_statistics) {
-            review.layer_metrics = json_object_new_object();
-            json_object_object_add(by_layer, layer->place.name, review.layer_metrics);
-        }
-        ok = layer->kind->review(layer->config, &review, err);
-    }
-    if (model->layer_statistics) json_object_object_add(metrics, "layers", json_object_get(by_layer));
-    arena_free(arena);
-    return ok;
 }
 
 /* The backward pass counts double. */

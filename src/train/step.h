@@ -48,9 +48,6 @@ bool stepper_name_documents(const Stepper *stepper, int64_t first, int64_t count
 
 bool stepper_validate(Stepper *stepper, DataPart part, int64_t first, int64_t count, Totals *totals, Error *err);
 
-/* Shows every layer its statistics of the step, after the update: see LayerKind.review. */
-bool review_layers(Model *model, const Options *options, const Totals *totals, bool updated, Json *metrics, Error *err);
-
 /* Megatron's count for a training step on these documents. */
 double step_flops(const Pass *training, double tokens, double squared_lengths);
 
