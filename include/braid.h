@@ -111,8 +111,9 @@ typedef struct braid_document {
     const int32_t *ids;
     int64_t count;
     const uint8_t *loss_mask; /* whether a token is learnt; NULL: all are */
-    const int32_t
-        *routed_experts; /* [count - 1, layers, top_k], to replay; a choice of only -1 is left to the router */
+
+    /* [count - 1, layers, top_k], to replay. A choice of only -1 is left to the router. */
+    const int32_t *routed_experts;
 
     const float *advantages;
     const float *old_logprobs; /* before the first update on these documents; NULL: those of the model as it is */

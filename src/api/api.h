@@ -21,8 +21,7 @@ struct braid_model {
 /* Returns `ok`, having copied `err` to the caller's `error`, which may be NULL, if it is false. */
 bool api_result(bool ok, const Error *err, braid_error *error);
 
-/* As api_result, and makes `results` the model's. The old ones are freed only now: they may have been the call's input.
- */
+/* As api_result, and makes `results` the model's. The old ones are freed only now, as the call may have read them. */
 bool api_keep_results(braid_model *handle, Arena *results, bool ok, const Error *err, braid_error *error);
 
 /* Joins the other processes, if a launcher started any, and reads the flags. */

@@ -7,9 +7,11 @@
 
 static const char claim[] = "export and reload lose nothing";
 
+enum { STAGE_SECONDS = 10 };
+
 static Cost cost_of(const Subjects *subjects, const Subject *subject, int64_t length) {
-    const double tokens = row_capacity(length), passes = 3 + NUDGES;
-    const double flops = subject->flops.per_token * tokens + subject->flops.per_pair * tokens * tokens;
+    const double passes = 3 + NUDGES;
+    const double flops = row_flops(subject, length);
     return (Cost){passes * flops / subjects->fp32_flops_per_second + subject->parameters * 4e-8,
                   12 * subject->parameters, 4 * subject->parameters};
 }
@@ -108,7 +110,7 @@ static bool check_same_scores(Arena *arena, Model *model, Model *reloaded, const
 }
 
 bool check_export(Arena *arena, Subjects *subjects, Report *report, Error *err) {
-    const Choice choice = subjects_choose(subjects, cost_of, 10);
+    const Choice choice = subjects_choose(subjects, cost_of, STAGE_SECONDS);
     const Subject *subject = &choice.subject;
     const char *folder = check_folder(arena, err);
     if (!folder) return false;

@@ -2,12 +2,12 @@
 #include "check/probe.h"
 #include "check/weights.h"
 
-enum { MOST_LAYERS = 12 };
+enum { STAGE_SECONDS = 20, MOST_LAYERS = 12 };
 static const float loss_scale = 8; /* keeps fp16's gradients clear of underflow */
 
 static Cost cost_of(const Subjects *subjects, const Subject *subject, int64_t length) {
-    const double tokens = row_capacity(length), passes = 2 + NUDGES + DOCUMENTS;
-    const double flops = 3 * (subject->flops.per_token * tokens + subject->flops.per_pair * tokens * tokens);
+    const double passes = 2 + NUDGES + DOCUMENTS;
+    const double flops = 3 * row_flops(subject, length);
     const double seconds = flops / subjects->reference_flops_per_second + passes * flops / subjects->flops_per_second;
     /* The edges of long windows would go unchecked, and the noise of a deep stack would drown a fault. */
     if (subject->reaches_far || (subject->layers > MOST_LAYERS && !subject->description)) return (Cost){INFINITY};
@@ -183,7 +183,7 @@ static bool check_separate(Trial *t, Report *report) {
 }
 
 bool check_gradients(Arena *arena, Subjects *subjects, Report *report, Error *err) {
-    const Choice choice = subjects_choose(subjects, cost_of, 20);
+    const Choice choice = subjects_choose(subjects, cost_of, STAGE_SECONDS);
     const Options *options = subject_options(arena, &choice.subject, subjects->device_kind, subjects->precision);
     Model *model = subject_place(arena, options, NEED_GRADIENTS, err);
     if (!model) return false;

@@ -38,6 +38,11 @@ double row_capacity(int64_t length) {
     return (double)pass_capacity(SHORT_LENGTH + 1 + length);
 }
 
+double row_flops(const Subject *subject, int64_t length) {
+    const double tokens = row_capacity(length);
+    return subject->flops.per_token * tokens + subject->flops.per_pair * tokens * tokens;
+}
+
 const char *row_text(Arena *arena, const Row *row) {
     const int32_t *starts = row->starts;
     return arena_printf(arena, "documents of %d, %d and %d", starts[1], starts[2] - starts[1], starts[3] - starts[2]);

@@ -21,6 +21,10 @@ Record random_document(Arena *arena, const Model *model, int64_t length, uint64_
 enum { DOCUMENTS = 3 };
 Row *random_row(Arena *arena, const Model *model, int64_t length, uint64_t key);
 double row_capacity(int64_t length);
+
+/* Of a forward pass over that capacity. */
+double row_flops(const Subject *subject, int64_t length);
+
 const char *row_text(Arena *arena, const Row *row);
 
 typedef struct Probe {

@@ -3,11 +3,11 @@
 #include "check/weights.h"
 #include "generate/generator.h"
 
-enum { COMPLETIONS = 4, SLOTS = 3, NEW_TOKENS = 12, REWRITES = 3 };
+enum { STAGE_SECONDS = 25, COMPLETIONS = 4, SLOTS = 3, NEW_TOKENS = 12, REWRITES = 3 };
 
 static Cost cost_of(const Subjects *subjects, const Subject *subject, int64_t length) {
-    const double tokens = row_capacity(length), passes = 2 * (1 + NUDGES) + DOCUMENTS + REWRITES + 1;
-    const double flops = subject->flops.per_token * tokens + subject->flops.per_pair * tokens * tokens;
+    const double passes = 2 * (1 + NUDGES) + DOCUMENTS + REWRITES + 1;
+    const double flops = row_flops(subject, length);
     const bool on_host = strcmp(subjects->device_kind, "cpu") == 0;
     const double bytes = subject->parameters * (double)dtype_size(on_host ? DTYPE_F32 : subjects->precision);
     const double loading = subject->parameters * (on_host ? 2e-8 : 2e-9);
@@ -138,7 +138,7 @@ static bool check_sampling(const Probe *plain, int64_t length, Report *report) {
 }
 
 bool check_scores(Arena *arena, Subjects *subjects, Report *report, Error *err) {
-    const Choice choice = subjects_choose(subjects, cost_of, 25);
+    const Choice choice = subjects_choose(subjects, cost_of, STAGE_SECONDS);
     const Options *options = subject_options(arena, &choice.subject, subjects->device_kind, subjects->precision);
     Model *model = subject_place(arena, options, NEED_WEIGHTS, err);
     if (!model) return false;

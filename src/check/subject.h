@@ -35,7 +35,8 @@ typedef struct Cost {
     double seconds, device_bytes, host_bytes;
 } Cost;
 
-/* Of a stage, if its longest document has `length` tokens. */
+/* Of a stage, if its longest document has `length` tokens. Each stage guesses the seconds and the bytes that loading,
+ * comparing and saving take for a parameter. */
 typedef Cost (*CostOf)(const Subjects *subjects, const Subject *subject, int64_t length);
 
 typedef struct Choice {

@@ -6,11 +6,11 @@
 #include "check/weights.h"
 #include "train/run.h"
 
-enum { STEPS = 3, STOP = 2, STEP_ROWS = 2 };
+enum { STAGE_SECONDS = 10, STEPS = 3, STOP = 2, STEP_ROWS = 2 };
 
 static Cost cost_of(const Subjects *subjects, const Subject *subject, int64_t length) {
-    const double tokens = row_capacity(length), parameters = subject->parameters;
-    const double pass = 3 * (subject->flops.per_token * tokens + subject->flops.per_pair * tokens * tokens);
+    const double parameters = subject->parameters;
+    const double pass = 3 * row_flops(subject, length);
     const double muon = options_is(subject->options, "optimizer", "adam") ? 0 : 30 * subject->hidden * parameters;
     const double seconds = 2 * STEPS * (STEP_ROWS * pass + muon) / subjects->flops_per_second;
     return (Cost){seconds + parameters * 1.5e-7, 24 * parameters, 4 * parameters};
@@ -132,7 +132,7 @@ static bool weights_moved(State before, State after) {
 }
 
 bool check_training(Arena *arena, Subjects *subjects, Report *report, Error *err) {
-    const Choice choice = subjects_choose(subjects, cost_of, 10);
+    const Choice choice = subjects_choose(subjects, cost_of, STAGE_SECONDS);
     const ModelConfig *config = subjects->model->config;
     const int64_t seq_length =
         min_i64((int64_t)row_capacity(choice.length), config->learned_positions ? config->max_positions : INT64_MAX);

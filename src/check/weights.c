@@ -184,8 +184,13 @@ bool weights_nudge(Arena *arena, Model *model, const Row *row, uint64_t trial, E
     const size_t element = dtype_size(words->dtype);
     Nudge *n = ARENA_NEW(arena, Nudge);
     *n = (Nudge){
-        model->device,    words->arrays[ARRAY_WORKING], arena_alloc(arena, (size_t)elements * element), row->input_ids,
-        row->real_tokens, (size_t)hidden * element};
+        .device = model->device,
+        .table = words->arrays[ARRAY_WORKING],
+        .saved = arena_alloc(arena, (size_t)elements * element),
+        .ids = row->input_ids,
+        .count = row->real_tokens,
+        .row_bytes = (size_t)hidden * element,
+    };
     for (int64_t t = 0; t < n->count; t++) {
         n->device->download(n->device, n->saved + (size_t)t * n->row_bytes, n->table + (size_t)n->ids[t] * n->row_bytes,
                             n->row_bytes);

@@ -1,5 +1,5 @@
+#include "base/log.h"
 #include "cli/commands.h"
-#include "cli/output.h"
 #include "model/export.h"
 #include "model/megatron/export.h"
 

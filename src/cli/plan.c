@@ -116,13 +116,12 @@ static void print_as_text(Arena *arena, const Plan *plan) {
     if (plan->searched) print_layouts(arena, &plan->proposals, &plan->work, plan->seq_length);
 }
 
-/* Unless the user has chosen it, a step has a micro-batch or more for every rank, so that all layouts do the same work.
- */
+/* Unless the user has chosen it, a step has a micro-batch or more for each rank, so all layouts do the same work. */
 static bool resolve_step(Arena *arena, Options *options, Plan *plan, Error *err) {
     RunLength length;
     const int64_t micro = options_int(options, "micro-batch-size");
-    const bool free = !options_given(options, "global-batch-size") && !options_has(options, "step-batch-size-schedule");
-    if (plan->searched && free) {
+    const bool chosen = options_given(options, "global-batch-size") || options_has(options, "step-batch-size-schedule");
+    if (plan->searched && !chosen) {
         const int64_t rows =
             round_up(max_i64(1, options_int(options, "global-batch-size")), micro * plan->cluster.ranks);
         if (!options_set(options, "global-batch-size", arena_printf(arena, "%lld", (long long)rows), SOURCE_MODEL, err))

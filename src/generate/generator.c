@@ -214,8 +214,8 @@ bool generate(Arena *arena, Model *model, const Generation *generation, Completi
         c->finish = room == 0 ? FINISH_LENGTH : FINISH_NOT_YET;
         if (room == 0) continue;
         needs[PROMPT] = max_i64(needs[PROMPT], c->prompt_length);
-        needs[POSITIONS] =
-            max_i64(needs[POSITIONS], c->prompt_length + room - 1); /* the last token is never an input */
+        const int64_t inputs = c->prompt_length + room - 1; /* the last token is never one */
+        needs[POSITIONS] = max_i64(needs[POSITIONS], inputs);
     }
     lockstep_agree(model, false, needs, NEEDS);
     if (needs[POSITIONS] == 0) return true;

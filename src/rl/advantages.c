@@ -5,6 +5,9 @@
 
 #include "base/log.h"
 
+/* Against a division by 0. */
+static const double deviation_epsilon = 1e-6, variance_epsilon = 1e-8;
+
 bool advantage_rule_resolve(const Options *options, AdvantageRule *rule, Error *err) {
     const char *name = options_text(options, "advantage-estimator");
     if (strcmp(name, "ppo") == 0) {
@@ -63,7 +66,7 @@ static void fill_returns(const AdvantageRule *rule, const PolicyLoss *loss, cons
 
 void group_advantages(const AdvantageRule *rule, const PolicyLoss *loss, Sample *group, int64_t count) {
     const double mean = rule->centres ? mean_reward(group, count) : 0;
-    const double scale = rule->scales ? reward_deviation(group, count) + 1e-6 : 1;
+    const double scale = rule->scales ? reward_deviation(group, count) + deviation_epsilon : 1;
     for (const Sample *s = group; s < group + count; s++) {
         if (rule->estimator == ESTIMATOR_REINFORCE) {
             fill_returns(rule, loss, s);
@@ -90,6 +93,6 @@ void advantages_whiten(Sample *samples, int64_t count, const double moments[MOME
     const double variance = fmax(moments[MOMENT_SQUARES] - tokens * mean * mean, 0) / fmax(tokens - 1, 1);
     for (const Sample *s = samples; s < samples + count; s++) {
         for (int64_t t = 0; t < s->response_length; t++)
-            s->advantages[t] = (float)((s->advantages[t] - mean) / sqrt(variance + 1e-8));
+            s->advantages[t] = (float)((s->advantages[t] - mean) / sqrt(variance + variance_epsilon));
     }
 }

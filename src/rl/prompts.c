@@ -95,8 +95,9 @@ static bool read_reward(const Reader *reader, const Json *record, Prompt *prompt
     const bool by_command = options_has(options, "reward-command");
     prompt->label = json_get(record, key);
     prompt->metadata = json_get(record, options_text(options, "metadata-key"));
-    if (!prompt->label &&
-        (!by_command || (options_has(options, "label-key") && !json_object_object_get_ex(record, key, NULL))))
+    /* A command needs no label, and may be given null; but a key that the user named must be there. */
+    const bool key_is_missing = options_has(options, "label-key") && !json_object_object_get_ex(record, key, NULL);
+    if (by_command ? key_is_missing : !prompt->label)
         return user_error(err, "this record has no \"%s\".\nName the key of its answer with --label-key.", key);
     if (by_command) return true;
 

@@ -121,12 +121,14 @@ static Sample sample_of(Arena *arena, const Response *response, const Completion
 
 bool rollout_extend(Arena *arena, Model *model, Judge *judge, const Source *source, int64_t first, int64_t count,
                     Rollout *rollout, Error *err) {
-    Round round = {arena,
-                   model,
-                   source,
-                   mesh_group(model->mesh, AXIS_DATA),
-                   first + rollout->prompts_used,
-                   count * source->group_size};
+    Round round = {
+        .arena = arena,
+        .model = model,
+        .source = source,
+        .ranks = mesh_group(model->mesh, AXIS_DATA),
+        .first = first + rollout->prompts_used,
+        .count = count * source->group_size,
+    };
     round.completions = ARENA_ARRAY(arena, Completion, round.count);
     round.responses = ARENA_ARRAY(arena, Response, round.count);
     if (!sample_own(&round, err)) return false;

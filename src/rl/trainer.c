@@ -1,7 +1,5 @@
 #include "rl/trainer.h"
 
-#include <math.h>
-
 #include "base/log.h"
 #include "comm/exchange.h"
 #include "rl/examples.h"

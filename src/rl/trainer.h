@@ -1,4 +1,4 @@
-/* A run of reinforcement learning: its settings (settings.c), its memory (setup.c) and its loop (trainer.c). */
+/* A run of reinforcement learning: its settings (settings.c), its start (setup.c) and its loop (trainer.c). */
 #pragma once
 
 #include "rl/advantages.h"

@@ -140,13 +140,13 @@ static bool read_trainer(const Json *json, Checkpoint *checkpoint, Error *err) {
 }
 
 Checkpoint *checkpoint_open(Arena *arena, const char *path, Error *err) {
-    if (!path_exists(path_join(arena, path, trainer_file))) {
+    const char *file = path_join(arena, path, trainer_file);
+    if (!path_exists(file)) {
         error_set(err, ERROR_USER, "%s has no %s, so it is no checkpoint that braid can resume.", path, trainer_file);
         return NULL;
     }
     Checkpoint *checkpoint = ARENA_NEW(arena, Checkpoint);
     checkpoint->path = path;
-    const char *file = path_join(arena, path, trainer_file);
     const Json *json = json_read_object(arena, file, err);
     if (!json) return NULL;
     if (!read_trainer(json, checkpoint, err)) {
@@ -172,8 +172,8 @@ static bool check_same(const char *path, Json *then, Json *now, const char *mend
 }
 
 static const char *name_of_data(Arena *arena, const Options *options) {
-    static const char *const lists[] = {"data-path", "train-data-path"}, *const files[] = {"data-args-path",
-                                                                                           "prompt-data"};
+    static const char *const lists[] = {"data-path", "train-data-path"};
+    static const char *const files[] = {"data-args-path", "prompt-data"};
     for (size_t i = 0; i < COUNT(lists); i++) {
         if (!options_has(options, lists[i])) continue;
         return arena_printf(arena, "--%s %.500s", lists[i], words_joined(arena, options_list(options, lists[i]), " "));
@@ -185,10 +185,41 @@ static const char *name_of_data(Arena *arena, const Options *options) {
     return "this run's";
 }
 
+static bool check_data(Arena *arena, const Checkpoint *checkpoint, const RunIdentity *identity, const Options *options,
+                       Error *err) {
+    static const char mend[] = "To go on with it all the same, pass --allow-data-change.";
+    if (!check_same(checkpoint->path, checkpoint->identity.data_options, identity->data_options, mend, err))
+        return false;
+    return checkpoint->identity.data == identity->data ||
+           user_error(err,
+                      "%s was trained on other data than %s: the files, their weights or the tokenizer differ.\n%s",
+                      checkpoint->path, name_of_data(arena, options), mend);
+}
+
+static bool check_optimiser(const Checkpoint *checkpoint, const Model *model, const RunIdentity *identity,
+                            const Options *options, Error *err) {
+    const char *path = checkpoint->path;
+    if (!path_exists(path_join(model->arena, path, moments[0].file))) {
+        return user_error(
+            err, "%s has no %s.\nTo go on without the optimiser's state, pass it as --load with --no-load-optim.", path,
+            moments[0].file);
+    }
+    Json *then = checkpoint->identity.run_options;
+    const char *optimiser = json_get_string(then, "optimizer"); /* absent at its default, adam */
+    if ((optimiser != NULL) != model->params->muon) {
+        return user_error(err,
+                          "%s holds the state of --optimizer %s, from which %s cannot go on.\n"
+                          "To take only its weights, pass it as --load with --finetune, and choose another --save.",
+                          path, optimiser ? optimiser : "adam", options_text(options, "optimizer"));
+    }
+    return options_switch(options, "override-opt-param-scheduler") ||
+           check_same(path, then, identity->run_options,
+                      "To go on with it all the same, pass --override-opt-param-scheduler.", err);
+}
+
 bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const RunIdentity *identity,
                       const Options *options, bool with_optimiser, Error *err) {
     static const char elsewhere[] = "To start a new run, choose another --save.";
-    static const char other_data[] = "To go on with it all the same, pass --allow-data-change.";
     const RunIdentity *then = &checkpoint->identity;
     const char *path = checkpoint->path;
     const ModelConfig *stored = model_config_resolve(model->arena, checkpoint->model.options, 0, err);
@@ -202,31 +233,9 @@ bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const Ru
                           "To start from its weights, pass it as --model, and choose another --save.",
                           path, checkpoint->is_adapter ? "with" : "without");
     }
-    const char *optimiser = json_get_string(then->run_options, "optimizer"); /* absent at its default, adam */
-    if (with_optimiser && !path_exists(path_join(model->arena, path, moments[0].file))) {
-        return user_error(
-            err, "%s has no %s.\nTo go on without the optimiser's state, pass it as --load with --no-load-optim.", path,
-            moments[0].file);
-    }
-    if (with_optimiser && (optimiser != NULL) != model->params->muon) {
-        return user_error(err,
-                          "%s holds the state of --optimizer %s, from which %s cannot go on.\n"
-                          "To take only its weights, pass it as --load with --finetune, and choose another --save.",
-                          path, optimiser ? optimiser : "adam", options_text(options, "optimizer"));
-    }
-    if (with_optimiser && !options_switch(options, "override-opt-param-scheduler") &&
-        !check_same(path, then->run_options, identity->run_options,
-                    "To go on with it all the same, pass --override-opt-param-scheduler.", err)) {
+    if (with_optimiser && !check_optimiser(checkpoint, model, identity, options, err)) return false;
+    if (!options_switch(options, "allow-data-change") && !check_data(model->arena, checkpoint, identity, options, err))
         return false;
-    }
-    if (!options_switch(options, "allow-data-change")) {
-        if (!check_same(path, then->data_options, identity->data_options, other_data, err)) return false;
-        if (then->data != identity->data) {
-            return user_error(
-                err, "%s was trained on other data than %s: the files, their weights or the tokenizer differ.\n%s",
-                path, name_of_data(model->arena, options), other_data);
-        }
-    }
     if (then->iterations != identity->iterations) {
         log_warning(
             "the run was to have %lld steps and now has %lld, which can change the schedule and the order of rows.",

@@ -34,8 +34,7 @@ typedef struct Checkpoint {
     bool is_adapter; /* it holds adapters alone, and `model` only describes their base */
 } Checkpoint;
 
-/* Starts to write iter_N, whole or not at all: see saver.h. `reference` is optional, and goes into a directory inside.
- */
+/* Starts to write iter_N, whole or not at all: see saver.h. An optional `reference` goes into a directory inside. */
 bool checkpoint_save(Saver *saver, Model *model, Model *reference, const RunIdentity *identity,
                      const RunPosition *position, Error *err);
 
@@ -53,6 +52,6 @@ Checkpoint *checkpoint_open(Arena *arena, const char *path, Error *err);
 bool checkpoint_check(const Checkpoint *checkpoint, const Model *model, const RunIdentity *identity,
                       const Options *options, bool with_optimiser, Error *err);
 
-/* Loads the weights, and the second also the moments. */
+/* Both load the weights, and the second also the moments. */
 bool checkpoint_restore_weights(const Checkpoint *checkpoint, Model *model, Error *err);
 bool checkpoint_restore(const Checkpoint *checkpoint, Model *model, Error *err);

@@ -45,8 +45,7 @@ typedef struct StepRates {
 
 /* Sums the gradients over the ranks, updates the weights, clears the gradients and waits for the device. `*norm` is the
  * gradient's, before clipping and without what is clipped apart. If any gradient is not finite, neither is `*norm`, and
- * the weights stay as they were.
- */
+ * the weights stay as they were. */
 bool optimiser_step(Optimiser *optimiser, StepRates rates, double *norm, Error *err);
 
 /* Leaves the gradients as a step does, and changes nothing else. */

@@ -32,7 +32,7 @@ size_t pipeline_buffer_bytes(const Pipeline *pipeline) {
 
 /* The workspace has what the chunks' passes take turns in, then each chunk's slots, then the buffers. */
 typedef struct Running {
-    Pipeline *pipeline;
+    const Pipeline *pipeline;
     Timetable table;
     size_t *slot_offsets; /* by chunk; then that of the buffers */
     size_t border_bytes, buffer_stride, workspace_bytes;
@@ -41,7 +41,7 @@ typedef struct Running {
 static Running prepare(Arena *arena, const Pipeline *pipeline, int64_t micro_batches) {
     PipelineShape shape = pipeline->shape;
     shape.micro_batches = micro_batches;
-    Running run = {(Pipeline *)pipeline, timetable_new(arena, &shape, stages_of(pipeline)->rank),
+    Running run = {pipeline, timetable_new(arena, &shape, stages_of(pipeline)->rank),
                    ARENA_ARRAY(arena, size_t, shape.chunks + 1)};
     for (int chunk = 0; chunk < shape.chunks; chunk++) {
         const Program *program = pipeline->passes[chunk]->program;

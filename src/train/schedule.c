@@ -115,11 +115,9 @@ bool schedule_resolve(const Options *options, const RunLength *length, Schedule 
     if (schedule->floor > schedule->peak || schedule->initial > schedule->peak) {
         return user_error(err, "--min-lr and --lr-warmup-init must not be above --lr, which is %g.", schedule->peak);
     }
-    return resolve_spans(
-               options,
-               (double)(options_has(options, "train-samples") ? step_rows(length, 0) : final_step_rows(length)),
-               schedule, err) &&
-           resolve_weight_decay(options, schedule, err) && resolve_decoupled(options, schedule, err);
+    const int64_t batch = options_has(options, "train-samples") ? step_rows(length, 0) : final_step_rows(length);
+    return resolve_spans(options, (double)batch, schedule, err) && resolve_weight_decay(options, schedule, err) &&
+           resolve_decoupled(options, schedule, err);
 }
 
 static double rate_at(const Schedule *s, double peak, double least, int64_t rows) {

@@ -125,13 +125,15 @@ static bool add_record(Scorer *scorer, const Options *options, const Record *rec
 bool score_records(Model *model, const Options *options, RecordReader *reader, bool gradient, ScoreObserver observer,
                    void *context, ScoreSummary *summary, Error *err) {
     *summary = (ScoreSummary){0};
-    Scorer scorer = {model,
-                     gradient ? PASS_CROSS_ENTROPY : PASS_SCORE,
-                     mesh_group(model->mesh, AXIS_DATA),
-                     .observer = observer,
-                     .context = context,
-                     .summary = summary,
-                     .returns_routes = options_switch(options, "return-routed-experts")};
+    Scorer scorer = {
+        .model = model,
+        .kind = gradient ? PASS_CROSS_ENTROPY : PASS_SCORE,
+        .data = mesh_group(model->mesh, AXIS_DATA),
+        .returns_routes = options_switch(options, "return-routed-experts"),
+        .observer = observer,
+        .context = context,
+        .summary = summary,
+    };
     make_room(&scorer,
               min_i64(options_int(options, "seq-length") * options_int(options, "micro-batch-size"), INT32_MAX / 2));
     for (;;) {

@@ -17,8 +17,7 @@ typedef struct ScoredRecord {
 
 typedef void (*ScoreObserver)(const ScoredRecord *record, void *context);
 
-/* With `gradient`, the model must have gradients, all zero; they become those of the main loss. A record longer
- * than
+/* With `gradient`, the model must have gradients, all zero; they become those of the main loss. A record longer than
  * --seq-length is refused only if the user gave that flag. */
 bool score_records(Model *model, const Options *options, RecordReader *reader, bool gradient, ScoreObserver observer,
                    void *context, ScoreSummary *summary, Error *err);

@@ -123,13 +123,13 @@ bool find_starts(Arena *arena, Options *options, Starts *starts, Error *err) {
     if (in_save && options_has(options, "ckpt-step")) {
         starts->saved = NULL; /* going back is what the flag is for */
     }
-    const bool goes_on = !starts->saved && !options_switch(options, "finetune");
-    if (load && !(in_save && starts->saved) && !find_load_path(arena, all, options, goes_on, &path, err)) return false;
     if (in_save && starts->saved) {
         start_in_place(options, starts);
-    } else if (path ? !start_from_load(arena, options, path, starts, err)
-                    : !start_without_load(options, in_save, starts, err)) {
-        return false;
+        return use_checkpoint_args(arena, options, starts, err);
     }
-    return use_checkpoint_args(arena, options, starts, err);
+    const bool goes_on = !starts->saved && !options_switch(options, "finetune");
+    if (load && !find_load_path(arena, all, options, goes_on, &path, err)) return false;
+    const bool found =
+        path ? start_from_load(arena, options, path, starts, err) : start_without_load(options, in_save, starts, err);
+    return found && use_checkpoint_args(arena, options, starts, err);
 }

@@ -59,17 +59,19 @@ Cost layer_cost(const Model *model, const Cluster *cluster, RankLayout layout, c
     int starts[STAGES + 1] = {0, first, layer >= 0 ? layer + 1 : count, count};
     const int row = layout.tensor * layout.context, experts = layout.expert_tensor * layout.expert;
     const int in_stage = (int)(row / greatest_common_divisor(row, experts) * experts);
-    layout = (RankLayout){in_stage * STAGES,
-                          layout.tensor,
-                          layout.context,
-                          in_stage / row,
-                          STAGES,
-                          layout.expert_tensor,
-                          layout.expert,
-                          in_stage / experts,
-                          .sequence = layout.sequence,
-                          .headwise = layout.headwise,
-                          .instances = 1};
+    layout = (RankLayout){
+        .ranks = in_stage * STAGES,
+        .tensor = layout.tensor,
+        .context = layout.context,
+        .data = in_stage / row,
+        .pipeline = STAGES,
+        .expert_tensor = layout.expert_tensor,
+        .expert = layout.expert,
+        .expert_data = in_stage / experts,
+        .sequence = layout.sequence,
+        .headwise = layout.headwise,
+        .instances = 1,
+    };
 
     Arena *arena = arena_new();
     Model *sketch = model_sketch(arena, model, &layout, (Segments){STAGES, starts, STAGES}, stage, false);

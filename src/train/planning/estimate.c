@@ -79,8 +79,7 @@ Estimate estimate_layout(const Workload *work, const RankLayout *layout, const S
         const Load load = stage_load(work, layout, segments, costs, stage);
         const bool every_round = layout->sharding >= SHARDS_GRADIENTS;
         const double round = fmax(load.seconds, every_round ? load.sync_seconds : 0) + crossing;
-        /* The last backward pass hides the gradients' sum; the weights' return is a third of the bytes, and is exposed.
-         */
+        /* The last backward pass hides the gradients' sum, but not the weights' return, a third of the bytes. */
         const double exposed = every_round ? 0 : fmax(load.sync_seconds / 3, load.sync_seconds - 2 * load.seconds / 3);
         slowest = fmax(slowest, round);
         all += round;
@@ -90,7 +89,7 @@ Estimate estimate_layout(const Workload *work, const RankLayout *layout, const S
             chunks == 1 ? stages - stage : (double)(2 * (stages - stage - 1) + chunks * stages) / chunks;
         const double bytes =
             load.held + 2 * load.gathered + load.passing + fmin(ahead, rounds) * (load.kept + 4 * chunks * border);
-        if (bytes > estimate.bytes) estimate = (Estimate){.bytes = bytes, .fullest_stage = stage};
+        estimate.bytes = fmax(estimate.bytes, bytes);
     }
     const double filling = (all - slowest) / chunks;
     estimate.seconds = fmax(rounds * slowest + filling, all) + afterwards;

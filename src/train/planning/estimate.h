@@ -23,7 +23,6 @@ Workload workload_of(Arena *arena, const Model *model, const Cluster *cluster, i
 typedef struct Estimate {
     double seconds;
     double bytes;
-    int fullest_stage;
 } Estimate;
 
 /* `costs` is by piece. */

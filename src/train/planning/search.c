@@ -117,6 +117,12 @@ static void try_pipeline(Search *search, Proposal candidate) {
     if (best.layout.ranks > 0) LIST_PUSH(search->arena, search->found, best);
 }
 
+static bool divides_evenly(const Workload *work, const RankLayout *l) {
+    const int64_t copies = greatest_common_divisor((int64_t)l->data * l->context, l->expert_data);
+    return l->tensor * l->context * l->data % (l->expert_tensor * l->expert) == 0 &&
+           work->step_rows % (work->micro_rows * l->data) == 0 && copies % l->instances == 0;
+}
+
 static void try_stage(Search *search, RankLayout layout) {
     const ModelConfig *config = search->model->config;
     const int row = layout.tensor * layout.context, experts = layout.expert_tensor * layout.expert;
@@ -131,12 +137,8 @@ static void try_stage(Search *search, RankLayout layout) {
             layout.pipeline = stages.items[i];
             layout.data = layout.ranks / row / layout.pipeline;
             layout.expert_data = row * layout.data / experts;
-            const bool whole =
-                row * layout.data % experts == 0 &&
-                search->work->step_rows % (search->work->micro_rows * layout.data) == 0 &&
-                greatest_common_divisor((int64_t)layout.data * layout.context, layout.expert_data) % layout.instances ==
-                    0;
-            if (whole) try_pipeline(search, (Proposal){layout, .recompute = recomputes[r]});
+            if (divides_evenly(search->work, &layout))
+                try_pipeline(search, (Proposal){layout, .recompute = recomputes[r]});
         }
     }
 }
@@ -241,14 +243,16 @@ Proposals propose_layouts(Arena *arena, const Model *model, const Options *optio
     static const char *const sharding[] = {"use-distributed-optimizer", "use-megatron-fsdp", "use-torch-fsdp2",
                                            "data-parallel-sharding-strategy"};
     static const char *const recomputing[] = {"recompute-granularity", "recompute-activations"};
-    Search search = {arena,
-                     model,
-                     options,
-                     work,
-                     any_given(options, sharding, COUNT(sharding)),
-                     any_given(options, recomputing, COUNT(recomputing)),
-                     segments_are_given(options),
-                     .costs = ARENA_ARRAY(arena, Cost, work->pieces)};
+    Search search = {
+        .arena = arena,
+        .model = model,
+        .options = options,
+        .work = work,
+        .keeps_sharding = any_given(options, sharding, COUNT(sharding)),
+        .keeps_recompute = any_given(options, recomputing, COUNT(recomputing)),
+        .keeps_segments = segments_are_given(options),
+        .costs = ARENA_ARRAY(arena, Cost, work->pieces),
+    };
     RankLayout layout;
     Error unfit;
     if (!layout_resolve(options, 0, config_has_experts(model->config), &layout, &unfit) && layout.instances == 1)
