@@ -1,7 +1,6 @@
 /* Opening and exporting a model, and what all calls on one share. */
 #include "api/api.h"
 #include "model/export.h"
-#include "options/table.h"
 
 static const Command api_commands = COMMAND_TRAIN | COMMAND_GENERATE | COMMAND_RL;
 

@@ -1,9 +1,8 @@
 /* The calls that need no braid_model. */
 #include "train/run.h"
 
-#include <stdlib.h>
-
 #include "api/api.h"
+#include "base/environment.h"
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "comm/world.h"
@@ -21,7 +20,8 @@ static void log_failure(const Error *err) {
 
 bool api_start(Options *options, Command command, const char *const *flags, int count, Error *err) {
     if (!world_start(log_failure, err) || !options_parse(options, command, count, flags, err)) return false;
-    if (world()->ranks > 1 && !getenv("OMP_NUM_THREADS")) options_derive_int(options, "threads", world_threads());
+    if (world()->ranks > 1 && !environment_text("OMP_NUM_THREADS"))
+        options_derive_int(options, "threads", world_threads());
     return true;
 }
 

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/environment.h"
+
 void report_add(Report *report, Finding finding) {
     if (isnan(finding.error)) finding.error = INFINITY;
     if (finding.where) finding.where = arena_strdup(report->arena, finding.where);
@@ -15,8 +17,8 @@ static void remove_folder(void *path) {
 }
 
 const char *check_folder(Arena *arena, Error *err) {
-    const char *parent = getenv("TMPDIR");
-    if (!parent || !*parent) parent = "/tmp";
+    const char *parent = environment_text("TMPDIR");
+    if (!parent) parent = "/tmp";
     char *path = path_join(arena, parent, "braid-check-XXXXXX");
     if (!mkdtemp(path)) {
         error_set_errno(err, "make a temporary folder in", parent);

@@ -2,7 +2,6 @@
 
 #include "layers/literals.h"
 #include "layers/window.h"
-#include "options/table.h"
 
 typedef struct Reach {
     const char *option;

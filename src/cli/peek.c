@@ -1,7 +1,7 @@
 /* braid peek: the first rows that a run would train on. */
-#include <stdlib.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/output.h"
@@ -79,7 +79,7 @@ bool command_peek(Arena *arena, Options *options, Error *err) {
     if (!run_data_open(arena, options, &data, err)) return false;
     const int64_t wanted = options_int(options, "rows"), rows = min_i64(wanted, data.train_rows);
     if (rows < wanted && options_given(options, "rows")) log_info("This run has only %lld rows.", (long long)rows);
-    const Marks *marks = isatty(STDOUT_FILENO) && !getenv("NO_COLOR") ? &colour_marks : &plain_marks;
+    const Marks *marks = isatty(STDOUT_FILENO) && !environment_text("NO_COLOR") ? &colour_marks : &plain_marks;
     Row *row = row_new(arena, data.seq_length);
     for (int64_t index = 0; index < rows && !ferror(stdout); index++) {
         if (!dataset_row(data.dataset, PART_TRAIN, index, row, err)) return false;

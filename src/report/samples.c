@@ -11,8 +11,7 @@ static void copy_text(Json *to, const Json *from, const char *key) {
     Json *value = json_get(from, key);
     if (!value) return;
     const bool is_string = json_object_is_type(value, json_type_string);
-    const Bytes text = is_string ? (Bytes){json_object_get_string(value), (size_t)json_object_get_string_len(value)}
-                                 : bytes_of(json_line(value));
+    const Bytes text = is_string ? json_bytes(value) : bytes_of(json_line(value));
     if (text.size <= (size_t)3 * KEPT_BYTES) {
         json_object_object_add(to, key, json_new_bytes(text));
         return;

@@ -72,8 +72,7 @@ static void ask(const Judge *judge, const Response *response, Bytes text) {
                            prompt->metadata ? json_object_get(prompt->metadata) : json_object_new_object());
     json_object_object_add(question, "output_ids", json_new_ids(response->ids, response->length));
     json_set_text(question, "finish_reason", finish_name(response->finish));
-    const char *line = json_line(question);
-    child_send(judge->child, (Bytes){line, strlen(line)});
+    child_send(judge->child, bytes_of(json_line(question)));
     json_object_put(question);
 }
 

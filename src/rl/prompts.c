@@ -80,7 +80,7 @@ static bool read_input(const Reader *reader, const Json *record, Prompt *prompt,
     if (!tokenizer)
         return user_error(err, "this model has no tokenizer.\nName one with --tokenizer-model, or give ids.");
     if (is_text && !options_switch(reader->options, "apply-chat-template")) {
-        prompt->text = (Bytes){json_object_get_string(input), (size_t)json_object_get_string_len(input)};
+        prompt->text = json_bytes(input);
         return tokenizer_encode(tokenizer, reader->arena, prompt->text, false, &prompt->ids, err);
     }
     Conversation conversation;

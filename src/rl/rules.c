@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "options/table.h"
 #include "rl/math_answers.h"
 
 typedef struct RewardKind {

@@ -7,7 +7,6 @@
 #include "model/export.h"
 #include "model/lora/lora.h"
 #include "model/shared_output.h"
-#include "options/table.h"
 
 enum { TRAINER_FORMAT_VERSION = 2, FIRST_WITH_CHECKSUMS = 2 };
 

@@ -44,20 +44,15 @@ static bool drop_later_steps(MetricsFile *file, int64_t iteration, Error *err) {
     return ok;
 }
 
-static void close_stream(void *stream) {
-    fclose(stream);
-}
-
 MetricsFile *metrics_open(Arena *arena, const char *path, int64_t iteration, Error *err) {
     MetricsFile *file = ARENA_NEW(arena, MetricsFile);
     file->path = path;
     if (!directory_create(path_parent(arena, path), err) || !drop_later_steps(file, iteration, err)) return NULL;
-    file->stream = fopen(path, "ae");
+    file->stream = file_owned(arena, fopen(path, "ae"));
     if (!file->stream) {
         error_set_errno(err, "write", path);
         return NULL;
     }
-    arena_defer(arena, close_stream, file->stream);
     return file;
 }
 

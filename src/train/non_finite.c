@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "base/log.h"
-#include "options/table.h"
 #include "train/culprit.h"
 
 enum { LISTED_BYTES = 1000 };
