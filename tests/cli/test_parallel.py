@@ -7,7 +7,7 @@ import layouts
 import models
 import numpy as np
 import pytest
-from files import assert_gradients_match, read_tensors, read_values, write_documents, write_lines
+from files import assert_gradients_match, read_lines, read_tensors, read_values, write_documents, write_lines
 from layouts import MODES, PAIRS, assert_same_metrics, layout
 
 
@@ -232,3 +232,12 @@ def test_a_last_step_with_too_few_rows_for_all_ranks(braid, tmp_path):
     expected = run(layout("one"))
     assert [line["tokens_seen"] for line in expected] == [8 * 75, 9 * 75]
     assert_same_metrics(run(layout("fsdp+expert")), expected)
+
+
+def test_a_growing_batch_resumes_on_other_ranks(braid, tmp_path):
+    batches = ("--step-batch-size-schedule", "0:2 32:4", "--micro-batch-size", 1, "--train-iters", 4, "--seq-length", 8)
+    shape = ("--hybrid-layer-pattern=-", "--hidden-size", 8, "--device", "cpu")
+    run = ("train", *shape, "--mock-data", "--lr", 1e-3, *batches, "--save", tmp_path)
+    braid(*run, "--exit-interval", 2, ranks=2)
+    braid(*run)
+    assert [line["tokens_seen"] for line in read_lines(tmp_path / "metrics.jsonl")] == [16, 32, 64, 96]

@@ -275,3 +275,15 @@ def test_mistakes_are_refused_before_anything_is_written(braid, tmp_path, record
     run = ("rl", *LLAMA, "--prompt-data", prompts, "--reward", "exact", "--save", tmp_path / "run")
     assert words in braid.refused(*run, *more)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_reward_command_may_name_its_numbers_as_braid_names_lists(task):
+    answer = '{"reward": 1, "mtp_loss": 2, "z_loss": 3, "z_loss_per_layer": 4}'
+    task.reward = ("--reward-command", python(f"import sys\nfor line in sys.stdin: print('{answer}')"))
+    [line] = task.run("run", "--num-rollout", 1, model=LLAMA)
+    assert (line["mtp_loss"], line["z_loss_per_layer"]) == (2, 4)
+
+
+def test_an_interval_for_a_reference_that_is_not_there_gets_a_warning(braid, task):
+    result = braid("rl", *LLAMA, *task.flags, *task.reward, "--num-rollout", 1, "--ref-update-interval", 1)
+    assert "--ref-update-interval has no effect" in result.stderr

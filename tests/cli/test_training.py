@@ -1,6 +1,7 @@
 """The training loop: its loss, its precision, its schedules and its memory."""
 
 import re
+import subprocess
 
 import models
 import numpy as np
@@ -171,3 +172,13 @@ def test_a_profile_names_the_operations_and_changes_no_bit(braid, device, tmp_pa
     shares = {row[0]: float(row[1]) for row in re.findall(r"^  (\S+) +\d+ +[\d.]+ +([\d.]+)%", log, re.MULTILINE)}
     assert {"scan_backward", "attention", "experts", "cross_entropy", "optimiser_and_host"} <= shares.keys()
     assert sum(shares.values()) == pytest.approx(100, abs=2)
+
+
+def test_metrics_on_standard_output_leave_the_log_that_it_goes_to(braid, tmp_path):
+    log = tmp_path / "job.log"
+    log.write_text("the job's own line\n")
+    run = (*models.flags("-"), "--mock-data", "--seq-length", 8, *ONE_STEP, "--metrics-file", "/dev/stdout")
+    with log.open("a") as stream:
+        subprocess.run([braid.path, "train", *map(str, run)], stdout=stream, check=True)
+    first, second = log.read_text().splitlines()
+    assert first == "the job's own line" and second.startswith('{"iteration":1,')

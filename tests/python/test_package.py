@@ -224,6 +224,26 @@ def test_two_ranks_take_the_steps_of_one(tmp_path, tensor):
     assert_gradients_match(two, one, 1e-3)
 
 
+THREADS_SCRIPT = """
+import logging, braid
+logging.basicConfig(level=logging.INFO)
+braid.train(hybrid_layer_pattern="-", hidden_size=8, mock_data=True, seq_length=8, train_iters=1, lr=1, device="cpu")
+"""
+
+
+def test_ranks_share_the_cores_of_their_node():
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    command = [*map(str, launcher(2)), sys.executable, "-c", THREADS_SCRIPT]
+    environment["PYTHONPATH"] = str(ROOT / "python")
+    log = subprocess.run(command, env=environment, capture_output=True, text=True, check=True, timeout=120).stderr
+    assert f", {max(1, min(os.cpu_count() // 2, len(os.sched_getaffinity(0))))} thread" in log
+
+
+def test_a_temperature_that_fp32_cannot_divide_by_is_refused(model):
+    with pytest.raises(InputError, match="rollout_temperature is 1e-50"):
+        model.score(DOCUMENTS, rollout_temperature=1e-50)
+
+
 def run_example(name, *arguments):
     path = ROOT / "examples" / name
     assert len(path.read_text().splitlines()) < 80
