@@ -28,13 +28,21 @@ static int64_t count_rounds(const Model *model, int64_t rows, int64_t micro_rows
     return ceil_div(rows, micro_rows * model->mesh->layout.data);
 }
 
+/* A full pipeline repeats itself with each group, so a timetable of very many rounds need not be written out. */
+static int64_t rounds_to_plan(int64_t rounds, int64_t filling, int64_t group) {
+    enum { AMPLE_ROUNDS = 1024 };
+    if (rounds == 0) return filling;
+    return min_i64(rounds, round_up(max_i64(filling, AMPLE_ROUNDS), group) + rounds % group);
+}
+
 size_t training_peak_bytes(Model *model, const Pass *training, const Options *options) {
     const Pipeline *pipeline = pipeline_new(model, &training->spec);
     const BatchShape *shape = &training->spec.shape;
     const int64_t filling = 2 * (model->segments.group + pipeline->shape.stages); /* more would take no more memory */
     const int64_t rounds =
         count_rounds(model, options_int(options, "global-batch-size"), ceil_div(shape->tokens, shape->longest));
-    const size_t activations = pipeline_workspace_bytes(pipeline, rounds > 0 ? rounds : filling);
+    const size_t activations =
+        pipeline_workspace_bytes(pipeline, rounds_to_plan(rounds, filling, pipeline->shape.group));
     const size_t update = optimiser_workspace_bytes(model->params, options);
     return params_bytes(model->params, NEED_OPTIMISER) + pipeline_buffer_bytes(pipeline) +
            (activations > update ? activations : update);

@@ -99,3 +99,10 @@ def test_the_slurm_example_fits(braid):
     planned = braid.plan("examples/slurm/ling-16-gpus.yaml", "--gpus", 16, "--device", "cpu")
     assert planned["ranks"] == 16
     assert planned["peak_memory_bytes"] < 80e9
+
+
+def test_the_memory_of_a_step_does_not_grow_with_its_rows(braid):
+    shape = ("--num-layers", 4, "--hidden-size", 32, "--num-attention-heads", 2, "--seq-length", 16, "--device", "cpu")
+    plan = ("plan", *shape, "--pipeline-model-parallel-size", 2, "--json", "--global-batch-size")
+    [few], [many] = braid.json_lines(*plan, 64), braid.json_lines(*plan, 2**30)
+    assert many["peak_memory_bytes"] == few["peak_memory_bytes"]
