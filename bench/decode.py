@@ -14,16 +14,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
-BENCH = Path(__file__).resolve().parent
+from program import BENCH, CONFIGS, new_parser
+
 UNTIMED_TOKENS = 8
 
 
 def parse_options() -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("config", choices=sorted(path.name for path in (BENCH / "configs").iterdir()))
+    parser = new_parser(__doc__)
+    parser.add_argument("config", choices=CONFIGS)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--prompt-length", type=int, nargs="+", default=[512], help="one run for each")
@@ -31,7 +31,6 @@ def parse_options() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--gb-per-s", type=float, default=3000, help="the memory's speed, as measured on an H100")
     parser.add_argument("--peer", action="store_true", help="also time transformers")
     parser.add_argument("--peer-steps", type=int, default=16, help="its timed steps")
-    parser.add_argument("--braid", type=Path, default=BENCH.parent / "build/braid", help="the program")
     options, extra = parser.parse_known_args()
     if min(options.batch_size, options.steps, options.peer_steps, options.gb_per_s, *options.prompt_length) <= 0:
         parser.error("--batch-size, --prompt-length, --steps, --peer-steps and --gb-per-s must be above 0")

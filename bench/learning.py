@@ -10,11 +10,10 @@ Flags that this script does not know go to `braid train`.
 import argparse
 import json
 import statistics
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+
+from program import metrics_of, new_parser
 
 BOUND = 0.01
 LAST_STEPS = 10
@@ -32,10 +31,9 @@ PRECISIONS = ("bf16", "fp32")
 
 
 def parse_options() -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--data-path", required=True, help="real text")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--braid", type=Path, default=Path(__file__).resolve().parent.parent / "build/braid")
     return parser.parse_known_args()
 
 
@@ -43,9 +41,7 @@ def losses_of(options: argparse.Namespace, extra: list[str], model: str, precisi
     """The seed draws the same fp32 master weights at both precisions."""
     command = [str(options.braid), "train", *SHARED.split(), *MODELS[model].split(), f"--{precision}"]
     command += ["--data-path", options.data_path, "--train-iters", str(options.steps), *extra]
-    with tempfile.NamedTemporaryFile("r") as metrics:
-        subprocess.run([*command, "--metrics-file", metrics.name], check=True)
-        return [json.loads(line)["lm_loss"] for line in metrics]
+    return [step["lm_loss"] for step in metrics_of(*command)]
 
 
 def main() -> int:

@@ -19,9 +19,9 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from program import new_parser
 from tokenizers import Tokenizer
 
-ROOT = Path(__file__).resolve().parent.parent
 BATCH_DOCUMENTS = 1000
 
 
@@ -38,13 +38,12 @@ def timed(work: Callable[[], None]) -> tuple[float, float]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--input", type=Path, required=True, help="a text file, which is cut into documents")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a tokenizer.json, or a hub name")
     parser.add_argument("--document-length", type=int, default=4000, help="in characters")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--braid", type=Path, default=ROOT / "build/braid")
     return parser.parse_args()
 
 

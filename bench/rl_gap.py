@@ -11,10 +11,10 @@ import argparse
 import gzip
 import json
 import shlex
-import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
+
+from program import metrics_of, new_parser
 
 HYBRID = """--preset modern --hybrid-layer-pattern MEM*EMEM*E --hidden-size 512 --num-attention-heads 8
 --mamba-state-dim 128 --num-experts 16 --moe-router-topk 4 --moe-ffn-hidden-size 256
@@ -26,11 +26,10 @@ PROMPTS, PROMPT_CHARACTERS = 32, 400
 
 
 def parse_options() -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("text", type=Path, help="plain or gzipped")
     parser.add_argument("--model", help="a trained model to measure")
     parser.add_argument("--rl-flags", action="append", help="more flags for `braid rl`; each use is a setting")
-    parser.add_argument("--braid", type=Path, default=Path(__file__).resolve().parent.parent / "build/braid")
     return parser.parse_known_args()
 
 
@@ -43,34 +42,17 @@ def write_prompts(text_path: Path, path: Path) -> None:
     )
 
 
-def last_metrics(command: list[str], folder: Path) -> dict[str, Any]:
-    metrics = folder / "metrics.jsonl"
-    result = subprocess.run([*command, "--metrics-file", str(metrics)], capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise SystemExit(result.stderr)
-    line: dict[str, Any] = json.loads(metrics.read_text().splitlines()[-1])
-    return line
-
-
 def main() -> None:
     options, extra = parse_options()
     with tempfile.TemporaryDirectory() as name:
-        folder, model = Path(name), options.model or f"{name}/run/hf"
+        model, prompts = options.model or f"{name}/run/hf", Path(name) / "prompts.jsonl"
         if not options.model:
-            train = [str(options.braid), "train", *HYBRID.split(), "--data-path", str(options.text), *extra]
-            print(json.dumps({"lm_loss": last_metrics([*train, "--save", f"{name}/run"], folder)["lm_loss"]}))
-        write_prompts(options.text, folder / "prompts.jsonl")
-        rollout = [
-            str(options.braid),
-            "rl",
-            "--model",
-            model,
-            "--prompt-data",
-            f"{name}/prompts.jsonl",
-            *ROLLOUT.split(),
-        ]
+            train = ("train", *HYBRID.split(), "--data-path", options.text, *extra, "--save", f"{name}/run")
+            print(json.dumps({"lm_loss": metrics_of(options.braid, *train)[-1]["lm_loss"]}))
+        write_prompts(options.text, prompts)
+        rollout = ("rl", "--model", model, "--prompt-data", prompts, *ROLLOUT.split())
         for flags in options.rl_flags or ["", "--use-rollout-routing-replay"]:
-            line = last_metrics([*rollout, *shlex.split(flags)], folder)
+            line = metrics_of(options.braid, *rollout, *shlex.split(flags))[-1]
             keys = ("entropy", "logprob_gap_mean", "logprob_gap_max", "response_length", "sampled_tokens_per_second")
             print(json.dumps({"flags": flags} | {key: line[key] for key in keys}), flush=True)
 

@@ -18,8 +18,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BRAID = ROOT / os.environ.get("BRAID_BUILD", "build") / "braid"
+from program import BRAID
+
 TINY = shlex.split("""--preset modern --hybrid-layer-pattern M-GE --hidden-size 32
 --ffn-hidden-size 32 --num-attention-heads 2
 --mamba-head-dim 16 --mamba-state-dim 16 --mamba-num-groups 1 --linear-num-key-heads 2 --linear-num-value-heads 2
@@ -110,40 +110,22 @@ def long_run_flags(folder: Path) -> tuple[object, ...]:
 
 def scale_steps(folder: Path) -> None:
     data = write_text(folder / "steps.jsonl", 2000, 200)
-    flags: tuple[object, ...] = (
-        "--data-path",
-        data,
-        "--seq-length",
-        32,
-        "--global-batch-size",
-        2,
-        "--split",
-        "90,10,0",
-    )
-    flags += ("--eval-interval", 50, "--eval-iters", 1)
+    flags = ("--data-path", data, "--seq-length", 32, "--global-batch-size", 2)
+    validation = ("--split", "90,10,0", "--eval-interval", 50, "--eval-iters", 1)
 
     def run(steps: int) -> Usage:
-        return measure("train", *TINY, *flags, *long_run_flags(folder), "--train-iters", steps)
+        return measure("train", *TINY, *flags, *validation, *long_run_flags(folder), "--train-iters", steps)
 
     report_resident(compare("steps", 1000, run))
 
 
 def scale_rollouts(folder: Path) -> None:
     prompts = write_text(folder / "prompts.jsonl", 100, 16, "prompt")
-    flags: tuple[object, ...] = (
-        "--prompt-data",
-        prompts,
-        "--reward",
-        "exact",
-        "--rollout-batch-size",
-        2,
-        "--n-samples-per-prompt",
-        2,
-    )
-    flags += ("--rollout-max-response-len", 4, "--entropy-coef", 0.01)
+    flags = ("--prompt-data", prompts, "--reward", "exact", "--entropy-coef", 0.01)
+    sizes = ("--rollout-batch-size", 2, "--n-samples-per-prompt", 2, "--rollout-max-response-len", 4)
 
     def run(rollouts: int) -> Usage:
-        return measure("rl", *TINY, *flags, *long_run_flags(folder), "--num-rollout", rollouts)
+        return measure("rl", *TINY, *flags, *sizes, *long_run_flags(folder), "--num-rollout", rollouts)
 
     report_resident(compare("rollouts", 1000, run))
 

@@ -12,24 +12,22 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
-BENCH = Path(__file__).resolve().parent
+from program import BENCH, CONFIGS, metrics_of, new_parser
+
 UNTIMED_STEPS = 2
 
 
 def parse_options() -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("config", choices=sorted(path.name for path in (BENCH / "configs").iterdir()))
+    parser = new_parser(__doc__)
+    parser.add_argument("config", choices=CONFIGS)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--peer", choices=("stock", "tuned"), help="also time PyTorch, set up this way")
     parser.add_argument("--steps", type=int, default=8, help="timed steps, after two that are not")
     parser.add_argument("--micro-batch-size", type=int, default=4)
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--braid", type=Path, default=BENCH.parent / "build/braid", help="the program")
     return parser.parse_known_args()
 
 
@@ -46,11 +44,9 @@ def time_braid(options: argparse.Namespace, extra: list[str]) -> dict[str, Any]:
     command += shared_flags(options) + ["--train-iters", str(options.steps + UNTIMED_STEPS)]
     command += ["--lr", "1e-4", "--lr-decay-style", "constant", "--adam-beta2", "0.95", "--weight-decay", "0.1"]
     command += [] if "--data-path" in extra else ["--mock-data"]
-    with tempfile.NamedTemporaryFile("r") as metrics:
-        started = time.perf_counter()
-        subprocess.run([*command, *extra, "--metrics-file", metrics.name], check=True)
-        seconds = time.perf_counter() - started
-        steps = [json.loads(line) for line in metrics]
+    started = time.perf_counter()
+    steps = metrics_of(*command, *extra)
+    seconds = time.perf_counter() - started
     timed = steps[UNTIMED_STEPS:]
     return {
         "tokens_per_second": round(statistics.median(step["tokens_per_second"] for step in timed)),
