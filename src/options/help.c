@@ -68,12 +68,16 @@ void options_write_help(FILE *stream, Command command) {
     arena_free(arena);
 }
 
-static void write_cell(FILE *stream, const char *text) {
-    fputc(' ', stream);
+static void write_escaped(FILE *stream, const char *text, const char *special) {
     for (const char *c = text; *c; c++) {
-        if (strchr("|*<", *c)) fputc('\\', stream);
+        if (strchr(special, *c)) fputc('\\', stream);
         fputc(*c, stream);
     }
+}
+
+static void write_cell(FILE *stream, const char *text) {
+    fputc(' ', stream);
+    write_escaped(stream, text, "|*<");
     fputs(" |", stream);
 }
 
@@ -84,7 +88,9 @@ static void write_reference_row(FILE *stream, Arena *arena, const Option *option
     }
     unsigned commands = option->commands;
     if (commands & COMMAND_TRAIN) commands &= ~(unsigned)(COMMAND_PEEK | COMMAND_PLAN | COMMAND_CHECK);
-    fprintf(stream, "| `%s` |", usage_of(arena, option));
+    fputs("| `", stream);
+    write_escaped(stream, usage_of(arena, option), "|"); /* a bar ends a cell inside backticks too */
+    fputs("` |", stream);
     write_cell(stream, default_of(option) ? default_of(option) : "");
     write_cell(stream, description);
     write_cell(stream, option->commands == COMMANDS_ALL ? "all" : command_names(arena, commands));

@@ -53,6 +53,13 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
+def test_each_row_of_a_table_has_the_cells_of_its_head(page):
+    """A bar ends a cell, inside backticks too, unless it is escaped."""
+    for table in re.findall(r"(?m)(?:^\|.*\n)+", prose(page)):
+        bars = {row: len(re.findall(r"(?<!\\)\|", row)) for row in table.splitlines()}
+        assert [row for row, count in bars.items() if count != bars[table.splitlines()[0]]] == []
+
+
 def test_named_files_exist(page):
     paths = re.findall(r"`((?:bench|docs|examples|include|presets|scripts|src|tests)/[\w./-]*)[` ]", page.read_text())
     meant = [path for path in paths if not re.search("NAME|FOLDER|TARGET", path)]
