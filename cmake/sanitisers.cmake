@@ -1,4 +1,4 @@
-# Builds that stop at the first memory error or undefined behaviour. scripts/test --sanitise and scripts/fuzz use them.
+# Builds that stop at the first memory error or undefined behaviour. scripts/test --sanitised and scripts/fuzz use them.
 option(BRAID_SANITISE "Compile the C code under AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(BRAID_FUZZ "The same, with libFuzzer's coverage and the program tests/fuzz; needs clang" OFF)
 if(NOT BRAID_SANITISE AND NOT BRAID_FUZZ)

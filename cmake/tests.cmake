@@ -1,5 +1,5 @@
-# Each tests/FOLDER/test_NAME.c is a program, build/tests/test_NAME. The other C files of its folder and those of
-# tests/support are linked in.
+# Each tests/FOLDER/test_NAME.c is a program, build/tests/test_NAME. The other C files under tests/ make one library,
+# which all of them link.
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
 file(GLOB helper_sources CONFIGURE_DEPENDS tests/*/*.c)

@@ -1,7 +1,6 @@
 #include "data_pipeline/fixture.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "options/table.h"
 
@@ -20,13 +19,12 @@ int data_fixture_end(void **state) {
 
 const char *write_bytes(DataFixture *f, const char *name, Bytes bytes) {
     const char *path = path_join(f->arena, f->directory, name);
-    assert_ok(directory_create(path_parent(f->arena, path), &f->err), &f->err);
-    assert_ok(file_write(path, bytes.data, bytes.size, &f->err), &f->err);
+    make_file(f->arena, path, bytes);
     return path;
 }
 
 const char *write_text(DataFixture *f, const char *name, const char *text) {
-    return write_bytes(f, name, (Bytes){text, strlen(text)});
+    return write_bytes(f, name, bytes_of(text));
 }
 
 static Vocabulary parse_flags(DataFixture *f, const char *flags) {

@@ -65,11 +65,6 @@ static const char *content_of(Fixture *f, const char *directory, const char *nam
     return arena_strndup(f->arena, bytes.data, bytes.size);
 }
 
-static void write_file(Fixture *f, const char *path, const char *text) {
-    assert_ok(directory_create(path_parent(f->arena, path), &f->err), &f->err);
-    assert_ok(file_write(path, text, strlen(text), &f->err), &f->err);
-}
-
 static const char *cache_of(Fixture *f) {
     return path_join(f->arena, f->home, ".cache/huggingface/hub/models--owner--model");
 }
@@ -155,7 +150,8 @@ static void the_cache_has_the_standard_layout_and_is_reused(void **state) {
 static void an_interrupted_download_goes_on(void **state) {
     for (int ignores_ranges = 0; ignores_ranges <= 1; ignores_ranges++) {
         Fixture f = start((MockBehaviour){single, .ignores_ranges = ignores_ranges});
-        write_file(&f, path_join(f.arena, cache_of(&f), "blobs/etag-model.safetensors.incomplete"), "0123456789");
+        make_file(f.arena, path_join(f.arena, cache_of(&f), "blobs/etag-model.safetensors.incomplete"),
+                  bytes_of("0123456789"));
         assert_string_equal(content_of(&f, resolve(&f, "owner/model", HUB_WITH_WEIGHTS), "model.safetensors"), WEIGHTS);
         assert_int_equal(f.hub->weight_bytes_sent, ignores_ranges ? 36 : 26);
         arena_free(f.arena);
@@ -201,14 +197,14 @@ static void damaged_bytes_never_stay_in_the_cache(void **state) {
     const char *leftover = arena_printf(f.arena, "%s.incomplete", blob);
     assert_null(hub_resolve(f.arena, "owner/model", HUB_WITH_WEIGHTS, &f.err));
     assert_false(path_exists(blob) || path_exists(leftover));
-    write_file(&f, leftover, "not its start");
+    make_file(f.arena, leftover, bytes_of("not its start"));
     assert_string_equal(content_of(&f, resolve(&f, "owner/model", HUB_WITH_WEIGHTS), "model.safetensors"), WEIGHTS);
     arena_free(f.arena);
 }
 
 static void the_token_goes_to_the_hub_alone(void **state) {
     Fixture f = start((MockBehaviour){single, .token = "from-file"});
-    write_file(&f, path_join(f.arena, f.home, ".cache/huggingface/token"), "from-file\n");
+    make_file(f.arena, path_join(f.arena, f.home, ".cache/huggingface/token"), bytes_of("from-file\n"));
     resolve(&f, "owner/model", HUB_SMALL_FILES);
     f.hub->behaviour.token = "from-variable";
     setenv("HF_TOKEN", "from-variable", 1);

@@ -1,7 +1,7 @@
 /* The sorting of pairs by expert, and the experts' MLPs. */
 #include <math.h>
 
-#include "kernels/harness.h"
+#include "kernels/routing.h"
 
 typedef enum Spread {
     SPREAD_EVEN,
@@ -37,17 +37,6 @@ static float fill_chosen(const Case *row, uint64_t key, int64_t token, int64_t c
     }
 }
 
-static SortPairs sorted_pairs(Trial *t, const ExpertsCase *c, bool with_load) {
-    SortPairs s = {t->tokens * c->top_k, c->experts};
-    s.chosen = INTEGERS(t, "chosen", ROLE_INPUT, t->tokens, c->top_k, .fill = fill_chosen);
-    s.starts = INTEGERS(t, "starts", ROLE_OUTPUT, 1, c->experts + 1);
-    s.pair_at = INTEGERS(t, "pair_at", ROLE_OUTPUT, 1, s.pairs);
-    s.place_of = INTEGERS(t, "place_of", ROLE_OUTPUT, 1, s.pairs);
-    s.load = INTEGERS(t, "load", ROLE_UPDATED, 1, c->experts, .mean = 1000, .spread = 100, .absent = !with_load);
-    LAUNCH(t, sort_pairs, &s);
-    return s;
-}
-
 static const ExpertsCase sort_cases[] = {
     {{"one pair", .lengths = {1}}, 1, 1},
     {{"fewer pairs than experts", .lengths = {3}}, 512, 10},
@@ -60,7 +49,8 @@ static const ExpertsCase sort_cases[] = {
 };
 
 static void run_sort(Trial *t, const void *row) {
-    sorted_pairs(t, row, true);
+    const ExpertsCase *c = row;
+    sorted_pairs(t, c->experts, c->top_k, fill_chosen, true);
 }
 
 /* clang-format off */
@@ -124,11 +114,6 @@ static float fill_halves(const Case *row, uint64_t key, int64_t r, int64_t c) {
     return (float)(random_bits(random_bits(key, (uint64_t)r), (uint64_t)c) % 5) / 2 - 1;
 }
 
-static Matrix weight_gradient(Trial *t, const char *name, Matrix weight, bool overwrite) {
-    return OPERAND(t, name, overwrite ? ROLE_OUTPUT : ROLE_UPDATED, .storage = STORED_FP32, .absent = t->row->frozen,
-                   .spread = 0.25F, .is_gradient = true, .primal = weight.data);
-}
-
 static void run_experts_backward(Trial *t, Experts e) {
     e.dy = UPSTREAM(t, "dy", e.y.data);
     e.y = e.base = (Matrix){0};
@@ -144,7 +129,7 @@ static void run_experts_backward(Trial *t, Experts e) {
 static void run_experts(Trial *t, const void *row) {
     const ExpertsCase *c = row;
     const int64_t hidden = c->ungated ? c->inner : 2 * c->inner;
-    const SortPairs s = sorted_pairs(t, c, false);
+    const SortPairs s = sorted_pairs(t, c->experts, c->top_k, fill_chosen, false);
     Experts e = {c->experts, c->top_k, c->function, !c->ungated, c->clamp, s.starts, s.pair_at, s.place_of};
     e.weights = FLOATS(t, "weights", ROLE_INPUT, t->tokens, c->top_k, .mean = 0.5F, .spread = 0.2F);
     e.x = INPUT(t, "x", t->tokens, c->width, .fill = c->clamp > 0 ? fill_halves : NULL);

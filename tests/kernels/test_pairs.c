@@ -1,7 +1,7 @@
 /* The steps of experts with adapters: a grouped product, and the sum of a token's pairs. */
 #include <math.h>
 
-#include "kernels/harness.h"
+#include "kernels/routing.h"
 
 typedef struct PairsCase {
     Case base;
@@ -19,16 +19,6 @@ static float fill_chosen(const Case *row, uint64_t key, int64_t token, int64_t c
     return token >= row->lengths[0] - c->padding ? NO_EXPERT : (float)floor(u * u * (c->experts - 1));
 }
 
-static SortPairs sorted_pairs(Trial *t, const PairsCase *c) {
-    SortPairs s = {t->tokens * c->top_k, c->experts};
-    s.chosen = INTEGERS(t, "chosen", ROLE_INPUT, t->tokens, c->top_k, .fill = fill_chosen);
-    s.starts = INTEGERS(t, "starts", ROLE_OUTPUT, 1, c->experts + 1);
-    s.pair_at = INTEGERS(t, "pair_at", ROLE_OUTPUT, 1, s.pairs);
-    s.place_of = INTEGERS(t, "place_of", ROLE_OUTPUT, 1, s.pairs);
-    LAUNCH(t, sort_pairs, &s);
-    return s;
-}
-
 static const PairsCase product_cases[] = {
     {{"down to a rank", LAYOUT_DENSE, .lengths = {50}}, 4, 2, 64, 8},
     {{"up from a rank", .lengths = {50}}, 4, 2, 16, 136},
@@ -43,7 +33,7 @@ static const PairsCase product_cases[] = {
 
 static void run_product(Trial *t, const void *row) {
     const PairsCase *c = row;
-    const SortPairs s = sorted_pairs(t, c);
+    const SortPairs s = sorted_pairs(t, c->experts, c->top_k, fill_chosen, false);
     const bool padded = c->padding > 0;
     GroupedLinear op = {c->experts, s.starts};
     op.x = INPUT(t, "x", s.pairs, c->inputs);
@@ -53,8 +43,7 @@ static void run_product(Trial *t, const void *row) {
     LAUNCH(t, grouped_linear, &op);
     op.dy = UPSTREAM(t, "dy", op.y.data);
     op.dx = GRADIENT(t, "dx", op.x.data, .partial = padded);
-    op.d_weight = OPERAND(t, "d_weight", ROLE_UPDATED, .storage = STORED_FP32, .absent = t->row->frozen,
-                          .spread = 0.25F, .is_gradient = true, .primal = op.weight.data);
+    op.d_weight = weight_gradient(t, "d_weight", op.weight, false);
     LAUNCH(t, grouped_linear_backward, &op);
 }
 
@@ -67,7 +56,7 @@ static const PairsCase sum_cases[] = {
 
 static void run_sum(Trial *t, const void *row) {
     const PairsCase *c = row;
-    const SortPairs s = sorted_pairs(t, c);
+    const SortPairs s = sorted_pairs(t, c->experts, c->top_k, fill_chosen, false);
     SumPairs op = {c->top_k, s.place_of};
     op.weights = FLOATS(t, "weights", ROLE_INPUT, t->tokens, c->top_k, .absent = c->unweighted);
     op.terms = INPUT(t, "terms", s.pairs, c->inputs);

@@ -149,7 +149,7 @@ static void check_method(const char *method) {
     unsetenv("BRAID_CPU_PRODUCTS");
     if (ran > 0) return;
     assert_string_equal(method, "amx");
-    print_message("This processor has no AMX.\n");
+    print_message("skipped: this processor has no AMX\n");
     skip();
 }
 

@@ -31,3 +31,9 @@ const char *temporary_directory(Arena *arena) {
     arena_defer(arena, remove_directory, path);
     return path;
 }
+
+void make_file(Arena *arena, const char *path, Bytes content) {
+    Error err;
+    assert_ok(directory_create(path_parent(arena, path), &err), &err);
+    assert_ok(file_write(path, content.data, content.size, &err), &err);
+}

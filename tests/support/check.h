@@ -9,6 +9,7 @@
 #include <cmocka.h>
 
 #include "base/arena.h"
+#include "base/bytes.h"
 #include "base/error.h"
 
 /* Fails with the error's message unless `ok`. */
@@ -25,3 +26,6 @@ void assert_near(const char *what, double found, double expected, double toleran
 
 /* A new empty directory, removed with all in it when `arena` is freed. */
 const char *temporary_directory(Arena *arena);
+
+/* Writes a file, and makes the folders that lead to it. */
+void make_file(Arena *arena, const char *path, Bytes content);

@@ -55,8 +55,7 @@ static Bytes repeat(Arena *arena, const char *unit, size_t count) {
 }
 
 static void write_text(Arena *arena, const char *directory, const char *name, const char *text) {
-    Error err;
-    if (text) assert_ok(file_write(path_join(arena, directory, name), text, strlen(text), &err), &err);
+    if (text) make_file(arena, path_join(arena, directory, name), bytes_of(text));
 }
 
 /* A new directory whose tokenizer.json is the gpt2 fixture with `key` set to `value`. */

@@ -1,9 +1,8 @@
-/* P28: rows whose documents change every step never plan, allocate or record again, and bring no new shape of product,
+/* Rows whose documents change every step never plan, allocate or record again, and bring no new shape of product,
  * which is what cuBLASLt chooses its algorithms by. It runs on the GPU if there is one. */
 #include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
 
+#include "base/file.h"
 #include "base/random.h"
 #include "support/check.h"
 #include "train/run.h"
@@ -76,8 +75,7 @@ static void write_pairs(const char *path) {
 static void ragged_rows_reuse_everything(void **state) {
     Error err;
     Arena *arena = arena_new();
-    char path[] = "/tmp/braid-ragged-XXXXXX.jsonl";
-    assert_int_equal(close(mkstemps(path, (int)strlen(".jsonl"))), 0);
+    const char *path = path_join(arena, temporary_directory(arena), "pairs.jsonl");
     write_pairs(path);
     /* clang-format off */
     const char *const flags[] = {
@@ -89,9 +87,7 @@ static void ragged_rows_reuse_everything(void **state) {
     Options *options = options_new(arena);
     Run *run = options_parse(options, COMMAND_TRAIN, COUNT(flags), flags, &err) ? run_open(arena, options, &err) : NULL;
     if (run) spy_on(run->model->device);
-    const bool ok = run && run_train(run, note_step, run, &err);
-    unlink(path);
-    if (!ok) fail_msg("%s", err.message);
+    assert_ok(run && run_train(run, note_step, run, &err), &err);
 
     assert_int_equal(spy.steps, STEPS);
     assert_true(spy.changes >= STEPS - 2);
