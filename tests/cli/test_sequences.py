@@ -16,6 +16,12 @@ def test_packed_documents_match_their_runs_alone(braid, device, tmp_path, patter
     models.assert_packing_changes_nothing(braid, tmp_path, model, models.documents([45, 70, 13, 63, 64, 65]))
 
 
+def test_positions_start_again_in_each_document(braid, device, tmp_path):
+    """Rotary positions could not show it, since only their differences count."""
+    model = models.flags("*-", "--position-embedding-type", "learned_absolute", "--device", device, "--fp32")
+    models.assert_packing_changes_nothing(braid, tmp_path, model, models.documents([45, 70, 13]))
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("pattern", MIXERS)
 def test_rewriting_a_document_or_a_tail_changes_no_other_bit(braid, device, tmp_path, pattern, precision):
