@@ -11,8 +11,8 @@ from conftest import BUILD, ROOT, launcher
 from files import write_lines
 
 GUIDES = ["README.md", *sorted(f"docs/guides/{page.name}" for page in (ROOT / "docs/guides").glob("*.md"))]
-TOPICS = "c-api chat context-parallel data deepseek-v4 experts hub inference layers megatron models optimisers python"
-REFERENCES = [f"docs/{topic}.md" for topic in TOPICS.split()]
+# Every other page under docs/ that has commands is run, but for these: C to build, and benchmarks that take minutes.
+NOT_RUN = ["docs/extending.md", "docs/performance.md"]
 
 # A path that exists wins over a hub name, so one tiny model stands in for all of these.
 RELEASED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "Qwen3.5-0.8B"]
@@ -41,9 +41,11 @@ exec '{BUILD / "braid"}' "$@" "${{small[@]}}"
 
 def script_of(page):
     blocks = BLOCK.findall((ROOT / page).read_text())
-    parts = [AS_SHELL[kind].format(text) for skipped, kind, text in blocks if kind in AS_SHELL and not skipped]
-    assert parts, f"{page} has no commands"
-    return "".join(parts)
+    return "".join(AS_SHELL[kind].format(text) for skipped, kind, text in blocks if kind in AS_SHELL and not skipped)
+
+
+PAGES = sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))
+REFERENCES = [page for page in PAGES if page not in NOT_RUN and script_of(page)]
 
 
 def write_program(path, text):
@@ -80,6 +82,7 @@ def checkout(tmp_path, tiny_run):
 
 
 def run_in(checkout, script):
+    assert script
     if "mpirun" in script:
         launcher(2)  # skips without MPI
     environment = os.environ | {
@@ -107,7 +110,9 @@ def test_a_guide_needs_nothing_but_the_checkout(checkout, page):
 @pytest.mark.parametrize("page", REFERENCES)
 def test_a_references_examples_run_on_a_users_files(braid, checkout, tiny_run, page):
     shutil.copytree(checkout / ".deps/text", checkout / "texts")
-    shutil.copytree(tiny_run, checkout / "runs/first")
+    for name in ("first", "second", "gdn", "kda"):
+        shutil.copytree(tiny_run, checkout / "runs" / name)
+    (checkout / "run.yaml").write_text("preset: modern\nhybrid-layer-pattern: G-\nmock-data: true\n")
     write_lines(checkout / "held-out.jsonl", [{"text": "A compiler"}])
     write_lines(checkout / "prompts.jsonl", [{"prompt": "A compiler"}])
     braid("convert", "--model", tiny_run, "--output", checkout / "checkpoints", "--to", "megatron")
