@@ -93,7 +93,7 @@ def test_a_healthy_model_passes(braid, device, case):
 def test_real_head_sizes_pass(braid, device, pattern, precision):
     if device == "cpu":
         pytest.skip("only a GPU has other kernels for these sizes")
-    model = real_heads(pattern, *(COMPRESSED if "C" in pattern else ()))
+    model = real_heads(pattern, *((*COMPRESSED, "--dsa-indexer-head-dim", 128) if "C" in pattern else ()))
     assert_passes(braid, *model, "--threads", 1, "--seq-length", 300, "--device", device, precision)
 
 

@@ -3,7 +3,7 @@
 import models
 import numpy as np
 import pytest
-from files import read_tensors
+from files import assert_gradients_match, read_tensors
 
 MODEL = models.flags("G-*-", "--ffn-hidden-size", 200, "--init-method-std", 0.05, head=64, hidden=128)
 RUN = ("--mock-data", "--seq-length", 300, "--micro-batch-size", 1, "--global-batch-size", 2, "--eval-iters", 0)
@@ -15,9 +15,12 @@ def test_the_products_gradients_are_those_of_the_cpu(braid, gpu, tmp_path, preci
     ids = models.documents([290, 37, 201])
     _, expected = models.gradients(braid, tmp_path, ("--model", weights), ids, "--device", "cpu")
     _, found = models.gradients(braid, tmp_path, ("--model", weights), ids, "--device", gpu, precision)
-    matrices = {name: values for name, values in expected.items() if values.ndim == 2}
-    assert any("linear_fc1" in name for name in matrices)
-    for name, values in matrices.items():
+    assert_gradients_match(found, expected, 0.05)
+
+    # The gates' gradients are 1e-5 of the whole, and what is left of larger terms. Only fp16 has the bits for them.
+    resolved = {name: values for name, values in expected.items() if values.ndim == 2 or precision == "--fp16"}
+    assert any("linear_fc1" in name for name in resolved)
+    for name, values in resolved.items():
         assert np.linalg.norm(found[name] - values) < 0.05 * np.linalg.norm(values), name
 
 
