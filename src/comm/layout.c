@@ -70,6 +70,14 @@ static Factor factor(const Options *options, const char *flag) {
     return (Factor){flag, (int)options_int(options, flag)};
 }
 
+/* A stage's ranks are a multiple of both numberings' sizes. 0 if that takes more than MAX_RANKS. */
+static int fewest_ranks(const RankLayout *layout) {
+    const int64_t dense = (int64_t)layout->tensor * layout->context;
+    const int64_t routed = (int64_t)layout->expert_tensor * layout->expert;
+    const int64_t multiple = dense / greatest_common_divisor(dense, routed);
+    return multiple > MAX_RANKS / layout->pipeline / routed ? 0 : (int)(multiple * routed) * layout->pipeline;
+}
+
 bool layout_resolve(const Options *options, int ranks, bool has_experts, RankLayout *layout, Error *err) {
     const Factor dense[] = {factor(options, "pipeline-model-parallel-size"),
                             factor(options, "tensor-model-parallel-size"), factor(options, "context-parallel-size")};
@@ -87,12 +95,9 @@ bool layout_resolve(const Options *options, int ranks, bool has_experts, RankLay
         .sequence = options_switch(options, "sequence-parallel") && dense[1].size > 1,
         .headwise = options_is(options, "linear-cp-mode", "headwise"),
     };
-    const int64_t row = (int64_t)layout->tensor * layout->context,
-                  experts = (int64_t)layout->expert_tensor * layout->expert;
-    const int64_t stage = row / greatest_common_divisor(row, experts) * experts;
-    if (stage > MAX_RANKS / layout->pipeline)
-        return user_error(err, "the parallel sizes call for more than %d ranks.", MAX_RANKS);
-    layout->ranks = ranks > 0 ? ranks : (int)stage * layout->pipeline;
+    const int fewest = fewest_ranks(layout);
+    if (fewest == 0) return user_error(err, "the parallel sizes call for more than %d ranks.", MAX_RANKS);
+    layout->ranks = ranks > 0 ? ranks : fewest;
     if (!resolve_sharding(options, layout, err) ||
         !divide_ranks(layout->ranks, dense, COUNT(dense), &layout->data, err) ||
         !divide_ranks(layout->ranks, routed, COUNT(routed), &layout->expert_data, err)) {

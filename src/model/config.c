@@ -82,6 +82,22 @@ static RouteShape route_shape(const Options *options, const char *pattern) {
     return shape.layers > 0 ? shape : (RouteShape){0};
 }
 
+Options *options_of_description(Arena *arena, Json *description, Error *err) {
+    Options *options = options_new(arena);
+    json_object_object_foreach(description, name, value) {
+        if (!options_set_json(options, name, value, SOURCE_MODEL, err)) return NULL;
+    }
+    return options;
+}
+
+/* A size that is worked out from others may lie outside its option's range, and no checkpoint of it would load. */
+static bool check_derived_sizes(Json *description, Error *err) {
+    Arena *arena = arena_new();
+    const bool ok = options_of_description(arena, description, err) != NULL;
+    arena_free(arena);
+    return ok || error_context(err, "by the model's other sizes");
+}
+
 ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t tokenizer_size, Error *err) {
     Settings settings = {arena, options, json_owned(arena, json_object_new_object()), err};
     ModelConfig *config = ARENA_NEW(arena, ModelConfig);
@@ -110,7 +126,7 @@ ModelConfig *model_config_resolve(Arena *arena, const Options *options, int64_t 
     config->init.embedding = (float)setting_number(&settings, "embedding-init-method-std", deviation);
 
     configure_layers(&settings, config);
-    return settings.failed ? NULL : config;
+    return !settings.failed && check_derived_sizes(config->description, err) ? config : NULL;
 }
 
 static const char *first_missing_in(Json *from, const Json *other, const char *const *ignored) {

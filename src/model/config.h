@@ -44,5 +44,8 @@ int64_t padded_vocabulary(const Options *options, int64_t tokenizer_size);
 /* The shorter of 4096 and a model's limit, if it has one. */
 int64_t default_seq_length(int64_t max_positions);
 
+/* The options that a description stands for, as a loaded model's own. */
+Options *options_of_description(Arena *arena, Json *description, Error *err);
+
 /* The first key that has different values in two descriptions, or NULL. `ignored` ends with NULL, or is NULL. */
 const char *description_difference(Json *a, Json *b, const char *const *ignored);

@@ -158,9 +158,12 @@ static bool load_base_weights(Model *model, Error *err) {
     return ok;
 }
 
+/* Not source.directory, which is the tokenizer's and so may be an adapter's. */
 static bool verify_weights(const Model *model, Error *err) {
-    return model->source.weights.count == 0 ||
-           checksums_verify_model(mesh_group(model->mesh, AXES_ALL), model->source.directory, err);
+    if (model->source.weights.count == 0) return true;
+    const char *path = model->source.path;
+    const char *directory = path_is_directory(path) ? path : path_parent(model->arena, path);
+    return checksums_verify_model(mesh_group(model->mesh, AXES_ALL), directory, err);
 }
 
 bool model_load_weights(Model *model, Error *err) {

@@ -41,11 +41,7 @@ static Options *read_braid_config(Arena *arena, const Json *config, Error *err) 
                   (long long)version, BRAID_FORMAT_VERSION);
         return NULL;
     }
-    Options *options = options_new(arena);
-    json_object_object_foreach(description, name, value) {
-        if (!options_set_json(options, name, value, SOURCE_MODEL, err)) return NULL;
-    }
-    return options;
+    return options_of_description(arena, description, err);
 }
 
 /* `directory` is NULL for a config.json that is named alone. */
