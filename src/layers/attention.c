@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "graph/ops/activate.h"
 #include "graph/ops/combine.h"
+#include "graph/ops/rope.h"
 #include "layers/qk_clip.h"
 #include "layers/rotary.h"
 #include "layers/window.h"

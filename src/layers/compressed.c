@@ -6,8 +6,8 @@
 
 #include <math.h>
 
-#include "graph/ops/attention.h"
 #include "graph/ops/block_linear.h"
+#include "graph/ops/rope.h"
 #include "layers/rotary.h"
 
 typedef struct Indexer {

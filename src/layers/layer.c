@@ -1,9 +1,10 @@
+/* The parts of which layers are made: each declares its parameters and applies them. */
 #include "layers/layer.h"
 
 #include <math.h>
 
 #include "graph/ops/linear.h"
-#include "graph/ops/scan.h"
+#include "graph/ops/short_conv.h"
 
 NormWeights norm_weights(Scope *s, const char *prefix, int64_t size, NormConfig config) {
     Arena *arena = s->graph->arena;
@@ -29,22 +30,6 @@ Tensor *project_by(Scope *s, const char *name, Tensor *x, bool biased, const Par
     if (partial) spec.shard = SHARD_NONE;
     Tensor *bias = biased ? param_tensor(s, "bias", &spec) : NULL;
     return linear(s, x, matrix, partial && tensor_group(s)->rank > 0 ? NULL : bias);
-}
-
-const void *review_statistic(const Review *review, const char *name) {
-    return buffers_statistic(review->buffers, arena_printf(review->arena, "%s.%s", review->place.name, name));
-}
-
-Param *review_param(const Review *review, const char *name) {
-    return params_find(review->params, arena_printf(review->arena, "%s.%s", review->place.name, name));
-}
-
-void review_scan(const Review *review, const char *scope) {
-    const double *sums = review_statistic(review, arena_printf(review->arena, "%s." SCAN_STATISTIC, scope));
-    if (!sums || !review->layer_metrics) return;
-    json_object_object_add(review->layer_metrics, "gate_decay", json_new_double(sums[SUM_DECAYS] / sums[SUM_TOKENS]));
-    json_object_object_add(review->layer_metrics, "state_norm",
-                           json_new_double(sqrt(sums[SUM_STATE_SQUARES] / sums[SUM_STATES])));
 }
 
 Tensor *convolve(Scope *s, Tensor *x, int64_t taps, bool biased, const Batch *batch) {

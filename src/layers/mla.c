@@ -5,6 +5,7 @@
 #include "graph/ops/activate.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/join_heads.h"
+#include "graph/ops/rope.h"
 #include "layers/qk_clip.h"
 #include "layers/rotary.h"
 

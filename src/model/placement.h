@@ -11,3 +11,6 @@ bool placement_check(const ModelConfig *config, const RankLayout *layout, Error 
 /* The layout that the options ask for on `ranks` processes (0: the fewest), checked, and its pipeline's segments. */
 bool placement_resolve(Arena *arena, const Options *options, const ModelConfig *config, int ranks, RankLayout *layout,
                        Segments *segments, Error *err);
+
+/* Tells every parameter its unit, and whether this rank's stage has it. */
+void placement_assign_params(const Segments *segments, const ModelConfig *config, ParamStore *store);

@@ -1,7 +1,7 @@
 #include "model/residual.h"
 
-#include "graph/ops/attention.h"
 #include "graph/ops/combine.h"
+#include "graph/ops/rope.h"
 #include "graph/ops/streams.h"
 #include "kernels/sinkhorn.h"
 

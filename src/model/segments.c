@@ -185,34 +185,3 @@ bool segments_resolve(Arena *arena, const Options *options, const ModelConfig *c
         segments->starts[i + 1] = segments->starts[i] + c.step * c.lengths.items[i];
     return true;
 }
-
-/* The units are the layers, in the configuration's order, and then these. */
-enum { UNIT_WORDS, UNIT_POSITIONS, UNIT_HEAD, UNIT_FINAL, UNIT_FIRST_MTP };
-
-static int unit_of(const ModelConfig *config, const char *name) {
-    static const char of_decoder[] = "decoder.layers.";
-    if (text_starts_with(name, of_decoder)) return (int)strtol(name + strlen(of_decoder), NULL, 10);
-    for (int i = config->layer_count; i < config->stored_layer_count; i++) {
-        const char *layer = config->layers[i].place.name;
-        if (text_starts_with(name, layer) && name[strlen(layer)] == '.') return i;
-    }
-    int other = UNIT_FINAL;
-    if (text_starts_with(name, "embedding.")) other = strstr(name, "word_embeddings") ? UNIT_WORDS : UNIT_POSITIONS;
-    if (text_starts_with(name, "output_layer.")) other = UNIT_HEAD;
-    if (text_starts_with(name, MTP_PREFIX)) other = UNIT_FIRST_MTP + (int)strtol(name + strlen(MTP_PREFIX), NULL, 10);
-    return config->stored_layer_count + other;
-}
-
-void segments_place_params(const Segments *segments, const ModelConfig *config, ParamStore *store) {
-    const Group *stages = mesh_group(store->mesh, AXIS_PIPELINE);
-    for (int64_t i = 0; i < store->list.count; i++) {
-        Param *param = store->list.items[i];
-        const int other = (param->unit = unit_of(config, param->name)) - config->stored_layer_count;
-        int segment = 0;
-        while (segment + 1 < segments->count && segments->starts[segment + 1] <= param->unit) segment++;
-        if (other == UNIT_WORDS || other == UNIT_POSITIONS) segment = 0;
-        param->at_both_ends = other == UNIT_WORDS && stages->size > 1 && (config->tied_head || config->mtp.depths > 0);
-        param->elsewhere =
-            segment % stages->size != stages->rank && !(param->at_both_ends && stages->rank == stages->size - 1);
-    }
-}

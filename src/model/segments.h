@@ -19,6 +19,3 @@ bool segments_are_given(const Options *options);
 
 /* Megatron counts a mixer and its MLP as one layer, unless it is given a pattern. The flags for stages do likewise. */
 int symbols_in_a_layer(const Options *options, const char *pattern);
-
-/* Tells every parameter its unit, and whether this rank's stage has it. */
-void segments_place_params(const Segments *segments, const ModelConfig *config, ParamStore *store);

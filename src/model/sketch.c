@@ -36,6 +36,6 @@ Model *model_sketch(Arena *arena, const Model *model, const RankLayout *layout, 
     memset(&sketch->passes, 0, sizeof sketch->passes);
     if (!declared) return sketch;
     copy_declarations(sketch->params, model->params);
-    segments_place_params(&segments, model->config, sketch->params);
+    placement_assign_params(&segments, model->config, sketch->params);
     return sketch;
 }

@@ -43,6 +43,8 @@ WeightMap map_trained(Arena *arena, const ParamStore *store);
 /* The names, shapes and types of what the map makes. */
 TensorSet map_tensors(Arena *arena, const WeightMap *map);
 
+/* The rest is in weight_transfer.c. */
+
 /* Fills one array of the parameters. Every tensor of the map, copies aside, must be in `set` with its shape.
  * An array that a parameter lacks is passed over, here and in saving. `where` names the files for messages. */
 bool map_load(ParamStore *store, const WeightMap *map, ParamArray array, const TensorSet *set, const char *where,

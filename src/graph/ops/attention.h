@@ -1,18 +1,7 @@
-/* Softmax attention and the rotary embedding. Their formulas are in kernels/operands/attention.h. */
+/* Softmax attention. Its formula is in kernels/operands/attention.h. */
 #pragma once
 
 #include "graph/ops/batch.h"
-#include "graph/ops/norm.h"
-
-typedef struct RopeInputs {
-    int64_t head_dim, first;
-    Tensor *turns; /* [max_positions, rotary channels]; NULL: nothing turns */
-    bool interleaved;
-    const NormWeights *norm; /* optional: of each head, first */
-} RopeInputs;
-
-/* Returns `x` itself if there is nothing to do. */
-Tensor *rope(Scope *s, Tensor *x, const RopeInputs *inputs, const Batch *batch);
 
 typedef struct AttentionInputs {
     Tensor *q, *k, *v;

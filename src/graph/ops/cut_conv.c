@@ -5,8 +5,8 @@
 
 #include "comm/exchange.h"
 #include "graph/adjoint.h"
-#include "graph/ops/scan.h"
 #include "graph/ops/sequence.h"
+#include "graph/ops/short_conv.h"
 
 typedef struct CutConv {
     ShortConv conv;

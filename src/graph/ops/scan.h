@@ -1,11 +1,8 @@
-/* The operations of the recurrent mixers. Their formulas are in kernels/operands/scan.h. A scope has room for the
- * cached state of one convolution and one scan. */
+/* The scan of the recurrent mixers, and its gates. Their formulas are in kernels/operands/scan.h. A scope has room for
+ * the cached state of one scan. */
 #pragma once
 
 #include "graph/ops/batch.h"
-
-/* Keeps x's sections. `bias` may be NULL. */
-Tensor *short_conv(Scope *s, Tensor *x, Tensor *weight, Tensor *bias, const Batch *batch);
 
 typedef struct Gates {
     Tensor *log_decay, *beta;
@@ -33,6 +30,5 @@ typedef struct ScanInputs {
 
 Tensor *scan(Scope *s, const ScanInputs *inputs, const Batch *batch);
 
-/* For adjoints: they bind and add a node made by node_like, whose operands begin with a ShortConv or a Scan. */
-void add_short_conv_backward(Node *node);
+/* For adjoints: binds and adds a node made by node_like, whose operands begin with a Scan. */
 void add_scan_backward(Node *node);
