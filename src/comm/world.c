@@ -41,9 +41,7 @@ static bool load_plugin(Arena *arena, Error *err) {
     static const char *const places[] = {"libbraid_mpi.so", "../lib/libbraid_mpi.so", "../lib64/libbraid_mpi.so"};
     Dl_info own;
     const bool in_library = dladdr(&self, &own) && strstr(own.dli_fname, ".so");
-    char *file = realpath(in_library ? own.dli_fname : "/proc/self/exe", NULL);
-    const char *directory = file ? path_parent(arena, file) : ".";
-    free(file);
+    const char *directory = path_parent(arena, path_real(arena, in_library ? own.dli_fname : "/proc/self/exe"));
     for (size_t i = 0; i < COUNT(places); i++) {
         const char *path = path_join(arena, directory, places[i]);
         if (!path_exists(path)) continue;

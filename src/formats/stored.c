@@ -32,6 +32,17 @@ bool stored_dtype(const char *type, DType *dtype) {
     return false;
 }
 
+bool stored_float_dtype(const char *type, DType *dtype) {
+    return stored_dtype(type, dtype) && (*dtype == DTYPE_F32 || *dtype == DTYPE_BF16 || *dtype == DTYPE_F16);
+}
+
+DType stored_known_dtype(const char *type) {
+    DType dtype;
+    const bool known = stored_dtype(type, &dtype);
+    REQUIRE(known);
+    return dtype;
+}
+
 const char *stored_type(DType dtype) {
     return own_types[dtype];
 }

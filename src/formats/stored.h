@@ -35,5 +35,9 @@ char *stored_shape_text(Arena *arena, const StoredTensor *tensor);
 bool stored_dtype(const char *type, DType *dtype);
 const char *stored_type(DType dtype);
 
+/* The same, but false for integers too; and for a type that is known to be one of braid's. */
+bool stored_float_dtype(const char *type, DType *dtype);
+DType stored_known_dtype(const char *type);
+
 /* Elements [first, first + count) of a tensor that has scales, or one of braid's own types. */
 void stored_floats(const StoredTensor *tensor, int64_t first, int64_t count, float *values);

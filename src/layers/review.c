@@ -15,7 +15,6 @@ Param *review_param(const Review *review, const char *name) {
 void review_scan(const Review *review, const char *scope) {
     const double *sums = review_statistic(review, arena_printf(review->arena, "%s." SCAN_STATISTIC, scope));
     if (!sums || !review->layer_metrics) return;
-    json_object_object_add(review->layer_metrics, "gate_decay", json_new_double(sums[SUM_DECAYS] / sums[SUM_TOKENS]));
-    json_object_object_add(review->layer_metrics, "state_norm",
-                           json_new_double(sqrt(sums[SUM_STATE_SQUARES] / sums[SUM_STATES])));
+    json_set_number(review->layer_metrics, "gate_decay", sums[SUM_DECAYS] / sums[SUM_TOKENS]);
+    json_set_number(review->layer_metrics, "state_norm", sqrt(sums[SUM_STATE_SQUARES] / sums[SUM_STATES]));
 }

@@ -48,7 +48,7 @@ static void report_statistics(const RouterConfig *c, const Review *review, const
     Json *counts = json_object_new_array();
     for (int e = 0; e < c->experts; e++) json_object_array_add(counts, json_object_new_int(load[e]));
     json_object_object_add(review->layer_metrics, "expert_load", counts);
-    json_object_object_add(review->layer_metrics, "router_entropy", json_new_double(mean_term(terms, TERM_ENTROPY)));
+    json_set_number(review->layer_metrics, "router_entropy", mean_term(terms, TERM_ENTROPY));
 }
 
 /* bias += rate * sign(mean load - load) */

@@ -4,17 +4,17 @@
 #include <string.h>
 
 bool settle_switch(Settings *settings, const char *name, bool value) {
-    json_object_object_add(settings->description, name, json_object_new_boolean(value));
+    json_set_bool(settings->description, name, value);
     return value;
 }
 
 int64_t settle_int(Settings *settings, const char *name, int64_t value) {
-    json_object_object_add(settings->description, name, json_object_new_int64(value));
+    json_set_int(settings->description, name, value);
     return value;
 }
 
 const char *settle_text(Settings *settings, const char *name, const char *value) {
-    json_object_object_add(settings->description, name, json_object_new_string(value));
+    json_set_text(settings->description, name, value);
     return value;
 }
 
@@ -40,7 +40,7 @@ int64_t setting_int(Settings *settings, const char *name, int64_t fallback) {
 double setting_number(Settings *settings, const char *name, double fallback) {
     const bool has_value = options_has(settings->options, name);
     const double value = has_value ? options_number(settings->options, name) : fallback;
-    if (has_value || fallback != 0) json_object_object_add(settings->description, name, json_new_double(value));
+    if (has_value || fallback != 0) json_set_number(settings->description, name, value);
     return value;
 }
 

@@ -115,10 +115,9 @@ static bool list_file(const Listing *listing, const char *path, const char *name
     if (!read_file(path, 0, known ? 0 : 1, &reading, err)) return false;
     const Checksum sum = known ? *known : reading.sum;
     Json *entry = json_object_new_object();
-    json_object_object_add(entry, "bytes", json_object_new_int64(sum.bytes));
-    json_object_object_add(entry, "crc32", json_object_new_string(crc_text(listing->arena, sum)));
-    if (holds_tensors(name))
-        json_object_object_add(entry, "header_crc32", json_object_new_string(crc_text(listing->arena, reading.header)));
+    json_set_int(entry, "bytes", sum.bytes);
+    json_set_text(entry, "crc32", crc_text(listing->arena, sum));
+    if (holds_tensors(name)) json_set_text(entry, "header_crc32", crc_text(listing->arena, reading.header));
     json_object_object_add(listing->files, name, entry);
     return true;
 }
@@ -140,7 +139,7 @@ bool checksums_write(const char *directory, const KnownChecksum *known, int64_t 
     Arena *arena = arena_new();
     const Listing listing = {arena, known, count, json_object_new_object()};
     Json *list = json_owned(arena, json_object_new_object());
-    json_object_object_add(list, "format_version", json_object_new_int(CHECKSUMS_VERSION));
+    json_set_int(list, "format_version", CHECKSUMS_VERSION);
     json_object_object_add(list, "files", listing.files);
     const bool ok = list_directory(&listing, directory, "", err) &&
                     json_write_file(path_join(arena, directory, CHECKSUMS_FILE), list, err);

@@ -40,7 +40,7 @@ static void resolve_positions(Settings *settings, ModelConfig *config) {
 static LayerPlace place_of(Arena *arena, const ModelConfig *config, int number) {
     LayerPlace place = {.index = number, .count = config->layer_count, .runs = 1, .mtp_depths = config->mtp.depths};
     if (number < config->layer_count) {
-        place.name = arena_printf(arena, "decoder.layers.%d", number);
+        place.name = arena_printf(arena, DECODER_PREFIX "%d", number);
         for (int i = 0; i < number; i++) place.rank_in_kind += config->pattern[i] == config->pattern[number];
         return place;
     }

@@ -4,6 +4,7 @@
 #include "data/routes.h"
 #include "graph/initialise.h"
 #include "layers/layer.h"
+#include "model/names.h"
 #include "model/pattern.h"
 #include "model/residual.h"
 

@@ -13,8 +13,8 @@ static bool save_tokenizer(const Model *model, const char *directory, Error *err
 
 Json *model_own_config(Arena *arena, const Model *model) {
     Json *config = json_owned(arena, json_object_new_object());
-    json_object_object_add(config, "model_type", json_object_new_string("braid"));
-    json_object_object_add(config, "format_version", json_object_new_int(BRAID_FORMAT_VERSION));
+    json_set_text(config, "model_type", "braid");
+    json_set_int(config, "format_version", BRAID_FORMAT_VERSION);
     json_object_object_add(config, "options", json_object_get(model->config->description));
     return config;
 }
@@ -44,8 +44,7 @@ bool model_save(Model *model, const char *directory, Error *err) {
 static StringList harmless_options(Arena *arena, const ModelConfig *model) {
     /* A gain can be centred anew, and mscale acts through yarn-attention-factor. */
     StringList names = words_of(arena, "apply-layernorm-1p linear-plain-out-norm mscale");
-    if (!model->learned_positions && !strchr(model->pattern, '*') &&
-        !(model->mtp.block && strchr(model->mtp.block, '*'))) {
+    if (!model->learned_positions && !pattern_has_any(model->pattern, &model->mtp, "*")) {
         LIST_PUSH(arena, names, "position-embedding-type");
     }
     const OptionTable table = option_table(arena);
@@ -87,7 +86,7 @@ static bool save_as_origin(Arena *arena, Model *model, const Origin *origin, con
 
 static void add_token_ids(const Model *model, Json *config) {
     const int32_t end = model->tokenizer ? tokenizer_end_token(model->tokenizer) : -1;
-    json_object_object_add(config, "dtype", json_object_new_string(dtype_name(DTYPE_F32)));
+    json_set_text(config, "dtype", dtype_name(DTYPE_F32));
     json_object_object_add(config, "bos_token_id", NULL);
     json_object_object_add(config, "pad_token_id", NULL);
     json_object_object_add(config, "eos_token_id", end >= 0 ? json_object_new_int(end) : NULL);
@@ -108,9 +107,8 @@ static void keep_source_types(Arena *arena, const Model *model, WeightMap *map, 
     for (int64_t i = 0; i < map->count; i++) {
         if (map->items[i].shift == 0) map->items[i].stored.type = source_type(types, &map->items[i]);
     }
-    DType dtype;
-    REQUIRE(stored_dtype(usual_source_type(types), &dtype));
-    json_object_object_add(config, "dtype", json_object_new_string(dtype_name(dtype)));
+    const DType dtype = stored_known_dtype(usual_source_type(types));
+    json_set_text(config, "dtype", dtype_name(dtype));
 }
 
 static bool write_export(Arena *arena, Model *model, const char *directory, Error *err) {
@@ -171,7 +169,7 @@ bool model_save_gradients(Model *model, const char *path, Error *err) {
         MappedTensor tensor = stored.items[i];
         tensor.stored.type = stored_type(DTYPE_F32);
         const Param *param = tensor.pieces.items[0].param;
-        if (!tensor.is_copy && !text_starts_with(param->name, MTP_PREFIX)) LIST_PUSH(arena, map, tensor);
+        if (!tensor.is_copy && !name_is_in_mtp(param->name)) LIST_PUSH(arena, map, tensor);
     }
     const bool ok = map_save(model->params, &map, ARRAY_GRADIENT, NULL, path, err);
     arena_free(arena);

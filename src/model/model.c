@@ -5,7 +5,6 @@
 #include "kernels/open.h"
 #include "model/lora/lora.h"
 #include "model/spellings.h"
-#include "options/table.h"
 
 static bool configure_from_flags(Model *model, const Options *user, Error *err) {
     Options *options = options_copy(model->arena, user);

@@ -15,8 +15,7 @@ static bool read_block_shape(const Json *quantisation, BlockShape *block, Error 
     }
     Json *sizes = json_get(quantisation, "weight_block_size");
     if (!sizes) return true;
-    const bool ok = json_object_is_type(sizes, json_type_array) && json_object_array_length(sizes) == 2 &&
-                    json_as_int(json_object_array_get_idx(sizes, 0), &block->rows) &&
+    const bool ok = json_length(sizes) == 2 && json_as_int(json_object_array_get_idx(sizes, 0), &block->rows) &&
                     json_as_int(json_object_array_get_idx(sizes, 1), &block->columns) &&
                     min_i64(block->rows, block->columns) > 0 && max_i64(block->rows, block->columns) <= INT32_MAX;
     return ok || user_error(err, "weight_block_size is %s, but must be two sizes, as in [128, 128].", json_line(sizes));
@@ -48,11 +47,11 @@ static DType stated_dtype(const Json *config) {
 static DType saved_dtype(const Origin *origin, const MappedTensor *tensor) {
     const StoredTensor *found = tensor_set_find(&origin->files.tensors, tensor->stored.name);
     const ParamSpec *spec = &tensor->pieces.items[0].param->spec;
-    DType stored = DTYPE_U8;
     if (found && found->scales) return DTYPE_BF16;
-    const bool known = found && stored_dtype(found->type, &stored);
-    if (spec->index_limit > 0) return known && stored == DTYPE_I32 ? DTYPE_I32 : DTYPE_I64;
-    if (known && stored <= DTYPE_F16) return stored;
+    DType stored;
+    if (spec->index_limit > 0)
+        return found && stored_dtype(found->type, &stored) && stored == DTYPE_I32 ? DTYPE_I32 : DTYPE_I64;
+    if (found && stored_float_dtype(found->type, &stored)) return stored;
     return spec->fp32 ? DTYPE_F32 : stated_dtype(origin->files.config);
 }
 
@@ -132,7 +131,7 @@ bool origin_save(const Origin *origin, const WeightMap *map, const char *directo
     Arena *arena = arena_new();
     Json *dtypes = json_owned(arena, json_object_new_object());
     for (int64_t i = 0; i < map->count; i++) {
-        json_object_object_add(dtypes, map->items[i].stored.name, json_object_new_string(map->items[i].stored.type));
+        json_set_text(dtypes, map->items[i].stored.name, map->items[i].stored.type);
     }
     const TensorSet carried = origin_carried(arena, origin, map);
     const bool ok = directory_create(directory, err) && origin_write_files(origin, directory, err) &&

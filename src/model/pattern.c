@@ -6,6 +6,18 @@
 
 enum { MAX_LAYERS = 4096 };
 
+bool pattern_has_any(const char *symbols, const Mtp *mtp, const char *wanted) {
+    return strpbrk(symbols, wanted) || (mtp->block && strpbrk(mtp->block, wanted));
+}
+
+bool pattern_is_blocks(const char *symbols) {
+    const size_t length = strlen(symbols);
+    for (size_t i = 0; i < length; i++) {
+        if ((strchr("-E", symbols[i]) != NULL) != (i % 2 == 1)) return false;
+    }
+    return length % 2 == 0;
+}
+
 static const char *known_symbols(Arena *arena) {
     const char *text = "";
     for (const LayerKind *const *kind = layer_kinds; *kind; kind++) {
@@ -124,14 +136,11 @@ static void describe_mtp(Settings *settings, Mtp *mtp) {
     mtp->loss_factor = setting_number(settings, "mtp-loss-scaling-factor", 0);
 }
 
-static bool has_any(const char *symbols, const Mtp *mtp, const char *wanted) {
-    return strpbrk(symbols, wanted) || (mtp->block && strpbrk(mtp->block, wanted));
-}
-
 /* Flags of latent attention, in a pattern that has none. Those of a preset, or beside a loaded model, are harmless. */
 static void check_latent_flags(Settings *settings, const char *symbols, const Mtp *mtp) {
-    if (has_any(symbols, mtp, "+")) return;
-    const bool asked = options_switch(settings->options, "multi-latent-attention"), plain = has_any(symbols, mtp, "*");
+    if (pattern_has_any(symbols, mtp, "+")) return;
+    const bool asked = options_switch(settings->options, "multi-latent-attention"),
+               plain = pattern_has_any(symbols, mtp, "*");
     if (asked && plain)
         log_warning("--multi-latent-attention does not change the pattern's * layers; write + for MLA.");
     if (options_source(settings->options, "hybrid-layer-pattern") == SOURCE_MODEL) return;

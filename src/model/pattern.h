@@ -4,9 +4,6 @@
 
 #include "layers/settings.h"
 
-/* The parameters of MTP block N are named this, then "N.". */
-#define MTP_PREFIX "mtp.layers."
-
 enum { MAX_MTP_DEPTHS = 64, MAX_PREDICTIONS = MAX_MTP_DEPTHS + 1 };
 
 typedef struct Mtp {
@@ -22,3 +19,9 @@ typedef struct Mtp {
 /* The decoder's symbols, each that of a known kind; or NULL, with the settings failed. Without a pattern,
  * --num-layers N means N transformer blocks. */
 const char *pattern_resolve(Settings *settings, Mtp *mtp);
+
+/* Whether the decoder's `symbols`, or the MTP block, have one of the `wanted`. */
+bool pattern_has_any(const char *symbols, const Mtp *mtp, const char *wanted);
+
+/* Whether they are blocks of a mixer and then an MLP or experts. */
+bool pattern_is_blocks(const char *symbols);

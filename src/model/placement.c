@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 bool config_has_experts(const ModelConfig *config) {
-    return strchr(config->pattern, 'E') || (config->mtp.block && strchr(config->mtp.block, 'E'));
+    return pattern_has_any(config->pattern, &config->mtp, "E");
 }
 
 static bool collect_limits(const ModelConfig *config, Limits *limits, Error *err) {
@@ -42,8 +42,7 @@ bool placement_resolve(Arena *arena, const Options *options, const ModelConfig *
 enum { UNIT_WORDS, UNIT_POSITIONS, UNIT_HEAD, UNIT_FINAL, UNIT_FIRST_MTP };
 
 static int unit_of(const ModelConfig *config, const char *name) {
-    static const char of_decoder[] = "decoder.layers.";
-    if (text_starts_with(name, of_decoder)) return (int)strtol(name + strlen(of_decoder), NULL, 10);
+    if (text_starts_with(name, DECODER_PREFIX)) return (int)strtol(name + strlen(DECODER_PREFIX), NULL, 10);
     for (int i = config->layer_count; i < config->stored_layer_count; i++) {
         const char *layer = config->layers[i].place.name;
         if (text_starts_with(name, layer) && name[strlen(layer)] == '.') return i;
@@ -51,7 +50,7 @@ static int unit_of(const ModelConfig *config, const char *name) {
     int other = UNIT_FINAL;
     if (text_starts_with(name, "embedding.")) other = strstr(name, "word_embeddings") ? UNIT_WORDS : UNIT_POSITIONS;
     if (text_starts_with(name, "output_layer.")) other = UNIT_HEAD;
-    if (text_starts_with(name, MTP_PREFIX)) other = UNIT_FIRST_MTP + (int)strtol(name + strlen(MTP_PREFIX), NULL, 10);
+    if (name_is_in_mtp(name)) other = UNIT_FIRST_MTP + (int)strtol(name + strlen(MTP_PREFIX), NULL, 10);
     return config->stored_layer_count + other;
 }
 

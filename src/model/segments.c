@@ -19,10 +19,7 @@ typedef struct Cutting {
 } Cutting;
 
 int symbols_in_a_layer(const Options *options, const char *pattern) {
-    const size_t length = strlen(pattern);
-    bool pairs = length % 2 == 0 && !options_has(options, "hybrid-layer-pattern");
-    for (size_t i = 0; i < length; i++) pairs &= (strchr("-E", pattern[i]) != NULL) == (i % 2 == 1);
-    return pairs ? 2 : 1;
+    return pattern_is_blocks(pattern) && !options_has(options, "hybrid-layer-pattern") ? 2 : 1;
 }
 
 /* Each run between two "|" is a segment, of as many layers as it has symbols that are not `ignored`. */
@@ -114,8 +111,8 @@ static bool cut_evenly(Cutting *c, Error *err) {
     const int after = options_switch(options, "account-for-loss-in-pipeline-split");
     const bool has_first = options_has(options, first_flag), has_last = options_has(options, last_flag);
     const int64_t first = options_int(options, first_flag), last = options_int(options, last_flag);
-    const int rest = (int)max_i64(-1, c->layers + before + after - first - last),
-              middle = c->stages - has_first - has_last;
+    const int rest = (int)max_i64(-1, c->layers + before + after - first - last);
+    const int middle = c->stages - has_first - has_last;
     int chunks;
     if (!count_chunks(c, c->layers + before + after, &chunks, err)) return false;
     if (rest < 0 || (middle == 0 ? rest > 0 : rest % ((int64_t)middle * chunks) != 0))
@@ -151,8 +148,8 @@ bool segments_are_given(const Options *options) {
 }
 
 static bool cut(Cutting *c, Error *err) {
-    const char *pattern = options_text(c->options, "hybrid-layer-pattern"),
-               *layout = options_text(c->options, layout_flag);
+    const char *pattern = options_text(c->options, "hybrid-layer-pattern");
+    const char *layout = options_text(c->options, layout_flag);
     const char *way = arena_printf(c->arena, "--%s", layout_flag);
     if (pattern && strchr(pattern, '|')) {
         way = "the | in the pattern";

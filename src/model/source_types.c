@@ -11,7 +11,7 @@ const Json *source_types(Arena *arena, const Model *model) {
             const char *type = found->scales ? stored_type(DTYPE_BF16) : found->type;
             if (earlier && strcmp(earlier, type) == 0) continue;
             /* Only fp32 holds the values of sections that came in different types. */
-            json_object_object_add(types, name, json_object_new_string(earlier ? stored_type(DTYPE_F32) : type));
+            json_set_text(types, name, earlier ? stored_type(DTYPE_F32) : type);
         }
     }
     return types;
@@ -23,6 +23,6 @@ const char *source_type(const Json *types, const MappedTensor *tensor) {
 }
 
 const char *usual_source_type(const Json *types) {
-    const char *type = json_get_string(types, "embedding.word_embeddings.weight");
+    const char *type = json_get_string(types, WORD_EMBEDDING);
     return type ? type : stored_type(DTYPE_F32);
 }

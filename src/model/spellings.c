@@ -3,9 +3,7 @@
 #include <stdlib.h>
 
 #include "layers/layer.h"
-#include "model/pattern.h"
-
-#define DECODER_PREFIX "decoder.layers."
+#include "model/names.h"
 
 enum { WHOLE = -1, MAX_DIGITS = 6 };
 
@@ -23,11 +21,6 @@ typedef struct Part {
     int expert;          /* or WHOLE */
     const char *section; /* NULL: all */
 } Part;
-
-static const char *without_modules(const char *name) {
-    while (text_starts_with(name, "module.")) name += strlen("module.");
-    return name;
-}
 
 /* What follows `prefix` in `name`; NULL if it does not start so. */
 static const char *after(const char *name, const char *prefix) {
@@ -151,8 +144,8 @@ static MappedTensor take_part(Reader *reader, const char *name, Part part) {
     const int64_t filled = filled_elements(reader, part.param) + stored_count(&tensor.stored);
     const bool cut_two_ways = part.section && part.param->spec.stacked > 0;
     if (cut_two_ways || filled > part.param->count || json_get(reader->taken, key)) return (MappedTensor){0};
-    json_object_object_add(reader->taken, key, json_object_new_boolean(true));
-    json_object_object_add(reader->filled, part.param->name, json_object_new_int64(filled));
+    json_set_bool(reader->taken, key, true);
+    json_set_int(reader->filled, part.param->name, filled);
     return tensor;
 }
 
@@ -180,7 +173,8 @@ static const char *in_stacked_blocks(const char *name) {
 static bool has_blocks(const TensorSet *files) {
     bool first_has[2] = {false, false};
     for (int64_t i = 0; i < files->count; i++) {
-        const char *name = without_modules(files->items[i].name), *rest = after(name, DECODER_PREFIX "0.");
+        const char *name = name_without(files->items[i].name, WRAPPER_PREFIX);
+        const char *rest = after(name, DECODER_PREFIX "0.");
         if (!rest) rest = in_stacked_blocks(name);
         first_has[0] |= after(rest, "self_attention.") != NULL;
         first_has[1] |= after(rest, "mlp.") != NULL;
@@ -193,7 +187,8 @@ WeightMap map_megatron_files(Arena *arena, const ParamStore *store, const Tensor
                      json_owned(arena, json_object_new_object())};
     WeightMap map = {0};
     for (int64_t i = 0; i < files->count; i++) {
-        const char *name = files->items[i].name, *plain = without_modules(name), *rest = in_stacked_blocks(plain);
+        const char *name = files->items[i].name, *plain = name_without(name, WRAPPER_PREFIX);
+        const char *rest = in_stacked_blocks(plain);
         const MappedTensor tensor =
             rest ? take_blocks(&reader, name, rest) : take_part(&reader, name, find_named(&reader, plain));
         if (tensor.pieces.count > 0) LIST_PUSH(arena, map, tensor);
@@ -208,8 +203,7 @@ WeightMap map_megatron_files(Arena *arena, const ParamStore *store, const Tensor
 
 const StoredTensor *megatron_embedding(const TensorSet *files) {
     for (int64_t i = 0; i < files->count; i++) {
-        if (strcmp(without_modules(files->items[i].name), "embedding.word_embeddings.weight") == 0)
-            return &files->items[i];
+        if (strcmp(name_without(files->items[i].name, WRAPPER_PREFIX), WORD_EMBEDDING) == 0) return &files->items[i];
     }
     return NULL;
 }

@@ -97,8 +97,8 @@ Stack stack_build(Scope *s, const ModelConfig *config, const Recompute *recomput
     stack.hidden = finish_layers(decoder, config, &residual, "final_norm.");
     stack.onward = residual.onward;
     if (!config->tied_head) {
-        stack.head = param(s, "output_layer.weight", .shape = {config->vocabulary, hidden}, .shard = SHARD_ROWS,
-                           .role = ROLE_VOCABULARY);
+        stack.head =
+            param(s, OUTPUT_LAYER, .shape = {config->vocabulary, hidden}, .shard = SHARD_ROWS, .role = ROLE_VOCABULARY);
     }
     return stack;
 }

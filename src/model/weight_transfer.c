@@ -40,7 +40,7 @@ static bool check_stored(Arena *arena, const StoredTensor *found, const MappedTe
     const int32_t index_limit = tensor->pieces.items[0].param->spec.index_limit;
     if (index_limit > 0) return check_indices(found, index_limit, err);
     DType dtype;
-    if (!found->scales && (!stored_dtype(found->type, &dtype) || dtype > DTYPE_F16)) {
+    if (!found->scales && !stored_float_dtype(found->type, &dtype)) {
         return user_error(err, "%s: %s has the dtype %s; braid reads weights in F32, BF16 and F16.", found->file,
                           found->name, found->type);
     }
@@ -165,15 +165,13 @@ bool map_read(ParamStore *store, const MappedTensor *tensor, ParamArray array, f
 static bool produce_tensor(void *context, int64_t index, void *data, Error *err) {
     const Saving *saving = context;
     const MappedTensor *tensor = &saving->map->items[index];
-    DType dtype;
-    REQUIRE(stored_dtype(tensor->stored.type, &dtype));
+    const DType dtype = stored_known_dtype(tensor->stored.type);
     return !interrupted(err) && read_tensor(saving, tensor, dtype, data, err);
 }
 
 static bool save_own_runs(const Saving *saving, SharedTensors *file, int64_t index, char *stored, Error *err) {
     const MappedTensor *tensor = &saving->map->items[index];
-    DType dtype;
-    REQUIRE(stored_dtype(tensor->stored.type, &dtype));
+    const DType dtype = stored_known_dtype(tensor->stored.type);
     const size_t size = dtype_size(dtype);
     float *values = saving->values;
     for (Walk walk = {tensor, saving->array, .saving = true}; next_block(&walk);) {

@@ -40,8 +40,7 @@ void reads_adapters(Node *node, LowRank *fields, int count, Tensor *weight, bool
 
 /* scale * a op(b), as [a.rows, rank] in scratch that `sequence` then keeps clear of. */
 static Matrix narrow_product(Sequence *sequence, const LowRank *op, Matrix a, Matrix b, bool transpose_b) {
-    void *memory = scratch_take(&sequence->start, (size_t)(a.rows * op->a.rows) * dtype_size(a.dtype));
-    const Matrix narrow = matrix_dense(memory, a.rows, op->a.rows, a.dtype);
+    const Matrix narrow = scratch_matrix(&sequence->start, a.rows, op->a.rows, a.dtype);
     multiply(sequence, &(Matmul){a, b, narrow, .transpose_b = transpose_b});
     Launch launch = sequence->start;
     if (op->scale != 1) launch.device->kernels->combine(&launch, &(Combine){.a = narrow, .y = narrow, op->scale});
@@ -51,7 +50,8 @@ static Matrix narrow_product(Sequence *sequence, const LowRank *op, Matrix a, Ma
 void low_rank_forward(const Sequence *sequence, const LowRank *op, Matrix x, Matrix y) {
     if (!op->a.data) return;
     Sequence own = *sequence;
-    const Matrix narrow = narrow_product(&own, op, x, op->a, true), rows = matrix_columns(y, op->first_row, op->b.rows);
+    const Matrix narrow = narrow_product(&own, op, x, op->a, true);
+    const Matrix rows = matrix_columns(y, op->first_row, op->b.rows);
     multiply(&own, &(Matmul){narrow, op->b, rows, .transpose_b = true, .accumulate = true});
 }
 
@@ -60,8 +60,8 @@ void low_rank_backward(const Sequence *sequence, const LowRank *op, Matrix x, Ma
     if (!op->a.data) return;
     Sequence own = *sequence;
     dy = matrix_columns(dy, op->first_row, op->b.rows);
-    const Matrix narrow = narrow_product(&own, op, x, op->a, true),
-                 d_narrow = narrow_product(&own, op, dy, op->b, false);
+    const Matrix narrow = narrow_product(&own, op, x, op->a, true);
+    const Matrix d_narrow = narrow_product(&own, op, dy, op->b, false);
     multiply(&own, &(Matmul){dy, narrow, op->d_b, .transpose_a = true, .accumulate = true});
     multiply(&own, &(Matmul){d_narrow, x, op->d_a, .transpose_a = true, .accumulate = true});
     multiply(&own, &(Matmul){d_narrow, op->a, dx, .accumulate = true});
@@ -78,14 +78,14 @@ typedef struct AdaptedLinear {
 
 static void forward_run(Launch *launch, const void *operands) {
     const AdaptedLinear *op = operands;
-    const Sequence sequence = {*launch, launch};
+    const Sequence sequence = sequence_start(launch);
     multiply(&sequence, &(Matmul){op->x, op->weight, op->y, .transpose_b = true, .bias = op->bias});
     for (int i = 0; i < MOST_ADAPTERS; i++) low_rank_forward(&sequence, &op->adapters[i], op->x, op->y);
 }
 
 static void backward_run(Launch *launch, const void *operands) {
     const AdaptedLinear *op = operands;
-    const Sequence sequence = {*launch, launch};
+    const Sequence sequence = sequence_start(launch);
     multiply(&sequence, &(Matmul){op->dy, op->weight, op->dx});
     for (int i = 0; i < MOST_ADAPTERS; i++) low_rank_backward(&sequence, &op->adapters[i], op->x, op->dy, op->dx);
 }

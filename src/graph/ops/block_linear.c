@@ -27,7 +27,7 @@ static LowRank adapter_run(const BlockLinear *op, int64_t block) {
 
 static void forward_run(Launch *launch, const void *operands) {
     const BlockLinear *op = operands;
-    const Sequence sequence = {*launch, launch};
+    const Sequence sequence = sequence_start(launch);
     for (int64_t i = 0; i < op->blocks; i++) {
         const Matrix x = column_run(op, op->x, i), y = column_run(op, op->y, i);
         const LowRank adapter = adapter_run(op, i);
@@ -38,7 +38,7 @@ static void forward_run(Launch *launch, const void *operands) {
 
 static void backward_run(Launch *launch, const void *operands) {
     const BlockLinear *op = operands;
-    const Sequence sequence = {*launch, launch};
+    const Sequence sequence = sequence_start(launch);
     for (int64_t i = 0; i < op->blocks; i++) {
         const Matrix x = column_run(op, op->x, i), dy = column_run(op, op->dy, i), dx = column_run(op, op->dx, i);
         const LowRank adapter = adapter_run(op, i);

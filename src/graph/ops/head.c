@@ -74,7 +74,7 @@ static void head_run(Launch *launch, const void *operands) {
     const Head *h = operands;
     const int64_t block = block_rows(launch->device, h), stride = round_up(h->weight.rows, ROW_ALIGNMENT);
     void *memory = scratch_take(launch, (size_t)(block * stride) * dtype_size(logit_dtype(h)));
-    const Sequence sequence = {.start = *launch, .whole = launch};
+    const Sequence sequence = sequence_start(launch);
 
     for (int64_t first = 0; first < h->x.rows; first += block) {
         const int64_t rows = min_i64(block, h->x.rows - first);

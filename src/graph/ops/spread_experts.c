@@ -2,6 +2,7 @@
 
 #include "graph/adjoint.h"
 #include "graph/ops/expert_deal.h"
+#include "graph/ops/sequence.h"
 
 /* What travels for a pair. Results and their gradients are of the first kind. */
 enum { CARGO_TOKEN, CARGO_WEIGHT, CARGO_EXPERT, CARGO_KINDS };
@@ -51,9 +52,8 @@ static void copy_run(Launch *launch, const void *operands) {
 /* to = base + the rows of `from` that have its number in `ids`, summed in their order. */
 static void sum_rows(Launch *launch, const int32_t *ids, Matrix from, Matrix base, Matrix to) {
     const Kernels *kernels = launch->device->kernels;
-    const size_t bytes = (size_t)(to.rows * to.cols) * sizeof(float);
-    const Matrix sums = matrix_dense(scratch_take(launch, bytes), to.rows, to.cols, DTYPE_F32);
-    if (!launch->measuring) launch->device->clear(launch->device, sums.data, bytes);
+    const Matrix sums = scratch_matrix(launch, to.rows, to.cols, DTYPE_F32);
+    if (!launch->measuring) launch->device->clear(launch->device, sums.data, dense_bytes(sums));
     kernels->embed_backward(launch, &(Embed){ids, .dy = from, .d_table = sums});
     kernels->combine(launch, &(Combine){sums, base, to, 1});
 }
@@ -133,8 +133,8 @@ static void travel_run(Launch *launch, const void *operands) {
     Message messages[2 * CARGO_KINDS * deal->group->size];
     int64_t count = 0, received = 0;
     for (int peer = 0; peer < deal->group->size; peer++) {
-        const DealtRows own = deal_rows(deal, deal->round, self, peer),
-                        theirs = deal_rows(deal, deal->round, peer, self);
+        const DealtRows own = deal_rows(deal, deal->round, self, peer);
+        const DealtRows theirs = deal_rows(deal, deal->round, peer, self);
         received += theirs.count;
         for (int kind = 0; kind < CARGO_KINDS && op->by_place[kind].data; kind++) {
             const Matrix home = op->by_place[kind], away = op->at_experts[kind];
@@ -209,8 +209,8 @@ static void add_round(Scope *s, Spread *spread, const ExpertWeights *weights, co
     const Routing routing = {.chosen = arrived[CARGO_EXPERT], .weights = arrived[CARGO_WEIGHT]};
     const int64_t first_node = s->graph->nodes.count;
     Tensor *y = routed_experts(s, arrived[CARGO_TOKEN], routing, weights, NULL, &uncounted);
-    const double pairs_per_token =
-        in_loop ? 0 : (double)spread->deal->places / (double)spread->x->rows; /* if balanced */
+    /* The count is that of a balanced router, which needs no further round. */
+    const double pairs_per_token = in_loop ? 0 : (double)spread->deal->places / (double)spread->x->rows;
     for (int64_t i = first_node; i < s->graph->nodes.count; i++)
         s->graph->nodes.items[i]->flops.per_token *= pairs_per_token;
     travel(s, (Travel){spread, false, in_loop}, &spread->returned, &y, 1);
@@ -231,7 +231,8 @@ static void plan_places(Scope *s, Spread *spread, Tensor *chosen) {
 
 static void copy_to_places(Scope *s, Spread *spread) {
     const int64_t places = spread->deal->places;
-    Node *node = places_node(s = scope_fleeting(s), &op_copy, spread);
+    s = scope_fleeting(s);
+    Node *node = places_node(s, &op_copy, spread);
     Places *p = node->operands;
     const Tensor *x = reads(node, p->by_token, spread->x);
     reads(node, p->weights, spread->weights);

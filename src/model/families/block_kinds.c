@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "model/families/config_rules.h"
-#include "options/table.h"
 
 /* One half of every block: block i's symbol is symbols[2 * i]. */
 typedef struct Halves {
@@ -34,7 +33,7 @@ static bool read_number(const ConfigRule *rule, Json *stated, Halves halves, Err
 }
 
 static bool read_names(Arena *arena, const ConfigRule *rule, Json *list, Halves halves, Error *err) {
-    if (!json_object_is_type(list, json_type_array) || (int64_t)json_object_array_length(list) != halves.count) {
+    if ((int64_t)json_length(list) != halves.count) {
         return user_error(err, "%s must list the %lld blocks of num_hidden_layers.", rule->key,
                           (long long)halves.count);
     }

@@ -19,14 +19,13 @@ static int64_t turning_channels(const Json *config, const Json *object, int64_t 
     return share > 0 && share <= 1 ? (int64_t)((double)head_dim * share) : 0;
 }
 
-static bool read_channels(Arena *arena, const Json *config, const Json *plain, const Json *compress, Options *options,
-                          Error *err) {
+static bool read_channels(const Json *config, const Json *plain, const Json *compress, Options *options, Error *err) {
     const int64_t head_dim = options_int(options, "v-head-dim"), channels = turning_channels(config, plain, head_dim);
     if (channels != turning_channels(config, compress, head_dim)) {
         return user_error(err,
                           "rope_parameters: braid can honour only one partial_rotary_factor for main and compress.");
     }
-    return set_from_model(options, "qk-pos-emb-head-dim", arena_printf(arena, "%lld", (long long)channels), err) ||
+    return set_count_from_model(options, "qk-pos-emb-head-dim", channels, err) ||
            error_context(err, "partial_rotary_factor times head_dim");
 }
 
@@ -59,7 +58,7 @@ static bool read_rope(Arena *arena, const Json *config, Options *options, Error 
            config_rules_read(arena, bases, config, options, err) &&
            (config_rules_read(arena, main_rules, plain, options, err) || error_context(err, "rope_parameters.main")) &&
            config_rules_read(arena, compress_base, compress, options, err) &&
-           read_channels(arena, config, plain, compress, options, err);
+           read_channels(config, plain, compress, options, err);
 }
 
 /* The older form, which all readers know. */

@@ -10,6 +10,12 @@ bool set_from_model(Options *options, const char *name, const char *text, Error 
     return options_set(options, name, text, SOURCE_MODEL, err);
 }
 
+bool set_count_from_model(Options *options, const char *name, int64_t count, Error *err) {
+    char text[sizeof "-9223372036854775808"];
+    snprintf(text, sizeof text, "%lld", (long long)count);
+    return set_from_model(options, name, text, err);
+}
+
 /* Copies the start of `key`, up to a dot or a space, and returns what follows. */
 static const char *take_part(const char *key, char part[MAX_KEY_BYTES]) {
     const size_t length = strcspn(key, ". ");
@@ -77,14 +83,14 @@ bool config_count(const Json *config, const char *key, int64_t limit, int64_t *v
     return read_whole_number(config, key, 1, limit, value, err);
 }
 
-static bool read_product(Arena *arena, const ConfigRule *rule, const Json *config, Options *options, Error *err) {
+static bool read_product(const ConfigRule *rule, const Json *config, Options *options, Error *err) {
     int64_t count = 0, unit = 0;
     if (!read_whole_number(config, rule->key, 0, INT32_MAX, &count, err) ||
         !read_whole_number(config, rule->times, 0, INT32_MAX, &unit, err)) {
         return false;
     }
     if (count * unit == 0) return true;
-    return set_from_model(options, rule->option, arena_printf(arena, "%lld", (long long)count * unit), err) ||
+    return set_count_from_model(options, rule->option, count * unit, err) ||
            error_context(err, "%s", key_name(config, rule->key).text);
 }
 
@@ -115,7 +121,7 @@ bool config_rules_read(Arena *arena, const ConfigRule *rules, const Json *config
         } else if (rule->blocks.form) {
             ok = block_kinds_read(arena, rule, config, options, err);
         } else if (rule->times) {
-            ok = read_product(arena, rule, config, options, err);
+            ok = read_product(rule, config, options, err);
         } else {
             ok = read_rule(rule, config, options, err);
         }

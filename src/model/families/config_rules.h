@@ -13,6 +13,7 @@ bool config_rules_require(const ConfigRule *rules, const Json *config, const cha
 
 /* Sets an option to what a model's files say. */
 bool set_from_model(Options *options, const char *name, const char *text, Error *err);
+bool set_count_from_model(Options *options, const char *name, int64_t count, Error *err);
 
 /* These take a key as a ConfigRule spells it. config_find gives NULL if it is absent or null. */
 Json *config_find(const Json *config, const char *key);

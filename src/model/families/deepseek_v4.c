@@ -6,7 +6,7 @@ static bool read_ratios(Arena *arena, const Json *config, Options *options, Erro
     char *pattern = arena_strdup(arena, options_text(options, "hybrid-layer-pattern"));
     const size_t blocks = strlen(pattern) / 2;
     Json *ratios = json_get(config, "layer_types") ? NULL : json_get(config, "compress_ratios");
-    if (ratios && (!json_object_is_type(ratios, json_type_array) || json_object_array_length(ratios) < blocks)) {
+    if (ratios && json_length(ratios) < blocks) {
         return user_error(err, "compress_ratios must list the %zu blocks of num_hidden_layers.", blocks);
     }
     for (size_t i = 0; i < blocks; i++) {
@@ -32,7 +32,7 @@ static bool is_named(Json *list, int64_t index, const char *name) {
 }
 
 static bool count_hashed(Json *types, int64_t blocks, int64_t *hashed, Error *err) {
-    if (!json_object_is_type(types, json_type_array) || (int64_t)json_object_array_length(types) != blocks) {
+    if ((int64_t)json_length(types) != blocks) {
         return user_error(err, "mlp_layer_types must list the %lld blocks of num_hidden_layers.", (long long)blocks);
     }
     *hashed = 0;
@@ -55,8 +55,7 @@ static bool read_hashing(Arena *arena, const Json *config, Options *options, Err
     } else if (count && (!json_as_int(count, &hashed) || hashed < 0)) {
         return user_error(err, "num_hash_layers is %s, but must be a whole number from 0.", json_line(count));
     }
-    return set_from_model(options, "moe-n-hash-layers", arena_printf(arena, "%lld", 2LL * min_i64(hashed, blocks)),
-                          err);
+    return set_count_from_model(options, "moe-n-hash-layers", 2 * min_i64(hashed, blocks), err);
 }
 
 static void write_hashing(const Json *description, Json *config) {
@@ -160,20 +159,13 @@ static const NameRule attention_names[] = {
     {0},
 };
 
-static const NameRule numbered_experts[] = {
-    {"#.w1.weight", "mlp.experts.linear_fc1.weight", "gate"},
-    {"#.w3.weight", "mlp.experts.linear_fc1.weight", "up"},
-    {"#.w2.weight", "mlp.experts.linear_fc2.weight"},
-    {0},
-};
-
 static const NameRule moe_names[] = {
     {.include = stream_names, .under = "hc_ffn_"},
     {"ffn_norm.weight", "pre_mlp_layernorm.weight"},
     {"ffn.gate.weight", "mlp.router.weight"},
     {"ffn.gate.bias", "mlp.router.expert_bias"},
     {"ffn.gate.tid2eid", "mlp.router.tid2eid"},
-    {.include = numbered_experts, .under = "ffn.experts.", .alternative = stacked_expert_names},
+    {.include = w123_expert_names, .under = "ffn.experts.", .alternative = stacked_expert_names},
     {"ffn.shared_experts.w1.weight", "mlp.shared_experts.linear_fc1.weight", "gate"},
     {"ffn.shared_experts.w3.weight", "mlp.shared_experts.linear_fc1.weight", "up"},
     {"ffn.shared_experts.w2.weight", "mlp.shared_experts.linear_fc2.weight"},

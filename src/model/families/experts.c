@@ -42,6 +42,13 @@ static const NameRule separate_experts[] = {
     {0},
 };
 
+const NameRule w123_expert_names[] = {
+    {"#.w1.weight", "mlp.experts.linear_fc1.weight", "gate"},
+    {"#.w3.weight", "mlp.experts.linear_fc1.weight", "up"},
+    {"#.w2.weight", "mlp.experts.linear_fc2.weight"},
+    {0},
+};
+
 const NameRule stacked_expert_names[] = {
     {"gate_up_proj", "mlp.experts.linear_fc1.weight"},
     {"down_proj", "mlp.experts.linear_fc2.weight"},

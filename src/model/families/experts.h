@@ -22,5 +22,8 @@ extern const NameRule routed_expert_names[];
 /* To include under a family's names for them: {gate,up,down}_proj.weight, and gate_up_proj with down_proj. */
 extern const NameRule shared_experts_names[], stacked_expert_names[];
 
+/* Likewise: experts one by one, whose gate, down and up projections are w1, w2 and w3. */
+extern const NameRule w123_expert_names[];
+
 /* routed_expert_names, mlp.shared_experts.* and mlp.gate.e_score_correction_bias. */
 extern const NameRule deepseek_moe_names[];

@@ -93,6 +93,10 @@ typedef struct MtpLayout {
     const LayerNames *layers; /* optional: those that are named otherwise than in the decoder */
 } MtpLayout;
 
+static inline int mtp_most_depths(const MtpLayout *mtp) {
+    return strchr(mtp->prefix, '#') ? MAX_MTP_DEPTHS : 1;
+}
+
 /* A part of a linear map's name that transformers replaces on loading. A list of these ends with a zeroed entry. */
 typedef struct Renaming {
     const char *stored, *module;

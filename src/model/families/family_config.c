@@ -21,7 +21,7 @@ static bool count_depths(Arena *arena, const FamilyFiles *files, const Options *
         *depths = family_count_depths(arena, files, decoder_layers, depth_layers);
         return true;
     }
-    const int limit = strchr(mtp->prefix, '#') ? MAX_MTP_DEPTHS : 1;
+    const int limit = mtp_most_depths(mtp);
     Json *stated = config_find(text_config(files), mtp->count_key);
     if (!stated || (json_as_int(stated, depths) && *depths >= 0 && *depths <= limit)) return true;
     return user_error(err, "%s is %s, but braid can honour only 0 to %d in this family.", mtp->count_key,
@@ -33,9 +33,8 @@ static bool read_mtp(Arena *arena, const FamilyFiles *files, Options *options, E
     if (mtp && mtp->block && !set_from_model(options, "mtp-hybrid-override-pattern", mtp->block, err)) return false;
     int64_t depths = 0;
     if (!count_depths(arena, files, options, &depths, err)) return false;
-    const char *count = arena_printf(arena, "%lld", (long long)depths);
-    return set_from_model(options, "mtp-num-layers", count, err) &&
-           set_from_model(options, "mtp-stored-layers", count, err);
+    return set_count_from_model(options, "mtp-num-layers", depths, err) &&
+           set_count_from_model(options, "mtp-stored-layers", depths, err);
 }
 
 static bool check_complete(Arena *arena, const FamilyFiles *files, const Options *options, Error *err) {
@@ -64,7 +63,7 @@ Json *family_write_config(Arena *arena, const Family *family, const ModelConfig 
     Json *config = json_owned(arena, json_object_new_object()), *architectures = json_object_new_array();
     json_object_array_add(architectures, json_object_new_string(family->architecture));
     json_object_object_add(config, "architectures", architectures);
-    json_object_object_add(config, "model_type", json_object_new_string(family->model_type));
+    json_set_text(config, "model_type", family->model_type);
     config_rules_write(family->config, model->description, config);
     if (family->mtp) config_put(config, family->mtp->count_key, json_object_new_int(model->mtp.stored_blocks));
     return config;

@@ -48,18 +48,11 @@ static const NameRule mlp_names[] = {
     {0},
 };
 
-static const NameRule separate_experts[] = {
-    {"#.w1.weight", "mlp.experts.linear_fc1.weight", "gate"},
-    {"#.w3.weight", "mlp.experts.linear_fc1.weight", "up"},
-    {"#.w2.weight", "mlp.experts.linear_fc2.weight"},
-    {0},
-};
-
 static const NameRule moe_names[] = {
     {"post_attention_layernorm.weight", "pre_mlp_layernorm.weight"},
     {"block_sparse_moe.gate.weight", "mlp.router.weight"},
     {"block_sparse_moe.gate.e_score_correction_bias", "mlp.router.expert_bias"},
-    {.include = separate_experts, .under = "block_sparse_moe.experts.", .alternative = stacked_expert_names},
+    {.include = w123_expert_names, .under = "block_sparse_moe.experts.", .alternative = stacked_expert_names},
     {.include = shared_experts_names, .under = "block_sparse_moe.shared_experts."},
     {0},
 };

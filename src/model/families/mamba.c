@@ -15,7 +15,7 @@ static bool is_infinite(Json *value) {
 static bool read_step_limit(Arena *arena, const Json *config, Options *options, Error *err) {
     Json *limit = config_find(config, limit_key);
     if (!limit) return true;
-    if (!json_object_is_type(limit, json_type_array) || json_object_array_length(limit) != 2) {
+    if (json_length(limit) != 2) {
         return user_error(err, "time_step_limit is %s, but must be a list of two numbers.", json_line(limit));
     }
     Json *low = json_object_array_get_idx(limit, 0), *high = json_object_array_get_idx(limit, 1);
@@ -26,7 +26,7 @@ static bool read_step_limit(Arena *arena, const Json *config, Options *options, 
 
 static Json *new_infinity(void) {
     Json *object = json_object_new_object();
-    json_object_object_add(object, "__float__", json_object_new_string("Infinity"));
+    json_set_text(object, "__float__", "Infinity");
     return object;
 }
 

@@ -52,7 +52,7 @@ static bool read_attention(Arena *arena, const Json *config, Options *options, E
     const bool unscaled = config_is_null(config, "attention_value_scale");
     return windows_read(arena, marks, config, USUAL_WINDOW, true, options, err) &&
            config_count(config, "swa_num_key_value_heads", INT32_MAX, &heads, err) &&
-           set_from_model(options, "window-num-query-groups", arena_printf(arena, "%lld", (long long)heads), err) &&
+           set_count_from_model(options, "window-num-query-groups", heads, err) &&
            read_sinks(config, "add_swa_attention_sink_bias", true, "window-softmax-type", options, err) &&
            read_sinks(config, "add_full_attention_sink_bias", false, "softmax-type", options, err) &&
            (!unscaled || set_from_model(options, "attention-value-scale", "1", err)) &&

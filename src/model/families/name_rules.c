@@ -1,6 +1,5 @@
 /* Applying a family's NameRules. */
 #include "model/families/family.h"
-#include "options/table.h"
 
 typedef struct Mapping {
     Arena *arena;
@@ -178,7 +177,7 @@ WeightMap family_map(Arena *arena, const FamilyFiles *files, const ModelConfig *
 int family_count_depths(Arena *arena, const FamilyFiles *files, int decoder_layers, int depth_layers) {
     const Mapping mapping = {arena, files, decoder_prefix(files)};
     const MtpLayout *mtp = files->family->mtp;
-    const int limit = strchr(mtp->prefix, '#') ? MAX_MTP_DEPTHS : 1;
+    const int limit = mtp_most_depths(mtp);
     for (int depth = 0; depth < limit; depth++) {
         const char *prefix = mtp_prefix(&mapping, mtp->prefix, decoder_layers, depth * depth_layers);
         if (!files_have_first(&mapping, mtp->names, prefix)) return depth;

@@ -20,7 +20,7 @@ static const Stack depth = {"mtp_layers_block_type", "mtp_hybrid_override_patter
                             "*E"};
 
 static bool read_list(Arena *arena, const Stack *stack, Json *list, Options *options, Error *err) {
-    const size_t count = json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
+    const size_t count = json_length(list);
     if (count == 0) return user_error(err, "%s must list the layers.", stack->list_key);
     char *pattern = ARENA_ARRAY(arena, char, count + 1);
     for (size_t i = 0; i < count; i++) {

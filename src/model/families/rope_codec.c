@@ -89,7 +89,7 @@ static void write_rope(const Json *description, Json *config) {
     if (json_get(description, "yarn-beta-fast")) type = YARN;
 
     Json *object = json_object_new_object();
-    json_object_object_add(object, "rope_type", json_object_new_string(types[type].name));
+    json_set_text(object, "rope_type", types[type].name);
     config_rules_write(any_type, description, object);
     config_rules_write(types[type].rules, description, object);
     if (is_nonzero(description, "mscale-all-dim")) config_rules_write(yarn_magnitudes, description, object);

@@ -34,7 +34,7 @@ void windows_write(const ConfigRule *marks, const Json *description, Json *confi
     for (size_t i = 0; i < length; i += 2) pattern[i] = size && (i + 1 >= listed || list[i + 1] == '1') ? '1' : '0';
 
     Json *marked = json_owned(arena, json_object_new_object());
-    json_object_object_add(marked, "hybrid-layer-pattern", json_object_new_string(pattern));
+    json_set_text(marked, "hybrid-layer-pattern", pattern);
     config_rules_write(marks, marked, config);
     if (size) config_put(config, "sliding_window", json_object_new_int64(strtol(size, NULL, 10) + 1));
     arena_free(arena);

@@ -80,7 +80,7 @@ static void untie_origin(Model *model, const Param *embedding) {
     origin->files.tensors = with_head(arena, &origin->files.tensors, name_in(&map, embedding), HEAD_MODULE ".weight");
     Json *configs[] = {origin->files.config, json_get(origin->files.config, "text_config")};
     for (size_t i = 0; i < COUNT(configs) && configs[i]; i++) {
-        json_object_object_add(configs[i], "tie_word_embeddings", json_object_new_boolean(false));
+        json_set_bool(configs[i], "tie_word_embeddings", false);
     }
     origin->config_changed = true;
     model->source.origin = origin;
@@ -96,15 +96,15 @@ static bool untie_head(Model *model, LinearModule *head, Error *err) {
     }
     const WeightMap map = model_source_map(arena, model);
     source->weights = with_head(arena, &source->weights, name_in(&map, head->weight),
-                                source->origin_names ? HEAD_MODULE ".weight" : "output_layer.weight");
+                                source->origin_names ? HEAD_MODULE ".weight" : OUTPUT_LAYER);
     if (source->origin) untie_origin(model, head->weight);
 
     ModelConfig *config = arena_copy(arena, model->config, sizeof *config);
     config->tied_head = false;
-    json_object_object_add(config->description, "untie-embeddings-and-output-weights", json_object_new_boolean(true));
+    json_set_bool(config->description, "untie-embeddings-and-output-weights", true);
     model->config = config;
     stack_declare(model->params, config);
-    head->weight = params_find(model->params, "output_layer.weight");
+    head->weight = params_find(model->params, OUTPUT_LAYER);
     return true;
 }
 

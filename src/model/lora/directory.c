@@ -1,6 +1,4 @@
 /* Adapter directories, and the models under them. */
-#include <stdlib.h>
-
 #include "model/checksums.h"
 #include "model/end_tokens.h"
 #include "model/export.h"
@@ -13,10 +11,7 @@ bool is_adapter_directory(Arena *arena, const char *path) {
 
 /* A hub name stays one. A path must hold from any directory, and name one checkpoint of a run for good. */
 static const char *lasting_name(Arena *arena, const char *name, const ModelSource *source) {
-    char *path = path_exists(name) ? realpath(source->path, NULL) : NULL;
-    const char *lasting = arena_strdup(arena, path ? path : name);
-    free(path);
-    return lasting;
+    return path_exists(name) ? path_real(arena, source->path) : arena_strdup(arena, name);
 }
 
 static bool read_tensors(Arena *arena, const char *directory, TensorSet *tensors, Error *err) {
@@ -111,17 +106,17 @@ bool lora_restore(Model *model, const char *directory, Error *err) {
     return ok;
 }
 
+static bool save_small_files(Arena *arena, const Model *model, const char *directory, Error *err) {
+    Json *base = model_own_config(arena, model);
+    json_set_int(base, "seed", (int64_t)model->weights_seed);
+    return json_write_file(path_join(arena, directory, PEFT_CONFIG_FILE), peft_config_of(arena, model->lora), err) &&
+           json_write_file(path_join(arena, directory, LORA_BASE_FILE), base, err) &&
+           (!model->lora->own_tokenizer || model_save_tokenizer(model, directory, err));
+}
+
 bool lora_save(Model *model, const char *directory, Error *err) {
     Arena *arena = arena_new();
-    Json *base = model_own_config(arena, model);
-    json_object_object_add(base, "seed", json_object_new_int64((int64_t)model->weights_seed));
-    const bool keeps_tokenizer = model->tokenizer && model->lora->own_tokenizer;
-    const bool ok = on_first_rank(model->mesh,
-                                  json_write_file(path_join(arena, directory, PEFT_CONFIG_FILE),
-                                                  peft_config_of(arena, model->lora), err) &&
-                                      json_write_file(path_join(arena, directory, LORA_BASE_FILE), base, err) &&
-                                      (!keeps_tokenizer || model_save_tokenizer(model, directory, err)),
-                                  err) &&
+    const bool ok = on_first_rank(model->mesh, save_small_files(arena, model, directory, err), err) &&
                     lora_save_array(model, ARRAY_MASTER, path_join(arena, directory, PEFT_WEIGHTS_FILE), err);
     arena_free(arena);
     return ok;

@@ -56,9 +56,7 @@ const char *module_path(Arena *arena, const Family *family, const char *name, co
     }
     name += strlen(*prefix);
     for (const Renaming *rule = family ? family->in_memory : NULL; rule && rule->stored; rule++) {
-        const char *found = strstr(name, rule->stored);
-        if (!found) continue;
-        name = arena_printf(arena, "%.*s%s%s", (int)(found - name), name, rule->module, found + strlen(rule->stored));
+        name = name_replaced(arena, name, rule->stored, rule->module);
     }
     return name;
 }
@@ -105,8 +103,7 @@ static LinearModule module_of(Arena *arena, const Family *family, const MappedTe
                            .interleave = tensor->interleave,
                            .swapped_halves = tensor->swapped_halves};
     const char *path = module.name = module_path(arena, family, module.stored, &module.prefix);
-    if (family && !*family->prefix && !*module.prefix && !text_starts_with(weight->name, MTP_PREFIX))
-        module.prefix = "model.";
+    if (family && !*family->prefix && !*module.prefix && !name_is_in_mtp(weight->name)) module.prefix = "model.";
     const bool steers = name_ends_with(weight->name, "router.weight") || strstr(weight->name, "mapping_proj");
     if (weight->spec.stacked > 0) {
         name_as_stack(arena, &module);
@@ -138,7 +135,7 @@ ModuleList linear_modules(Arena *arena, const Model *model) {
         if (weight->spec.stacked > 0 && has_weight(&modules, weight)) continue;
         LIST_PUSH(arena, modules.list, module_of(arena, modules.family, &map.items[i]));
     }
-    const char *head = model->config->tied_head ? "embedding.word_embeddings.weight" : "output_layer.weight";
+    const char *head = model->config->tied_head ? WORD_EMBEDDING : OUTPUT_LAYER;
     LIST_PUSH(arena, modules.list,
               (LinearModule){"", HEAD_MODULE, .stored = "output_layer", params_find(model->params, head)});
     return modules;

@@ -4,10 +4,9 @@
 #include <pcre2.h>
 
 #include "model/lora/adapters.h"
-#include "options/table.h"
 
 static bool is_set(Json *value) {
-    if (json_object_is_type(value, json_type_array)) return json_object_array_length(value) > 0;
+    if (json_object_is_type(value, json_type_array)) return json_length(value) > 0;
     return json_object_is_type(value, json_type_object) || json_object_get_boolean(value);
 }
 
@@ -81,7 +80,7 @@ bool peft_config_scale(const Json *config, const char *name, int64_t rank, doubl
 
 bool peft_config_wraps(const Json *config, const char *name) {
     Json *targets = json_get(config, "target_parameters");
-    for (size_t i = 0; json_object_is_type(targets, json_type_array) && i < json_object_array_length(targets); i++) {
+    for (size_t i = 0; i < json_length(targets); i++) {
         Json *target = json_object_array_get_idx(targets, i);
         if (target && name_ends_with(name, json_object_get_string(target))) return true;
     }
@@ -90,7 +89,7 @@ bool peft_config_wraps(const Json *config, const char *name) {
 
 /* transformers has no layers for multi-token prediction. */
 static bool is_in_transformers(const LinearModule *module) {
-    return !text_starts_with(module->weight->name, MTP_PREFIX);
+    return !name_is_in_mtp(module->weight->name);
 }
 
 /* Whether PEFT, given `pattern` among the targets of this one's kind, takes nothing that is not to be adapted so. */
@@ -140,24 +139,22 @@ Json *peft_config_of(Arena *arena, const Lora *lora) {
     for (int64_t i = 0; i < lora->adapted.count; i++) {
         const AdaptedModule *one = &lora->adapted.items[i];
         const char *name = module_full_name(arena, one->module);
-        if (adapted_rank(one) != adapted_rank(first))
-            json_object_object_add(ranks, name, json_object_new_int64(adapted_rank(one)));
+        if (adapted_rank(one) != adapted_rank(first)) json_set_int(ranks, name, adapted_rank(one));
         if (one->alpha != first->alpha) json_object_object_add(alphas, name, plain_number(one->alpha));
     }
     Json *config = json_owned(arena, json_object_new_object()), *wrapped = target_names(arena, lora, true);
-    json_object_object_add(config, "peft_type", json_object_new_string("LORA"));
-    json_object_object_add(config, "task_type", json_object_new_string("CAUSAL_LM"));
-    json_object_object_add(config, "base_model_name_or_path",
-                           lora->base_name ? json_object_new_string(lora->base_name) : NULL);
-    json_object_object_add(config, "r", json_object_new_int64(adapted_rank(first)));
+    json_set_text(config, "peft_type", "LORA");
+    json_set_text(config, "task_type", "CAUSAL_LM");
+    json_set_text(config, "base_model_name_or_path", lora->base_name);
+    json_set_int(config, "r", adapted_rank(first));
     json_object_object_add(config, "lora_alpha", plain_number(first->alpha));
     json_object_object_add(config, "rank_pattern", ranks);
     json_object_object_add(config, "alpha_pattern", alphas);
     json_object_object_add(config, "target_modules", target_names(arena, lora, false));
     json_object_object_add(config, "target_parameters", wrapped);
     if (json_object_array_length(wrapped) == 0) json_object_object_del(config, "target_parameters");
-    json_object_object_add(config, "lora_dropout", json_object_new_int(0));
-    json_object_object_add(config, "bias", json_object_new_string("none"));
-    json_object_object_add(config, "inference_mode", json_object_new_boolean(true));
+    json_set_int(config, "lora_dropout", 0);
+    json_set_text(config, "bias", "none");
+    json_set_bool(config, "inference_mode", true);
     return config;
 }

@@ -5,7 +5,6 @@
 #include "graph/adapters.h"
 #include "model/lora/adapters.h"
 #include "model/shared_output.h"
-#include "options/table.h"
 
 typedef enum Factor { FACTOR_A, FACTOR_B, FACTORS } Factor;
 
@@ -94,7 +93,7 @@ bool lora_save_array(Model *model, ParamArray array, const char *path, Error *er
     Saving saving = {model, array, ARENA_ARRAY(arena, const AdaptedModule *, all->count), &tensors};
     for (int64_t i = 0; i < all->count; i++) {
         const AdaptedModule *adapted = &all->items[i];
-        if (array != ARRAY_MASTER && text_starts_with(adapted->module->weight->name, MTP_PREFIX)) continue;
+        if (array != ARRAY_MASTER && name_is_in_mtp(adapted->module->weight->name)) continue;
         saving.modules[tensors.count / FACTORS] = adapted;
         for (Factor factor = 0; factor < FACTORS; factor++) {
             StoredTensor tensor = file_tensor(arena, all, adapted, factor);
@@ -231,7 +230,7 @@ static bool load_factor(Model *model, const AdaptedModule *adapted, Factor facto
     Arena *arena = arena_new();
     DType dtype;
     bool ok = found->rank == 2 && memcmp(found->shape, wanted->shape, 2 * sizeof *found->shape) == 0 &&
-              stored_dtype(found->type, &dtype) && dtype <= DTYPE_F16;
+              stored_float_dtype(found->type, &dtype);
     if (!ok) {
         error_set(err, ERROR_USER, "%s is %s of the shape %s, but must be F32, BF16 or F16 of the shape %s.",
                   found->name, found->type, stored_shape_text(arena, found), stored_shape_text(arena, wanted));
@@ -288,7 +287,7 @@ static bool same_values(const StoredTensor *a, const StoredTensor *b) {
     enum { BLOCK = 4096 };
     DType dtype;
     const int64_t count = stored_count(a);
-    if (count != stored_count(b) || !stored_dtype(a->type, &dtype) || dtype > DTYPE_F16) return false;
+    if (count != stored_count(b) || !stored_float_dtype(a->type, &dtype)) return false;
     for (int64_t first = 0; first < count; first += BLOCK) {
         float left[BLOCK], right[BLOCK];
         const int64_t length = min_i64(BLOCK, count - first);

@@ -1,7 +1,6 @@
 /* From --target-modules to adapters. */
 #include "base/log.h"
 #include "model/lora/adapters.h"
-#include "options/table.h"
 
 static const char all_linear[] = "all-linear";
 

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "model/names.h"
 #include "options/table.h"
 
 typedef struct Reader {
@@ -114,7 +115,7 @@ static const char *pattern_of_weights(Arena *arena, const TensorSet *names) {
     char *pattern = ARENA_ARRAY(arena, char, names->count + 1);
     for (int layer = 0; layer < names->count && (layer == 0 || pattern[layer - 1]); layer++) {
         for (size_t i = 0; i < COUNT(kinds) && !pattern[layer]; i++) {
-            if (has_prefix(names, arena_printf(arena, "decoder.layers.%d.%s", layer, kinds[i].module)))
+            if (has_prefix(names, arena_printf(arena, DECODER_PREFIX "%d.%s", layer, kinds[i].module)))
                 pattern[layer] = kinds[i].symbol;
         }
     }

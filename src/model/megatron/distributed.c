@@ -1,11 +1,6 @@
 /* The tensors of the two formats that torch.distributed.checkpoint writes. */
 #include "model/megatron/draft.h"
 
-static const char *without_prefix(const char *name, const char *prefix) {
-    while (text_starts_with(name, prefix)) name += strlen(prefix);
-    return name;
-}
-
 /* The weight's name in a key; NULL if the key is not a weight's. */
 static const char *weight_in_key(const MegatronCheckpoint *checkpoint, const char *key) {
     static const char *const others[] = {"optimizer", "chained_", "rng_state", "rerun_state"};
@@ -13,14 +8,14 @@ static const char *weight_in_key(const MegatronCheckpoint *checkpoint, const cha
     for (size_t i = 0; i < COUNT(others); i++) {
         if (text_starts_with(key, others[i])) return NULL;
     }
-    return is_weight_name(key) ? without_prefix(without_prefix(key, "model."), "module.") : NULL;
+    return is_weight_name(key) ? name_without(name_without(key, "model."), WRAPPER_PREFIX) : NULL;
 }
 
 /* [chained_N.]optimizer.state.KIND.NAME, or under MEGATRON_DTENSOR optimizer[.N].state.NAME.KIND */
 static const char *state_in_key(const MegatronCheckpoint *checkpoint, const char *key, const char *kind) {
     const char *state = strstr(key, ".state.");
     if (!state || !(text_starts_with(key, "optimizer.") || text_starts_with(key, "chained_"))) return NULL;
-    const char *rest = without_prefix(state + strlen(".state."), "module."), *last = strrchr(rest, '.');
+    const char *rest = name_without(state + strlen(".state."), WRAPPER_PREFIX), *last = strrchr(rest, '.');
     if (checkpoint->format == MEGATRON_DTENSOR) {
         return last && strcmp(last + 1, kind) == 0 ? arena_strndup(checkpoint->arena, rest, (size_t)(last - rest))
                                                    : NULL;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model/megatron/saved.h"
+#include "model/names.h"
 #include "model/weight_map.h"
 
 typedef struct Draft {

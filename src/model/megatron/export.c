@@ -7,8 +7,6 @@
 #include "model/shared_output.h"
 #include "model/source_types.h"
 
-#define DECODER_PREFIX "decoder.layers."
-
 enum { MAX_STACKED_AXES = 2, ITERATION = 1 };
 
 /* Where a parameter, or one expert of it, lies in the checkpoint. */
@@ -26,11 +24,6 @@ typedef struct Exporter {
     DistWriter *writer; /* on rank 0, to which the ranks bring a chunk at a time */
 } Exporter;
 
-static const char *replaced(Arena *arena, const char *text, const char *from, const char *to) {
-    const char *found = strstr(text, from);
-    return found ? arena_printf(arena, "%.*s%s%s", (int)(found - text), text, to, found + strlen(from)) : text;
-}
-
 static Place stacked_in(Place place, int64_t index, int64_t count) {
     place.indices[place.axes] = index;
     place.counts[place.axes++] = count;
@@ -40,14 +33,14 @@ static Place stacked_in(Place place, int64_t index, int64_t count) {
 static Place place_of(const Exporter *e, const Param *param) {
     Arena *arena = e->arena;
     const char *name = param->name, *module = e->target.mtp_module;
-    if (param->spec.stacked > 0) name = replaced(arena, name, "mlp.experts.", "mlp.experts.experts.");
-    if (!e->target.gpt) return (Place){replaced(arena, name, "transformer_layer", module)};
+    if (param->spec.stacked > 0) name = name_replaced(arena, name, "mlp.experts.", "mlp.experts.experts.");
+    if (!e->target.gpt) return (Place){name_replaced(arena, name, "transformer_layer", module)};
 
-    if (e->target.norm_in_mlp) name = replaced(arena, name, "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_");
-    name = replaced(arena, name, "transformer_layer.layers.0", module);
-    name = replaced(arena, name, "transformer_layer.layers.1", module);
+    if (e->target.norm_in_mlp) name = name_replaced(arena, name, "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_");
+    name = name_replaced(arena, name, "transformer_layer.layers.0", module);
+    name = name_replaced(arena, name, "transformer_layer.layers.1", module);
     if (!text_starts_with(name, DECODER_PREFIX))
-        return (Place){replaced(arena, name, "decoder.final_norm", "decoder.final_layernorm")};
+        return (Place){name_replaced(arena, name, "decoder.final_norm", "decoder.final_layernorm")};
     char *rest;
     const long long block = strtoll(name + strlen(DECODER_PREFIX), &rest, 10) / 2;
     if (!e->target.stacked) return (Place){arena_printf(arena, DECODER_PREFIX "%lld%s", block, rest)};
@@ -78,8 +71,7 @@ static bool write_chunk(Exporter *e, Place place, MappedTensor tensor, Error *er
     Arena *scratch = arena_new();
     float *values = ARENA_ARRAY(scratch, float, stored_count(&chunk));
     void *data = arena_alloc(scratch, stored_bytes(&chunk));
-    DType dtype;
-    REQUIRE(stored_dtype(chunk.type, &dtype));
+    const DType dtype = stored_known_dtype(chunk.type);
     const bool ok = map_read(e->model->params, &tensor, ARRAY_MASTER, values, err);
     if (ok && e->writer) {
         floats_to(data, dtype, values, stored_count(&chunk));

@@ -3,7 +3,6 @@
 #include "layers/literals.h"
 #include "model/megatron/arguments.h"
 #include "model/megatron/export.h"
-#include "options/table.h"
 
 /* The options that braid has for Hugging Face's families, and Megatron does not. */
 static const char own_options[] =
@@ -45,10 +44,10 @@ static Json *block_marks(const char *pattern, size_t parity, const char *marked)
 static void state_blocks(const ModelConfig *config, MegatronTarget target, Json *flags) {
     const char *pattern = config->pattern;
     json_object_object_del(flags, "hybrid-layer-pattern");
-    json_object_object_add(flags, "num-layers", json_object_new_int(config->layer_count / 2));
+    json_set_int(flags, "num-layers", config->layer_count / 2);
     if (strpbrk(pattern, "GK")) {
         const char *variant = strchr(pattern, 'K') ? "kda" : "gated_delta_net";
-        json_object_object_add(flags, "experimental-attention-variant", json_object_new_string(variant));
+        json_set_text(flags, "experimental-attention-variant", variant);
         json_object_object_add(flags, "linear-attention-freq", block_marks(pattern, 0, "GK"));
     }
     if (strchr(pattern, 'E') && !target.stacked)
@@ -60,11 +59,10 @@ static void state_layers(Arena *arena, const ModelConfig *config, MegatronTarget
     const int depths = mtp->repeated && mtp->depths > 0 ? mtp->depths : mtp->stored_blocks;
     const char *pattern = config->pattern;
     for (int depth = 0; depth < depths; depth++) pattern = arena_printf(arena, "%s/%s", pattern, mtp->block);
-    json_object_object_add(flags, "hybrid-layer-pattern", json_object_new_string(pattern));
-    json_object_object_add(flags, "num-layers", json_object_new_int(config->layer_count));
-    if (depths > 0) json_object_object_add(flags, "mtp-num-layers", json_object_new_int(depths));
-    if (strpbrk(pattern, "+WCH"))
-        json_object_object_add(flags, "multi-latent-attention", json_object_new_boolean(true));
+    json_set_text(flags, "hybrid-layer-pattern", pattern);
+    json_set_int(flags, "num-layers", config->layer_count);
+    if (depths > 0) json_set_int(flags, "mtp-num-layers", depths);
+    if (strpbrk(pattern, "+WCH")) json_set_bool(flags, "multi-latent-attention", true);
     if (target.gpt) state_blocks(config, target, flags);
 }
 
@@ -190,7 +188,7 @@ void pickle_megatron_args(Pickler *p, const ModelConfig *config, MegatronTarget 
     put_args(p, flags, own, dtype);
     Json *defaults = json_owned(arena, options_to_json(options_new(arena), TRAIT_MODEL));
     json_object_object_add(defaults, "embedding-init-method-std", json_object_get(json_get(flags, "init-method-std")));
-    json_object_object_add(defaults, "original-max-position-embeddings", json_object_new_int(4096));
+    json_set_int(defaults, "original-max-position-embeddings", 4096);
     log_info("Megatron's %s loads it with --load DIR --finetune --dist-ckpt-strictness log_unexpected %s",
              target.gpt ? "pretrain_gpt.py" : "pretrain_hybrid.py", command_line(arena, flags, defaults));
     if (own) {

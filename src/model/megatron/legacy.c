@@ -3,12 +3,11 @@
 #include <stdlib.h>
 
 #include "model/megatron/draft.h"
-#include "model/pattern.h"
 
 enum { TENSOR, PIPELINE, EXPERT, AXES };
 enum { MAX_RANKS = 1 << 16, MAX_DIGITS = 6 };
 
-static const char *const stacks[] = {"decoder.layers.", MTP_PREFIX};
+static const char *const stacks[] = {DECODER_PREFIX, MTP_PREFIX};
 
 typedef struct RankFile {
     const char *path;
@@ -104,7 +103,7 @@ static const char *global_name(Reader *r, const RankFile *file, const char *name
                                                  ".experts.linear_fc1.bias", ".experts.linear_fc2.weight",
                                                  ".experts.linear_fc2.bias"};
     Arena *arena = r->checkpoint->arena;
-    while (text_starts_with(name, "module.")) name += strlen("module.");
+    name = name_without(name, WRAPPER_PREFIX);
     for (size_t i = 0; i < COUNT(stacks); i++) {
         int64_t layer = -1;
         name = renumbered(arena, name, stacks[i], r->first_layers[i], &layer);
@@ -124,7 +123,7 @@ static bool add_shard(Reader *r, const RankFile *file, const char *name, const T
     memcpy(local.shape, shard->block.sizes, sizeof local.shape);
     int64_t number = r->drafts->count;
     if (!json_as_int(json_get(r->numbers, name), &number)) {
-        json_object_object_add(r->numbers, name, json_object_new_int64(number));
+        json_set_int(r->numbers, name, number);
         LIST_PUSH(arena, *r->drafts, (Draft){local});
     }
     Draft *draft = &r->drafts->items[number];

@@ -65,14 +65,14 @@ static bool read_drafts(MegatronCheckpoint *checkpoint, Drafts *drafts, Error *e
 
 /* The embedding's rows, which depend on the tokenizer and on the layout that saved it. 0 if it has none. */
 static int64_t stored_vocabulary(const MegatronCheckpoint *checkpoint, const Drafts *drafts) {
-    const Draft *embedding = drafts_find(drafts, "embedding.word_embeddings.weight");
+    const Draft *embedding = drafts_find(drafts, WORD_EMBEDDING);
     if (!embedding || embedding->tensor.rank != 2 || embedding->tensor.shape[0] > INT32_MAX) return 0;
     return embedding->tensor.shape[0] * (checkpoint->format == MEGATRON_LEGACY ? embedding->blocks.count : 1);
 }
 
 /* Under pipeline parallelism the last stage of a tied model saves a copy of the embedding. */
 static void drop_tied_output(const Options *options, Drafts *drafts) {
-    Draft *copy = drafts_find(drafts, "output_layer.weight");
+    Draft *copy = drafts_find(drafts, OUTPUT_LAYER);
     if (!copy || options_switch(options, "untie-embeddings-and-output-weights")) return;
     *copy = drafts->items[--drafts->count];
     drafts_sort(drafts);
