@@ -13,7 +13,16 @@ Mesh *mesh_new(Arena *arena, const RankLayout *layout, int rank, Device *device)
 }
 
 Mesh *mesh_alone(Arena *arena, Device *device) {
-    return mesh_new(arena, &(RankLayout){1, 1, 1, 1, 1, 1, 1, 1, .instances = 1}, 0, device);
+    static const RankLayout one = {.ranks = 1,
+                                   .tensor = 1,
+                                   .context = 1,
+                                   .data = 1,
+                                   .pipeline = 1,
+                                   .expert_tensor = 1,
+                                   .expert = 1,
+                                   .expert_data = 1,
+                                   .instances = 1};
+    return mesh_new(arena, &one, 0, device);
 }
 
 Mesh *mesh_of_hosts(Arena *arena) {

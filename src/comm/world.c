@@ -63,6 +63,14 @@ static bool refuse_torchrun(Error *err) {
         number_in("WORLD_SIZE"), number_in("WORLD_SIZE"));
 }
 
+static void world_finish(void) {
+    if (!plugin) return;
+    watch_begin();
+    plugin->finish();
+    watch_end();
+    plugin = NULL;
+}
+
 bool world_start(FailureReport report, Error *err) {
     report_failure = report;
     if (plugin) return true;
@@ -87,14 +95,6 @@ bool world_start(FailureReport report, Error *err) {
     }
     self = (World){place.rank, place.ranks, place.rank_in_node, place.ranks_in_node};
     return true;
-}
-
-void world_finish(void) {
-    if (!plugin) return;
-    watch_begin();
-    plugin->finish();
-    watch_end();
-    plugin = NULL;
 }
 
 void world_fail(const Error *err) {

@@ -11,11 +11,8 @@ typedef struct World {
 /* Tells the user why the job is about to end. It may be called on a thread of braid's own. */
 typedef void (*FailureReport)(const Error *err);
 
-/* Joins the other processes, the first time. */
+/* Joins the other processes, the first time. They are left at the process's exit. */
 bool world_start(FailureReport report, Error *err);
-
-/* Leaves them, when all have done their work. It also happens at the process's exit. */
-void world_finish(void);
 
 const World *world(void);
 

@@ -72,10 +72,10 @@ static bool merge_run(ParamStore *store, const Adapter *adapter, MergedRun run, 
     const int64_t first_row = run.first / columns, rows = ceil_div(run.end, columns) - first_row;
     const int64_t first_of_b = (run.expert * adapter->b->spec.shape[0] + first_row) * rank;
     Arena *arena = arena_new();
-    float *a = ARENA_ARRAY(arena, float, rank *columns), *b = ARENA_ARRAY(arena, float, rows *rank);
-    const bool ok =
-        param_read_whole(store, adapter->a, ARRAY_MASTER, run.expert * rank * columns, rank * columns, a, err) &&
-        param_read_whole(store, adapter->b, ARRAY_MASTER, first_of_b, rows * rank, b, err);
+    const int64_t a_count = rank * columns, b_count = rows * rank;
+    float *a = ARENA_ARRAY(arena, float, a_count), *b = ARENA_ARRAY(arena, float, b_count);
+    const bool ok = param_read_whole(store, adapter->a, ARRAY_MASTER, run.expert * a_count, a_count, a, err) &&
+                    param_read_whole(store, adapter->b, ARRAY_MASTER, first_of_b, b_count, b, err);
 #pragma omp parallel for num_threads(store->device->threads) if (rows * columns > 1 << 16)
     for (int64_t row = 0; row < rows; row++) {
         const int64_t start = (first_row + row) * columns;

@@ -124,16 +124,13 @@ static Extent within_param(const Param *param, Extent of_bucket) {
     return extent_common(of_bucket, (Extent){0, param->share_count});
 }
 
-Extent param_own(const Param *param) {
-    return param->bucket ? within_param(param, bucket_own(param->bucket)) : (Extent){0};
-}
-
 Extent param_held(const Param *param, ParamArray array) {
     return param->bucket ? within_param(param, bucket_held(param->bucket, array)) : (Extent){0};
 }
 
 Extent param_unique(const Param *param) {
-    return param->bucket && param->bucket->instances->rank == 0 ? param_own(param) : (Extent){0};
+    const Bucket *bucket = param->bucket;
+    return bucket && bucket->instances->rank == 0 ? within_param(param, bucket_own(bucket)) : (Extent){0};
 }
 
 void bucket_start_sum(ParamStore *store, Bucket *bucket) {

@@ -26,8 +26,7 @@ Extent bucket_own(const Bucket *bucket);
 Extent bucket_held(const Bucket *bucket, ParamArray array);
 float *bucket_own_gradients(const Bucket *bucket); /* NULL if there are none */
 
-/* The same in the elements of a parameter's share. Each of its `arrays` points at the first that is held. */
-Extent param_own(const Param *param);
+/* What is held, in the elements of a parameter's share. Each of its `arrays` points at the first that is held. */
 Extent param_held(const Param *param, ParamArray array);
 
 /* Of all the ranks with these elements, exactly one has each in its extent. */

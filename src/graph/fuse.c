@@ -60,9 +60,9 @@ static Node *join(const Node *product, const Node *activation) {
 
     Device *device = node->scope->graph->params->device;
     Launch launch = {.device = device, .measuring = true, .scratch = MEASURING_ADDRESS};
-    const Kernels *kernels = device->kernels;
-    return (forward ? kernels->linear_activate : kernels->linear_activate_backward)(&launch, node->operands) ? node
-                                                                                                             : NULL;
+    const bool taken = forward ? device->kernels->linear_activate(&launch, node->operands)
+                               : device->kernels->linear_activate_backward(&launch, node->operands);
+    return taken ? node : NULL;
 }
 
 static bool is_columns_of(const Tensor *view, const Tensor *base, int64_t first, int64_t count) {

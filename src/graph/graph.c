@@ -133,7 +133,8 @@ Tensor *columns(Scope *s, Tensor *x, int64_t first, int64_t count) {
 Tensor *sections(Scope *s, Tensor *x, int first, int last) {
     REQUIRE(first <= last && last < x->sections.count);
     int64_t start = 0, count = 0;
-    for (int i = 0; i <= last; i++) *(i < first ? &start : &count) += x->sections.items[i].size;
+    for (int i = 0; i < first; i++) start += x->sections.items[i].size;
+    for (int i = first; i <= last; i++) count += x->sections.items[i].size;
     if (count == 0) return NULL;
     Tensor *view = columns(s, x, start, count);
     view->sections = (Sections){x->sections.items + first, last - first + 1};

@@ -171,8 +171,7 @@ void param_write(ParamStore *store, Param *param, ParamArray array, int64_t firs
 bool param_read(ParamStore *store, const Param *param, ParamArray array, int64_t first, int64_t count, float *values,
                 Error *err);
 
-/* Queues the multiplication of some rows of the whole master; and the refreshing of the working copy that must follow.
- */
+/* Queue the multiplication of some rows of the whole master, and the refresh of the working copy that must follow. */
 void param_scale_rows(ParamStore *store, Param *param, int64_t first, int64_t count, float factor);
 void param_refresh(ParamStore *store, Param *param);
 

@@ -9,5 +9,5 @@ typedef struct MemoryPlan {
 } MemoryPlan;
 
 /* Sets the `offset` of each tensor that lives in the workspace, so that two share bytes only if no node lies in the
- * lifetimes of both. Returns the workspace's size. */
+ * lifetimes of both. */
 MemoryPlan graph_plan(Graph *graph);

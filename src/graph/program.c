@@ -162,7 +162,10 @@ static void time_nodes(const Program *program, int64_t first, int64_t end) {
     }
     device->mark_time(device, first);
     for (int64_t i = first, next = first; i < end; i++) {
-        if (i == next) launch_nodes(program, i, next = node_loop_end(program->graph, i));
+        if (i == next) { /* a loop's time is all its first node's */
+            next = node_loop_end(program->graph, i);
+            launch_nodes(program, i, next);
+        }
         device->mark_time(device, i + 1);
     }
     Error stays; /* for the caller's own wait */

@@ -12,7 +12,8 @@ Extent extent_common(Extent a, Extent b) {
     return end > first ? (Extent){first, end - first} : (Extent){0};
 }
 
-Group *param_cutters(Mesh *mesh, const ParamSpec *spec) {
+/* The ranks that cut the parameter's rows or columns among them. */
+static Group *param_cutters(Mesh *mesh, const ParamSpec *spec) {
     if (spec->shard == SHARD_NONE) return mesh_group(mesh, AXIS_NONE);
     return mesh_group(mesh, spec->stacked > 0 ? AXIS_EXPERT_TENSOR : AXIS_TENSOR);
 }

@@ -1,7 +1,5 @@
 /* Which elements of a parameter a rank has. Tensor and expert ranks cut the whole into shares; a share is a parameter
- * in small, and its elements keep their order. A rank may then hold only an extent of its share's arrays: see
- * buckets.h.
- */
+ * in small, and its elements keep their order. A rank may hold only an extent of its share's arrays (buckets.h). */
 #pragma once
 
 #include "graph/params.h"
@@ -9,9 +7,6 @@
 /* Part `index` of `count` nearly equal parts of [0, size). */
 Extent extent_part(int64_t size, int index, int count);
 Extent extent_common(Extent a, Extent b);
-
-/* The ranks that cut the parameter's rows or columns among them. */
-Group *param_cutters(Mesh *mesh, const ParamSpec *spec);
 
 /* Fills `share` and `share_count` from the whole. */
 void param_find_share(ParamStore *store, Param *param);

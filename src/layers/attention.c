@@ -148,10 +148,12 @@ static void attention_check_layout(const void *config, Limits *limits) {
     limit_ranks(limits, AXIS_TENSOR, c->kv_heads * c->value_dim, "the channels of all value heads");
 }
 
-const LayerKind attention_layer = {'*',
-                                   "attention",
-                                   "self_attention.linear_qkv.layer_norm_",
-                                   attention_configure,
-                                   attention_forward,
-                                   attention_review,
-                                   .check_layout = attention_check_layout};
+const LayerKind attention_layer = {
+    .symbol = '*',
+    .title = "attention",
+    .norm_prefix = "self_attention.linear_qkv.layer_norm_",
+    .configure = attention_configure,
+    .forward = attention_forward,
+    .review = attention_review,
+    .check_layout = attention_check_layout,
+};

@@ -1,7 +1,5 @@
 /* DeepSeek-V4's attention. One vector a token is both key and value, for all heads. W sees a window of those. H also
- * sees all earlier entries, each pooled from many tokens. C has an entry for every few, and an indexer picks among
- * them.
- */
+ * sees all earlier entries, each pooled from many tokens. C has one for every few, and an indexer picks among them. */
 #include "graph/ops/compressed.h"
 
 #include <math.h>
@@ -161,24 +159,32 @@ static void check_layout(const void *config, Limits *limits) {
     limit_ranks(limits, AXIS_TENSOR, c->output_groups, "--o-groups");
 }
 
-const LayerKind window_layer = {'W',
-                                "DeepSeek-V4 window",
-                                "input_layernorm.",
-                                window_configure,
-                                compressed_forward,
-                                .check_layout = check_layout,
-                                .hides_logits = true};
-const LayerKind sparse_layer = {'C',
-                                "compressed sparse attention",
-                                "input_layernorm.",
-                                sparse_configure,
-                                compressed_forward,
-                                .check_layout = check_layout,
-                                .hides_logits = true};
-const LayerKind heavy_layer = {'H',
-                               "heavily compressed attention",
-                               "input_layernorm.",
-                               heavy_configure,
-                               compressed_forward,
-                               .check_layout = check_layout,
-                               .hides_logits = true};
+const LayerKind window_layer = {
+    .symbol = 'W',
+    .title = "DeepSeek-V4 window",
+    .norm_prefix = "input_layernorm.",
+    .configure = window_configure,
+    .forward = compressed_forward,
+    .check_layout = check_layout,
+    .hides_logits = true,
+};
+
+const LayerKind sparse_layer = {
+    .symbol = 'C',
+    .title = "compressed sparse attention",
+    .norm_prefix = "input_layernorm.",
+    .configure = sparse_configure,
+    .forward = compressed_forward,
+    .check_layout = check_layout,
+    .hides_logits = true,
+};
+
+const LayerKind heavy_layer = {
+    .symbol = 'H',
+    .title = "heavily compressed attention",
+    .norm_prefix = "input_layernorm.",
+    .configure = heavy_configure,
+    .forward = compressed_forward,
+    .check_layout = check_layout,
+    .hides_logits = true,
+};

@@ -146,12 +146,21 @@ static Tensor *kda_forward(Scope *s, const void *config, Tensor *x, const Batch 
 }
 
 const LayerKind gated_delta_net_layer = {
-    'G',         "Gated DeltaNet", "self_attention.in_proj.layer_norm_", gdn_configure,
-    gdn_forward, delta_review,     .check_layout = delta_check_layout};
-const LayerKind kda_layer = {'K',
-                             "Kimi Delta Attention",
-                             "input_layernorm.",
-                             kda_configure,
-                             kda_forward,
-                             delta_review,
-                             .check_layout = delta_check_layout};
+    .symbol = 'G',
+    .title = "Gated DeltaNet",
+    .norm_prefix = "self_attention.in_proj.layer_norm_",
+    .configure = gdn_configure,
+    .forward = gdn_forward,
+    .review = delta_review,
+    .check_layout = delta_check_layout,
+};
+
+const LayerKind kda_layer = {
+    .symbol = 'K',
+    .title = "Kimi Delta Attention",
+    .norm_prefix = "input_layernorm.",
+    .configure = kda_configure,
+    .forward = kda_forward,
+    .review = delta_review,
+    .check_layout = delta_check_layout,
+};

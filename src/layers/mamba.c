@@ -1,5 +1,4 @@
-/* Mamba-2 (Dao and Gu, 2024): a short convolution, a scan with one decay a head, and a gated norm on groups of heads.
- */
+/* Mamba-2 (Dao and Gu, 2024): a short convolution, a scan with a decay for each head, and a gated group norm. */
 #include "graph/ops/scan.h"
 #include "layers/layer.h"
 
@@ -86,5 +85,13 @@ static void mamba_check_layout(const void *config, Limits *limits) {
     limit_ranks(limits, AXIS_TENSOR, c->norm_groups, "--mamba-norm-groups");
 }
 
-const LayerKind mamba_layer = {'M',          "Mamba-2",   "mixer.in_proj.layer_norm_", mamba_configure, mamba_forward,
-                               mamba_review, mamba_flops, mamba_check_layout};
+const LayerKind mamba_layer = {
+    .symbol = 'M',
+    .title = "Mamba-2",
+    .norm_prefix = "mixer.in_proj.layer_norm_",
+    .configure = mamba_configure,
+    .forward = mamba_forward,
+    .review = mamba_review,
+    .flops = mamba_flops,
+    .check_layout = mamba_check_layout,
+};

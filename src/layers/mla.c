@@ -143,5 +143,13 @@ static void mla_check_layout(const void *config, Limits *limits) {
     limit_ranks(limits, AXIS_TENSOR, c->heads, "--num-attention-heads");
 }
 
-const LayerKind mla_layer = {'+',         "latent attention", "input_layernorm.", mla_configure,
-                             mla_forward, mla_review,         mla_flops,          mla_check_layout};
+const LayerKind mla_layer = {
+    .symbol = '+',
+    .title = "latent attention",
+    .norm_prefix = "input_layernorm.",
+    .configure = mla_configure,
+    .forward = mla_forward,
+    .review = mla_review,
+    .flops = mla_flops,
+    .check_layout = mla_check_layout,
+};

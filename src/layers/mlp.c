@@ -46,5 +46,11 @@ static void mlp_check_layout(const void *config, Limits *limits) {
     limit_ranks(limits, AXIS_TENSOR, c->inner, "--ffn-hidden-size");
 }
 
-const LayerKind mlp_layer = {'-',           "dense MLP", "mlp.linear_fc1.layer_norm_",
-                             mlp_configure, mlp_forward, .check_layout = mlp_check_layout};
+const LayerKind mlp_layer = {
+    .symbol = '-',
+    .title = "dense MLP",
+    .norm_prefix = "mlp.linear_fc1.layer_norm_",
+    .configure = mlp_configure,
+    .forward = mlp_forward,
+    .check_layout = mlp_check_layout,
+};

@@ -103,6 +103,13 @@ static void moe_check_layout(const void *config, Limits *limits) {
     limit_ranks(limits, AXIS_TENSOR, c->shared.inner, "--moe-shared-expert-intermediate-size");
 }
 
-const LayerKind moe_layer = {'E',           "mixture of experts", "pre_mlp_layernorm.",
-                             moe_configure, moe_forward,          moe_review,
-                             moe_flops,     moe_check_layout};
+const LayerKind moe_layer = {
+    .symbol = 'E',
+    .title = "mixture of experts",
+    .norm_prefix = "pre_mlp_layernorm.",
+    .configure = moe_configure,
+    .forward = moe_forward,
+    .review = moe_review,
+    .flops = moe_flops,
+    .check_layout = moe_check_layout,
+};

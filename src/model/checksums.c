@@ -61,7 +61,6 @@ static int sum_blocks(int descriptor, int64_t bytes, int first, int stride, Chec
 }
 
 typedef struct Reading {
-    int64_t file_bytes;
     Checksum sum;
     Checksum header; /* of a safetensors file; no bytes if it has none */
 } Reading;
@@ -85,7 +84,6 @@ static bool read_file(const char *path, int rank, int ranks, Reading *reading, E
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct stat status = {0};
     int failure = descriptor < 0 || fstat(descriptor, &status) != 0 ? errno : 0;
-    reading->file_bytes = status.st_size;
     if (failure == 0 && ranks > 0) failure = sum_blocks(descriptor, status.st_size, rank, ranks, &reading->sum);
     if (failure == 0 && holds_tensors(path)) reading->header = sum_header(descriptor, status.st_size);
     if (descriptor >= 0) close(descriptor);

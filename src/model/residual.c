@@ -44,7 +44,14 @@ static Tensor *sum_settle(Scope *s, Residual *residual) {
     return combine(s, residual->streams, residual->pending, residual->streams->dtype);
 }
 
-static const ResidualForm plain_sum = {sum_start, sum_start_depth, sum_read, sum_add, sum_finish, sum_settle};
+static const ResidualForm plain_sum = {
+    .start = sum_start,
+    .start_depth = sum_start_depth,
+    .read = sum_read,
+    .add = sum_add,
+    .finish = sum_finish,
+    .settle = sum_settle,
+};
 
 /* Hyper-connections. The weights that a layer's read finds are pending until it adds. */
 
@@ -103,8 +110,14 @@ static Tensor *hyper_settle(Scope *s, Residual *residual) {
     return residual->streams;
 }
 
-static const ResidualForm hyper_connections = {hyper_start, hyper_start_depth, hyper_read,
-                                               hyper_add,   hyper_finish,      hyper_settle};
+static const ResidualForm hyper_connections = {
+    .start = hyper_start,
+    .start_depth = hyper_start_depth,
+    .read = hyper_read,
+    .add = hyper_add,
+    .finish = hyper_finish,
+    .settle = hyper_settle,
+};
 
 ResidualConfig residual_configure(Settings *settings, const SharedConfig *shared) {
     ResidualConfig config = {&plain_sum, setting_switch(settings, "fp32-residual-connection")};

@@ -37,7 +37,6 @@ bool shared_tensors_commit(SharedTensors *file, bool ok, Error *err);
 /* Fills `data` with the bytes of tensor `index`. */
 typedef bool (*TensorProducer)(void *context, int64_t index, void *data, Error *err);
 
-/* Writes a whole file, holding one tensor at a time. Those with no `data` come from `produce`, which every rank calls.
- */
+/* Writes a whole file, holding one tensor at a time. Every rank calls `produce` for those with no `data`. */
 bool shared_tensors_write(Mesh *mesh, const char *path, const TensorSet *set, TensorProducer produce, void *context,
                           Error *err);

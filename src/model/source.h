@@ -24,7 +24,7 @@ bool model_source_open(Arena *arena, const char *name, HubFiles files, ModelSour
 /* Differs between any two sets of weights that training or conversion is likely to give. 0 for fresh weights. */
 uint64_t model_source_fingerprint(const ModelSource *source);
 
-/* The file in a run's directory that names its newest checkpoint, and that checkpoint's name. */
+/* The file in a run's directory that names its newest checkpoint, and the path of a checkpoint. */
 #define LATEST_CHECKPOINT_FILE "latest_checkpointed_iteration.txt"
 #define RELEASE_FOLDER "release" /* which that file may name instead: weights that no run goes on from */
 const char *checkpoint_path(Arena *arena, const char *run_directory, int64_t iteration);

@@ -132,5 +132,12 @@ static void await(void **pending) {
     }
 }
 
-__attribute__((visibility("default")))
-const MpiPlugin braid_mpi_plugin_1 = {start, finish, abort_job, all_fail, connect_ranks, begin, await};
+__attribute__((visibility("default"))) const MpiPlugin braid_mpi_plugin_1 = {
+    .start = start,
+    .finish = finish,
+    .abort = abort_job,
+    .all_fail = all_fail,
+    .connect = connect_ranks,
+    .begin = begin,
+    .await = await,
+};

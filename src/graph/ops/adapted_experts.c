@@ -103,8 +103,7 @@ static Tensor *sum_pairs(Scope *s, const SortedPairs *pairs, Tensor *terms, Tens
     return y;
 }
 
-/* `y` holds the product of x with the weight's rows from `first_row`. Adds the adapter of just those, if there is one.
- */
+/* `y` holds the product of x with the weight's rows from `first_row`. Adds the adapter of just those, if any. */
 static Tensor *with_adapter(Scope *s, const SortedPairs *pairs, Tensor *x, Tensor *weight, int64_t first_row,
                             Tensor *y) {
     const AttachedList adapters = weight_adapters(s, weight);

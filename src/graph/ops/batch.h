@@ -62,8 +62,7 @@ const Batch *batch_part(Scope *s, const Batch *batch, int64_t first, int64_t cou
 /* The batch's own columns of an array that has one for each token of the whole. */
 Tensor *batch_columns(Scope *s, const Batch *batch, Tensor *of_whole);
 
-/* Bind a node's Borders field; and its DropoutSite, which stays off if the rate is 0 or the batch is not for training.
- */
+/* Bind a node's Borders field; and its DropoutSite, which stays off at a rate of 0 and outside training. */
 void reads_borders(Node *node, Borders *field, const Batch *batch);
 void reads_dropout(Node *node, DropoutSite *field, float rate, const Batch *batch);
 

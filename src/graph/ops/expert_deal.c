@@ -2,24 +2,28 @@
 
 #include "graph/shards.h"
 
-Deal *deal_new(Arena *arena, Mesh *mesh, int64_t tokens, int experts, int top_k) {
+PairDeal *deal_new(Arena *arena, Mesh *mesh, int64_t tokens, int experts, int top_k) {
     const Group *tensor = mesh_group(mesh, AXIS_TENSOR);
-    Deal *deal = ARENA_NEW(arena, Deal);
-    *deal = (Deal){arena, mesh_group(mesh, AXIS_EXPERT_TENSOR | AXIS_EXPERT), mesh->layout.expert_tensor, experts,
-                   top_k, extent_part(tokens, tensor->rank, tensor->size)};
+    PairDeal *deal = ARENA_NEW(arena, PairDeal);
+    *deal = (PairDeal){.arena = arena,
+                       .group = mesh_group(mesh, AXIS_EXPERT_TENSOR | AXIS_EXPERT),
+                       .cutters = mesh->layout.expert_tensor,
+                       .experts = experts,
+                       .top_k = top_k,
+                       .tokens = extent_part(tokens, tensor->rank, tensor->size)};
     const int64_t pairs = ceil_div(tokens, tensor->size) * top_k;
     deal->places = pairs * deal->cutters;
-    deal->capacity =
-        min_i64(deal->places + deal->places / 4, pairs * deal->group->size); /* a balanced share, and room */
+    /* A balanced share and a quarter more, or else all the pairs that there are. */
+    deal->capacity = min_i64(deal->places + deal->places / 4, pairs * deal->group->size);
     return deal;
 }
 
-bool deal_may_overflow(const Deal *deal) {
+bool deal_may_overflow(const PairDeal *deal) {
     return deal->capacity < deal->places / deal->cutters * deal->group->size;
 }
 
 /* Not before it runs, since a plan needs none of it. */
-static void make_room(Deal *deal) {
+static void make_room(PairDeal *deal) {
     deal->chosen = ARENA_ARRAY(deal->arena, int32_t, deal->places);
     deal->token_at = ARENA_ARRAY(deal->arena, int32_t, deal->places);
     deal->pair_at = ARENA_ARRAY(deal->arena, int32_t, deal->places);
@@ -28,7 +32,7 @@ static void make_room(Deal *deal) {
     for (int64_t i = 0; i < deal->capacity; i++) deal->no_experts[i] = NO_EXPERT;
 }
 
-static int32_t *counts_under(Deal *deal, const void *key) {
+static int32_t *counts_under(PairDeal *deal, const void *key) {
     for (int64_t i = 0; i < deal->known.count; i++) {
         if (deal->known.items[i].key == key) return deal->known.items[i].counts;
     }
@@ -38,7 +42,7 @@ static int32_t *counts_under(Deal *deal, const void *key) {
 }
 
 /* Goes through the pairs and their receivers, advancing each receiver's `next` place, and perhaps filling it. */
-static void walk_pairs(Deal *deal, int32_t *next, bool fills) {
+static void walk_pairs(PairDeal *deal, int32_t *next, bool fills) {
     const int each = deal->experts / (deal->group->size / deal->cutters);
     for (int64_t i = 0; i < deal->tokens.count * deal->top_k; i++) {
         const int32_t expert = deal->chosen[i];
@@ -53,7 +57,7 @@ static void walk_pairs(Deal *deal, int32_t *next, bool fills) {
     }
 }
 
-void deal_pairs(Deal *deal, const int32_t *chosen, const void *key) {
+void deal_pairs(PairDeal *deal, const int32_t *chosen, const void *key) {
     Device *device = deal->group->mesh->device;
     const int ranks = deal->group->size;
     if (!deal->chosen) make_room(deal);
@@ -73,17 +77,17 @@ void deal_pairs(Deal *deal, const int32_t *chosen, const void *key) {
     deal->counts = counts;
 }
 
-void deal_recall(Deal *deal, const void *key) {
+void deal_recall(PairDeal *deal, const void *key) {
     deal->counts = counts_under(deal, key);
 }
 
-static int64_t received_before(const Deal *deal, int sender, int receiver) {
+static int64_t received_before(const PairDeal *deal, int sender, int receiver) {
     int64_t count = 0;
     for (int r = 0; r < sender; r++) count += deal->counts[r * deal->group->size + receiver];
     return count;
 }
 
-bool deal_next_round(Deal *deal) {
+bool deal_next_round(PairDeal *deal) {
     deal->round++;
     for (int receiver = 0; receiver < deal->group->size; receiver++) {
         if (received_before(deal, deal->group->size, receiver) > deal->round * deal->capacity) return true;
@@ -92,7 +96,7 @@ bool deal_next_round(Deal *deal) {
     return false;
 }
 
-DealtRows deal_rows(const Deal *deal, int64_t round, int sender, int receiver) {
+DealtRows deal_rows(const PairDeal *deal, int64_t round, int sender, int receiver) {
     const int32_t *sent = deal->counts + (ptrdiff_t)sender * deal->group->size;
     const Extent all = {received_before(deal, sender, receiver), sent[receiver]};
     const Extent now = extent_common(all, (Extent){round * deal->capacity, deal->capacity});

@@ -12,7 +12,7 @@ typedef struct DealtCounts {
     int32_t *counts; /* [sender, receiver] */
 } DealtCounts;
 
-typedef struct Deal {
+typedef struct PairDeal {
     Arena *arena;
     Group *group; /* the ranks that have all experts among them */
     int cutters;  /* neighbours in it that share each expert, and so all get its pairs */
@@ -26,23 +26,23 @@ typedef struct Deal {
     LIST(DealtCounts) known;
     const int32_t *counts; /* of the micro-batch in hand */
     int64_t round;         /* of those after the first; 0 outside them */
-} Deal;
+} PairDeal;
 
-Deal *deal_new(Arena *arena, Mesh *mesh, int64_t tokens, int experts, int top_k);
+PairDeal *deal_new(Arena *arena, Mesh *mesh, int64_t tokens, int experts, int top_k);
 
 /* Whether one round may not be enough. */
-bool deal_may_overflow(const Deal *deal);
+bool deal_may_overflow(const PairDeal *deal);
 
 /* Reads `chosen` from the device, fills the places, and learns every rank's counts. */
-void deal_pairs(Deal *deal, const int32_t *chosen, const void *key);
-void deal_recall(Deal *deal, const void *key);
+void deal_pairs(PairDeal *deal, const int32_t *chosen, const void *key);
+void deal_recall(PairDeal *deal, const void *key);
 
 /* Moves on to the next round after the first, if any rank needs one. */
-bool deal_next_round(Deal *deal);
+bool deal_next_round(PairDeal *deal);
 
 /* The rows that travel between a rank's places and a peer's experts in a round, at each end. */
 typedef struct DealtRows {
     int64_t count, at_sender, at_receiver;
 } DealtRows;
 
-DealtRows deal_rows(const Deal *deal, int64_t round, int sender, int receiver);
+DealtRows deal_rows(const PairDeal *deal, int64_t round, int sender, int receiver);

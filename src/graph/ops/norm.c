@@ -46,8 +46,8 @@ static const Op op_norm_backward = {.name = "norm_backward", .run = norm_backwar
 static void norm_adjoint(Scope *s, const Node *forward) {
     Node *node = node_like(s, &op_norm_backward, forward);
     Norm *n = node->operands;
-    Tensor *x = forward_tensor(node, n->x), *delta = forward_tensor(node, n->delta),
-           *sum = forward_tensor(node, n->sum);
+    Tensor *x = forward_tensor(node, n->x), *delta = forward_tensor(node, n->delta);
+    Tensor *sum = forward_tensor(node, n->sum);
     gain_adjoint(node, &n->gain);
     reads_again(node, n->bias);
     gives_gradient(node, n->d_bias, n->bias);

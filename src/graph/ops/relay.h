@@ -1,5 +1,4 @@
-/* The scan on a context rank under --linear-cp-mode chunkwise: each rank scans its own tokens, and only states travel.
- */
+/* The scan on a context rank under --linear-cp-mode chunkwise: it scans its own tokens, and only states travel. */
 #pragma once
 
 #include "graph/ops/batch.h"

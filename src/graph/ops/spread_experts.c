@@ -9,7 +9,7 @@ enum { CARGO_TOKEN, CARGO_WEIGHT, CARGO_EXPERT, CARGO_KINDS };
 
 /* The tensors that one layer's nodes share. */
 typedef struct Spread {
-    Deal *deal;
+    PairDeal *deal;
     Tensor *x, *weights;
     Tensor *token_at, *pair_at;
     Tensor *sent[CARGO_KINDS], *d_sent[CARGO_KINDS], *returned;
@@ -27,7 +27,7 @@ typedef struct Places {
 static void plan_run(Launch *launch, const void *operands) {
     const Places *op = operands;
     if (launch->measuring) return;
-    Deal *deal = op->spread->deal;
+    PairDeal *deal = op->spread->deal;
     Device *device = launch->device;
     deal_pairs(deal, op->chosen, op->token_at);
     const size_t bytes = (size_t)deal->places * sizeof(int32_t);
@@ -115,7 +115,7 @@ typedef struct Travel {
 
 /* Rows that no pair has come for have no expert, and hold zeros. */
 static void fill_rest(const Travel *op, Device *device, int64_t filled) {
-    const Deal *deal = op->spread->deal;
+    const PairDeal *deal = op->spread->deal;
     for (int kind = 0; kind < CARGO_KINDS; kind++) {
         const Matrix rows = op->at_experts[kind];
         const size_t bytes = (size_t)((deal->capacity - filled) * rows.stride) * dtype_size(rows.dtype);
@@ -128,7 +128,7 @@ static void fill_rest(const Travel *op, Device *device, int64_t filled) {
 static void travel_run(Launch *launch, const void *operands) {
     const Travel *op = operands;
     if (launch->measuring) return;
-    const Deal *deal = op->spread->deal;
+    const PairDeal *deal = op->spread->deal;
     const int self = deal->group->rank;
     Message messages[2 * CARGO_KINDS * deal->group->size];
     int64_t count = 0, received = 0;

@@ -4,8 +4,7 @@
 static const char architecture[] = "BailingMoeV3ForCausalLM";
 static const char gate_key[] = "gated_attention_proj_granularity_type";
 
-/* Ling-2.5 has the same model_type, but lightning attention. Larger models clamp their experts, each block its own way.
- */
+/* Ling-2.5 has the same model_type, but lightning attention. Larger models clamp each block's experts apart. */
 static bool read_variant(Arena *arena, const Json *config, Options *options, Error *err) {
     static const char *const limit_keys[] = {"expert_swiglu_limit_list", "share_expert_swiglu_limit_list"};
     Json *architectures = json_get(config, "architectures");

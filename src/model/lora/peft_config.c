@@ -102,8 +102,7 @@ static bool names_only_adapted(Arena *arena, const Lora *lora, const bool *adapt
     return true;
 }
 
-/* The shortest ends of names that stand for just the adapted modules: "q_proj", or else "self_attn.q_proj", and so on.
- */
+/* The shortest ends of names that stand for just the adapted modules: "q_proj", else "self_attn.q_proj", and so on. */
 static Json *target_names(Arena *arena, const Lora *lora, bool wrapped) {
     bool *adapted = ARENA_ARRAY(arena, bool, lora->modules.list.count);
     for (int64_t i = 0; i < lora->adapted.count; i++)
