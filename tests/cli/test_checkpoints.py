@@ -68,6 +68,18 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_alone(braid, tmp_path, 
     assert models.files_of(tmp_path / "run") == before
 
 
+@pytest.mark.parametrize(
+    "sizes, words",
+    [
+        (("*", "--hidden-size", 1088, "--num-attention-heads", 1), "--kv-channels is 1088"),
+        (("M", "--hidden-size", 8200, "--mamba-head-dim", 1), "--mamba-num-heads is 16400"),
+        (("-", "--hidden-size", 300000), "--ffn-hidden-size is 1200000"),
+    ],
+)
+def test_a_derived_size_that_no_checkpoint_could_hold_is_refused(braid, sizes, words):
+    assert words in braid.refused("plan", "--device", "cpu", "--vocab-size", 32, "--hybrid-layer-pattern", *sizes)
+
+
 def test_a_run_from_other_weights_is_refused(braid, tmp_path):
     run = ("--mock-data", "--train-iters", 1, "--save", tmp_path / "run")
     starts = [models.fresh_weights(braid, tmp_path / str(seed), models.flags("G-", "--seed", seed)) for seed in (1, 2)]

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from chats import write_tokenizer
 from files import DATA, Stored, read_json, read_lines, read_tensors, read_values, write_lines, write_tensors
 from models import documents, files_of, flags, fresh_weights, gradients, score, train
 
@@ -173,6 +174,17 @@ def test_an_adapter_finds_a_base_that_moved(braid, base, adapted, tmp_path):
     assert "--base-model" in braid.refused("generate", "--model", adapter, "--prompt", "a")
     expected = logprobs(braid, tmp_path, adapted / "adapter")
     assert np.array_equal(logprobs(braid, tmp_path, adapter, "--base-model", base), expected)
+
+
+def test_a_damaged_base_is_refused_under_an_adapter_with_its_own_tokenizer(braid, tmp_path):
+    tokenizer = ("--tokenizer-model", write_tokenizer(tmp_path / "tokenizer"))
+    base = fresh_weights(braid, tmp_path / "base", flags("*-"), *tokenizer)
+    train(braid, tmp_path / "run", "--model", base, *tokenizer, *run_flags(), "--lora-rank", 2)
+    assert (tmp_path / "run/adapter/tokenizer.json").exists()
+    weights = bytearray((base / "model.safetensors").read_bytes())
+    weights[-9] ^= 1
+    (base / "model.safetensors").write_bytes(weights)
+    assert f"{base} is damaged" in braid.refused("generate", "--model", tmp_path / "run/adapter", "--prompt", "a")
 
 
 def test_a_stored_run_of_the_first_format_resumes(braid, tmp_path):

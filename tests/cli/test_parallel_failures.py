@@ -16,6 +16,8 @@ from processes import ranks_of, wait_for
 RUN = ("--mock-data", "--seq-length", 32, "--eval-iters", 0, "--device", "cpu", "--threads", 1)
 TENSOR, STAGES = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 LAYOUT = "--pipeline-model-parallel-layout"
+COPRIME_SIZES = (TENSOR, 65536, "--context-parallel-size", 65535)
+COPRIME_SIZES += ("--expert-tensor-parallel-size", 65533, "--expert-model-parallel-size", 65531)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +46,7 @@ LAYOUT = "--pipeline-model-parallel-layout"
         ("*-*-", (STAGES, 2, LAYOUT, "Et*99999999999|L"), "is malformed"),
         ("*-*-", (STAGES, 2, LAYOUT, "Ettm|ttL"), "end with any m and then L in one segment"),
         ("*-", (TENSOR, 2, "--gpus", 3), f"{TENSOR} is 2, but on 3 processes it can only be 1 or 3."),
+        ("*E", (*COPRIME_SIZES, "--gpus", 8), "call for more than 1048576 ranks"),  # their product passes 2^63
         ("*-", ("--num-distributed-optimizer-instances", 2), "needs --use-distributed-optimizer"),
     ],
 )
