@@ -10,7 +10,7 @@ typedef struct Softmax {
 
 /* The floor keeps z exp(z) at 0 for a logit of minus infinity. */
 static inline Vec shifted(const Softmax *softmax, Vec logits) {
-    return vec_max((logits - softmax->largest) * softmax->scale, vec_splat(-128));
+    return vec_max((logits - softmax->largest) * softmax->scale, vec_splat(LOWEST_SHIFTED_LOGIT));
 }
 
 static Softmax exponentiate(const float *logits, int64_t width, float largest, float scale, float *exponentials) {

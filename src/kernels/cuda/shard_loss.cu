@@ -7,7 +7,12 @@
 namespace {
 
 constexpr int THREADS = 512;
-constexpr float LOWEST_Z = -128; /* keeps z exp(z) at 0 for a logit of minus infinity */
+
+/* The floor keeps z exp(z) at 0 for a logit of minus infinity. fmaxf would hide a NaN. */
+__device__ __forceinline__ float shifted(float logit, float largest, float scale) {
+    const float z = scale * (logit - largest);
+    return z < LOWEST_SHIFTED_LOGIT ? LOWEST_SHIFTED_LOGIT : z;
+}
 
 /* Calls `visit` with each of this thread's packs of the block's row, as floats, and its first column and count. */
 template <typename T, typename Visit>
@@ -28,7 +33,7 @@ __global__ void __launch_bounds__(THREADS) summary_kernel(ShardLoss op) {
     largest = block_max(largest);
     walk_row<T>(logits, [&](Floats x, int64_t, int count) {
         for (int i = 0; i < PACK; i++) {
-            const float z = fmaxf(op.loss.scale * (x[i] - largest), LOWEST_Z), e = i < count ? expf(z) : 0;
+            const float z = shifted(x[i], largest, op.loss.scale), e = i < count ? expf(z) : 0;
             sum += e;
             weighted_sum += e * z;
         }
@@ -53,7 +58,7 @@ __global__ void __launch_bounds__(THREADS) loss_kernel(ShardLoss op) {
     const float mean = all.weighted_sum / all.sum, share = 1 / all.sum;
     walk_row<T>(loss.logits, [&](Floats x, int64_t column, int count) {
         for (int i = 0; i < PACK; i++) {
-            const float z = fmaxf(loss.scale * (x[i] - all.largest), LOWEST_Z), p = expf(z) * share;
+            const float z = shifted(x[i], all.largest, loss.scale), p = expf(z) * share;
             x[i] = (column + i == label ? d_logprob : 0) - p * (d_logprob + d_entropy * (z - mean));
         }
         store_floats(element_at<T>(loss.logits, t, column), x, count);

@@ -4,6 +4,8 @@
 
 #include "kernels/operands/dense.h"
 
+#define LOWEST_SHIFTED_LOGIT (-128.0F) /* a z whose exponential is 0 in fp32 */
+
 /* Of one token's logits, with z = scale * (logit - largest). */
 typedef struct LogitSummary {
     float largest;
