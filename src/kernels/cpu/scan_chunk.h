@@ -81,17 +81,13 @@ static inline Vec scan_decay_at(const ScanChunk *chunk, Tile decay, int64_t t, i
     return chunk->channel_gate ? vec_load(tile_row(decay, t) + channel) : vec_splat(decay.data[t]);
 }
 
-static inline bool scan_has_channel_gate(const Scan *op) {
-    return op->log_decay.cols != op->value_heads;
-}
-
 static inline int64_t scan_key_head(const Scan *op, int64_t head) {
     return head / (op->value_heads / op->key_heads);
 }
 
 /* What a head of q or k is multiplied by to normalise it. */
 static inline float scan_normaliser(const Scan *op, const float *x) {
-    return op->normalise_qk ? 1 / sqrtf(row_dot(x, x, op->key_dim) + 1e-6F) : 1;
+    return op->normalise_qk ? 1 / sqrtf(row_dot(x, x, op->key_dim) + SCAN_NORM_EPSILON) : 1;
 }
 
 /* One head's state in an array of [places, value_heads, key_dim, value_dim]. No data if there is none. */

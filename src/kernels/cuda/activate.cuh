@@ -36,12 +36,7 @@ __device__ __forceinline__ ActivatedPack activate_pack(Activation function, cons
     }
 }
 
-/* The functions below take a clamp in this form. */
-inline float clamp_or_infinity(float clamp) {
-    return clamp > 0.0F ? clamp : INFINITY;
-}
-
-/* Comparisons, because fminf would hide a NaN. */
+/* The functions below take a clamp_or_infinity. They compare, because fminf would hide a NaN. */
 __device__ __forceinline__ float clamp_gate(float clamp, float x) {
     return x > clamp ? clamp : x;
 }

@@ -74,17 +74,12 @@ static int head_runs(const Launch *launch, const Attention &op, int height) {
     return runs;
 }
 
-static Matrix partial_gradient(Launch *launch, const Matrix &total, int runs) {
-    float *data = scratch_array<float>(launch, total.rows * total.cols * runs);
-    return matrix_dense(data, total.rows, total.cols * runs, DTYPE_F32);
-}
-
 static void key_gradients(Launch *launch, const Attention &op, const AttentionForm &form, const float *deltas) {
     const int runs = head_runs(launch, op, form.key_strip_height(launch, op));
     if (runs == 1) return form.key_gradients(launch, op, deltas);
     Attention cut = op;
-    cut.dk = partial_gradient(launch, op.dk, runs);
-    cut.dv = partial_gradient(launch, op.dv, runs);
+    cut.dk = scratch_matrix(launch, op.dk.rows, op.dk.cols * runs, DTYPE_F32);
+    cut.dv = scratch_matrix(launch, op.dv.rows, op.dv.cols * runs, DTYPE_F32);
     form.key_gradients(launch, cut, deltas);
     dispatch_dtype(op.q.dtype, [&](auto element) {
         const auto kernel = add_runs_kernel<decltype(element)>;

@@ -27,9 +27,12 @@ void dispatch_head(const Attention &op, Body body) {
     });
 }
 
+constexpr size_t JOB_BYTES = 128; /* what a Job takes before the aligned tiles */
+static_assert(sizeof(Job) <= JOB_BYTES);
+
 /* Whether a block may have `bytes` of tiles beside its Job. Where not, a pass makes do with fewer warps. */
 inline bool tiles_fit(const Launch *launch, size_t bytes) {
-    return bytes + (size_t)round_up(sizeof(Job), 128) <= cuda_device(launch)->shared_limit;
+    return bytes + JOB_BYTES <= cuda_device(launch)->shared_limit;
 }
 
 /* Each pass compiles its step twice. An edge step takes anything. A plain step has no mask, no dropout, no idle warp
@@ -93,12 +96,6 @@ __device__ __forceinline__ void walk_keys(const Attention &op, const Job &job, i
     }
 }
 
-/* The shuffle shows the compiler that all lanes agree, so that what follows from it goes in the warp's own registers.
- */
-__device__ __forceinline__ int warp_index() {
-    return __shfl_sync(ALL_LANES, (int)(threadIdx.x / WARP), 0);
-}
-
 __device__ __forceinline__ void await_loads() {
     cp_async_commit();
     cp_async_wait<0>();
@@ -120,6 +117,12 @@ __device__ __forceinline__ int row_index(int m, int i) {
 
 __device__ __forceinline__ int lane_row(int index) {
     return sum_row(0) + 8 * index;
+}
+
+/* Of numbers that are staged by column, that of value i of Sums n. */
+__device__ __forceinline__ float of_column(const float *staged, int n, int i) {
+    const float2 two = *reinterpret_cast<const float2 *>(staged + 16 * n + sum_column(i / 2 * 2));
+    return i % 2 ? two.y : two.x;
 }
 
 /* What a lane knows of one of its rows. */

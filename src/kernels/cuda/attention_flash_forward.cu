@@ -5,7 +5,6 @@
  * The output fills half of the registers, which leaves a fragment of keys one or two uses. Shared memory's bandwidth
  * therefore limits the speed, with the exponentials, during which a warp multiplies nothing. */
 #include "kernels/cuda/attention_softmax.cuh"
-#include "kernels/cuda/cache_attention_step.cuh"
 
 namespace {
 
@@ -16,7 +15,7 @@ struct Forward : Head {
     static constexpr int WARPS = 4, BLOCKS = 2;
     static constexpr int HEIGHT = WARPS * 16 * M;
     static constexpr size_t SHARED_BYTES = STEP * Head::ROW_BYTES + HEIGHT * Head::KeyTile::ROW_BYTES;
-    static_assert(SHARED_BYTES <= 98 << 10, "every GPU from sm_80 on must have room");
+    static_assert(SHARED_BYTES + JOB_BYTES <= LEAST_SHARED_LIMIT);
 };
 
 template <typename F>
@@ -28,7 +27,7 @@ __global__ void __launch_bounds__(F::WARPS *WARP, F::BLOCKS)
     const typename F::KeyTile keys = {dynamic_shared()};
     const typename F::ValueTile values = {keys.from(STEP).data};
     const typename F::KeyTile queries = {values.from(STEP).data};
-    const int first_row = warp_index() * 16 * M;
+    const int first_row = uniform(warp_index()) * 16 * M;
     const float scale = op.scale * LOG2_E;
 
     while (next_job(job, op, schedule, STEP)) {

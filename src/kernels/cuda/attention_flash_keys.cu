@@ -55,7 +55,7 @@ struct KeyWalk {
     __device__ __forceinline__ KeyWalk(const Attention &attention, const Job &shared_job, const Schedule &schedule,
                                        KeyBlock block, const float *all_deltas)
         : op(attention), job(shared_job), deltas(all_deltas), run(op.heads / schedule.heads),
-          step(block.slices * SLICE), pair(warp_index() & (block.pairs - 1)), pairs(block.pairs) {
+          step(block.slices * SLICE), pair(uniform(warp_index()) & (block.pairs - 1)), pairs(block.pairs) {
         queries = {dynamic_shared()};
         d_outputs = {queries.from(2 * step).data};
         keys = {d_outputs.from(2 * step).data};
@@ -113,10 +113,6 @@ struct KeyWalk {
             cp_async_4(staged_log_sums + turn.stage + i, op.log_sum + first + i, turn.place + i < job.end);
             cp_async_4(staged_deltas + turn.stage + i, deltas + first + i, turn.place + i < job.end);
         }
-    }
-    static __device__ __forceinline__ float of_column(const float *staged, int n, int i) {
-        const float2 two = *reinterpret_cast<const float2 *>(staged + 16 * n + sum_column(i / 2 * 2));
-        return i % 2 ? two.y : two.x;
     }
 
     __device__ __forceinline__ int channel(int first) const {
@@ -228,7 +224,7 @@ __global__ void __launch_bounds__(2 * MOST_PAIRS * WARP, 1)
     while (next_job(job, op, schedule, walk.step)) {
         load_tile(walk.keys, schedule.height, owned_rows<T>(job, op.k, job.kv_head, op.key_dim));
         load_tile(walk.values, schedule.height, owned_rows<T>(job, op.v, job.kv_head, op.value_dim));
-        if (warp_index() < block.pairs) {
+        if (uniform(warp_index()) < block.pairs) {
             walk.walk_weighing();
         } else {
             walk.walk_differentiating();

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(Q::WARPS *WARP, Q::BLOCKS)
     const typename Q::ValueTile values = {keys.from(STAGES * STEP).data};
     const typename Q::KeyTile queries = {values.from(STAGES * STEP).data};
     const typename Q::ValueTile d_outputs = {queries.from(schedule.height).data};
-    const int first_row = warp_index() * 16 * M;
+    const int first_row = uniform(warp_index()) * 16 * M;
 
     while (next_job(job, op, schedule, STAGES * STEP)) {
         load_tile(queries, schedule.height, owned_rows<T>(job, op.q, job.head, op.key_dim));

@@ -28,6 +28,7 @@ int general_key_strip_height(const Launch *launch, const Attention &op);
 /* On tensor cores: 16-bit elements, heads of at most WIDEST_FLASH_HEAD, and a scale above 0. */
 constexpr int WIDEST_FLASH_HEAD = 256;
 void flash_forward(Launch *launch, const Attention &op, Owner owner, const DecodedParts &parts);
+void flash_decode(Launch *launch, const Attention &op, const DecodedParts &parts); /* for Owner::DECODED_HEADS */
 void flash_query_gradients(Launch *launch, const Attention &op, const float *deltas);
 void flash_key_gradients(Launch *launch, const Attention &op, const float *deltas);
 int flash_key_strip_height(const Launch *launch, const Attention &op);

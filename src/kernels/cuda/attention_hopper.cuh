@@ -7,7 +7,7 @@
 #include "kernels/cuda/attention_flash.cuh"
 #include "kernels/cuda/hopper.cuh"
 
-constexpr int HOPPER_THREADS = 3 * WARPGROUP, MULTIPLYING_WARPS = 8, GROUP_ROWS = 64;
+constexpr int HOPPER_THREADS = 3 * WARPGROUP, MULTIPLYING_WARPS = 2 * GROUP_WARPS;
 constexpr int LOADING_REGISTERS = 24, MULTIPLYING_REGISTERS = 240;
 
 /* Calls `body` with a value of the FlashHead that fits exactly. Returns whether there is one. */
@@ -39,18 +39,9 @@ inline HeadMaps head_maps(Launch *launch, const Attention &op, int query_rows, i
             op.d_o.data ? panels_map(launch, op.d_o, query_rows, op.value_dim) : CUtensorMap()};
 }
 
-/* A value on which a warp's lanes agree, moved to the warp's own registers. */
-__device__ __forceinline__ int uniform(int x) {
-    return __shfl_sync(ALL_LANES, x, 0);
-}
-
-__device__ __forceinline__ bool is_first_lane() {
-    return threadIdx.x % WARP == 0;
-}
-
 /* Of this warp's 16 rows among its warpgroup's. */
 __device__ __forceinline__ int warp_row() {
-    return (int)(threadIdx.x % WARPGROUP / WARP) * 16;
+    return (int)(threadIdx.x % WARPGROUP / WARP) * WARP_ROWS;
 }
 
 /* Hands jobs from the loading warp to the others, each with the tiles of its own rows. */
@@ -138,7 +129,7 @@ __device__ __forceinline__ void divide_block(Shared &shared, Load load, Multiply
     const int group = warpgroup_index();
     if (group == 0) {
         lower_registers<LOADING_REGISTERS>();
-        if (warp_index() == 0) load();
+        if (uniform(warp_index()) == 0) load();
     } else {
         raise_registers<MULTIPLYING_REGISTERS>();
         multiply(group - 1);
@@ -164,7 +155,7 @@ struct GroupWalk {
         return !is_plain(place) && !uniform(sees_any(job, {first_row, GROUP_ROWS, place, STEP}));
     }
     __device__ __forceinline__ void mask(Sums (&s)[1][STEP / 16], int place) const {
-        if (!is_plain(place)) hide_unseen(s, job, {first_row + warp_row(), 16, place, STEP});
+        if (!is_plain(place)) hide_unseen(s, job, {first_row + warp_row(), WARP_ROWS, place, STEP});
     }
 };
 

@@ -116,7 +116,7 @@ bool hopper_takes(const Attention &op) {
 
 void hopper_forward(Launch *launch, const Attention &op, Owner owner, const DecodedParts &parts) {
     /* Decoding has few rows, and is limited by reading the cache. */
-    if (owner == Owner::DECODED_HEADS) return flash_forward(launch, op, owner, parts);
+    if (owner == Owner::DECODED_HEADS) return flash_decode(launch, op, parts);
     const Schedule schedule = schedule_jobs(launch, op, owner, HEIGHT);
     dispatch_hopper_head(op, [&](auto head) {
         using F = Forward<decltype(head)>;

@@ -85,11 +85,6 @@ __device__ __forceinline__ void load(K &shared, const Attention &op, const Sched
         });
 }
 
-__device__ __forceinline__ float of_column(const float *staged, int n, int i) {
-    const float2 two = *reinterpret_cast<const float2 *>(staged + 16 * n + sum_column(i / 2 * 2));
-    return i % 2 ? two.y : two.x;
-}
-
 /* A stage's place for p is free again when its queries are. */
 template <typename K>
 __device__ __forceinline__ void hand_over(K &shared, const Fragment (&p)[K::N], unsigned stage) {

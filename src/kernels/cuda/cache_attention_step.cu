@@ -2,8 +2,6 @@
  * one KV head as its rows. Reading the cache limits the speed, so each warp walks over its own keys, 16 at a time, and
  * waits for no other: its values arrive while it multiplies with keys, and its next keys while it multiplies with
  * values. At the end the block merges its warps' softmaxes, as cache_attention.cu then does the parts'. */
-#include "kernels/cuda/cache_attention_step.cuh"
-
 #include "kernels/cuda/attention_softmax.cuh"
 
 namespace {
@@ -24,7 +22,7 @@ struct alignas(128) Shared {
 template <typename F>
 __device__ __forceinline__ void walk_own_keys(const Attention &op, const Job &job, Shared<F> &shared) {
     using T = typename F::T;
-    const int warp = warp_index();
+    const int warp = uniform(warp_index());
     const typename F::KeyTile queries = {shared.queries}, keys = {shared.of_warp[warp].operands};
     const typename F::ValueTile values = {keys.from(STEP).data};
     const auto load = [&](auto tile, const Matrix &m, int width, int place) {

@@ -15,9 +15,9 @@
 
 namespace dense {
 
-constexpr int DEPTH_STEP = PANEL_COLUMNS, BLOCK_ROWS = 64, WARP_ROWS = 16, PAIR = 2;
+constexpr int DEPTH_STEP = PANEL_COLUMNS, BLOCK_ROWS = GROUP_ROWS, PAIR = 2;
 constexpr int SLICE_BLOCKS = PANEL_COLUMNS / 16;
-constexpr int MULTIPLIERS = 2, GROUP_WARPS = WARPGROUP / WARP, THREADS = (MULTIPLIERS + 1) * WARPGROUP;
+constexpr int MULTIPLIERS = 2, THREADS = (MULTIPLIERS + 1) * WARPGROUP;
 constexpr int LOADING_REGISTERS = 24, MULTIPLYING_REGISTERS = 240;
 
 struct Product {
@@ -37,10 +37,6 @@ struct Corner {
 struct Turns {
     unsigned sent, received;
 };
-
-__device__ __forceinline__ bool leads_warp() {
-    return threadIdx.x % WARP == 0;
-}
 
 __device__ __forceinline__ void synchronise_pair() {
     asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
@@ -73,12 +69,6 @@ __device__ __forceinline__ void load_box_for_pair(void *box, const CUtensorMap &
                  : "memory");
 }
 
-/* Waits until all but this thread's newest PENDING boxes have left shared memory. */
-template <int PENDING>
-__device__ __forceinline__ void await_sent() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory");
-}
-
 /* A warp's 16 rows of a panel. */
 template <typename T>
 struct alignas(SWIZZLE_BYTES) Slice {
@@ -98,25 +88,20 @@ struct Outbox {
                                          const Fragment (&values)[SLICE_BLOCKS], Turns &turns) {
         const unsigned lane = threadIdx.x % WARP;
         const Tile<T, PANEL_COLUMNS> tile = slices[turns.sent++ % SLICES].tile();
-        if (leads_warp()) await_sent<SLICES - 1>();
+        if (is_first_lane()) await_sent<SLICES - 1>();
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < SLICE_BLOCKS; i++) {
-            const uint32_t(&words)[4] = values[i].words;
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
-                         :
-                         : "r"(shared_address(tile.in_block(0, 16 * i, lane % 16, lane / 16 * PACK))), "r"(words[0]),
-                           "r"(words[1]), "r"(words[2]), "r"(words[3])
-                         : "memory");
+            stmatrix_x4(tile.in_block(0, 16 * i, lane % 16, lane / 16 * PACK), values[i].words);
         }
         fence_async_proxy();
         __syncwarp();
-        if (!leads_warp()) return;
-        asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group [%0, {%1, %2}], [%3];\n"
-                     "cp.async.bulk.commit_group;"
+        if (!is_first_lane()) return;
+        asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group [%0, {%1, %2}], [%3];"
                      :
                      : "l"(&map), "r"(column), "r"(row), "r"(shared_address(tile.data))
                      : "memory");
+        commit_boxes();
     }
 };
 
@@ -202,7 +187,7 @@ struct Pipeline {
             wgmma_wait<1>();
             if (turn > first) release(turn - 1);
         }
-        if (leads_warp()) may_multiply[1 - group].arrive();
+        if (is_first_lane()) may_multiply[1 - group].arrive();
         __syncwarp();
         wgmma_wait<0>();
 #pragma unroll
@@ -211,7 +196,7 @@ struct Pipeline {
     }
 
     __device__ __forceinline__ void multiply(const Product &p, const E &epilogue, int group) {
-        const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP % GROUP_WARPS, 0);
+        const int warp = uniform((int)threadIdx.x / WARP % GROUP_WARPS);
         typename E::Shared &own = of_warp[group * GROUP_WARPS + warp];
         Mbarrier &landed = landed_for_warp[group * GROUP_WARPS + warp];
         const unsigned steps = (p.depth + DEPTH_STEP - 1) / DEPTH_STEP;
@@ -228,7 +213,7 @@ struct Pipeline {
             epilogue.finish(own, landed, corner, prepared, c, turns);
             __syncwarp();
         }
-        if (leads_warp()) await_sent<0>();
+        if (is_first_lane()) await_sent<0>();
     }
 };
 
@@ -277,7 +262,7 @@ void launch_product(Launch *launch, const Matrix &a, const Matrix &b, bool gated
     p.b_half = gated ? columns / 2 : COLUMNS / 2;
     p.wanted = wanted;
 
-    static_assert(sizeof(Pipeline<E>) <= 227 << 10);
+    static_assert(sizeof(Pipeline<E>) <= HOPPER_SHARED_LIMIT);
     allow_shared_bytes(device, reinterpret_cast<const void *>(product_kernel<E>), sizeof(Pipeline<E>));
     cudaLaunchAttribute pairs = {cudaLaunchAttributeClusterDimension};
     pairs.val.clusterDim = {PAIR, 1, 1};

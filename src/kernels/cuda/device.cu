@@ -222,7 +222,7 @@ void assume_h100(Gpu *gpu) {
     snprintf(gpu->description, sizeof gpu->description, "NVIDIA H100 80GB (assumed)");
     gpu->multiprocessors = 132;
     gpu->capability = 90;
-    gpu->shared_limit = 227 << 10;
+    gpu->shared_limit = HOPPER_SHARED_LIMIT;
     gpu->memory_bytes = (size_t)78 << 30;
 }
 

@@ -120,7 +120,7 @@ void cuda_embed_backward(Launch *launch, const Embed *op) {
     if (!op->d_table.data) return;
     const int64_t spans = ceil_div(op->dy.rows, SPAN), columns = op->dy.cols;
     const Key *keys = sort_tokens(launch, *op);
-    const Matrix carries = matrix_dense(scratch_array<float>(launch, spans * columns), spans, columns, DTYPE_F32);
+    const Matrix carries = scratch_matrix(launch, spans, columns, DTYPE_F32);
     const Walk walk = walk_once(spans, columns);
     dispatch_dtype(op->dy.dtype, [&](auto element) {
         launch_kernel(launch, sum_spans_kernel<decltype(element)>, walk.grid, walk.block, 0, *op, keys, carries);

@@ -63,9 +63,7 @@ Places find_places(Launch *launch, const Experts &op) {
 }
 
 Matrix place_rows(Launch *launch, const Experts &op, int64_t columns, DType dtype) {
-    Matrix m = {nullptr, op.x.rows * op.top_k, columns, round_up(columns, PACK), dtype};
-    m.data = scratch_take(launch, (size_t)(m.rows * m.stride) * dtype_size(dtype));
-    return m;
+    return scratch_matrix(launch, op.x.rows * op.top_k, columns, dtype, PACK);
 }
 
 Middle middle_of(Launch *launch, const Experts &op, const Places &places, bool wanted) {

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/grouped_hopper_loads.cuh"
 
-constexpr int MULTIPLIERS = TILE_ROWS / BOX, GROUP_WARPS = WARPGROUP / WARP, WARP_ROWS = BOX / GROUP_WARPS;
+constexpr int MULTIPLIERS = TILE_ROWS / GROUP_ROWS;
 constexpr int MULTIPLYING_WARPS = MULTIPLIERS * GROUP_WARPS, HOPPER_THREADS = (1 + MULTIPLIERS) * WARPGROUP;
 constexpr int JOB_BLOCKS = JOB_COLUMNS / 16;
 
@@ -86,7 +86,7 @@ struct Pipeline {
             fence_async_proxy();
         }
         __syncthreads();
-        const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP, 0);
+        const int warp = uniform((int)threadIdx.x / WARP);
         if (warp < GROUP_WARPS) {
             lower_registers<LOADING_REGISTERS>();
             if (warp < Loads::LOADERS) {

@@ -87,13 +87,12 @@ struct JobBoard {
         }
     }
 
-    /* Every working warp must take every job. The shuffles show the compiler that its lanes agree. */
+    /* Every working warp must take every job. */
     __device__ __forceinline__ WideJob take(unsigned turn) {
-        const auto agreed = [](int value) { return __shfl_sync(ALL_LANES, value, 0); };
         job_ring.await(turn);
         const WideJob j = job;
-        const WideJob own = {agreed(j.expert),  agreed(j.row),         agreed(j.column),   agreed(j.rows),
-                             agreed(j.columns), agreed(j.first_place), agreed(j.a_column), agreed(j.depth)};
+        const WideJob own = {uniform(j.expert),  uniform(j.row),         uniform(j.column),   uniform(j.rows),
+                             uniform(j.columns), uniform(j.first_place), uniform(j.a_column), uniform(j.depth)};
         job_ring.release(turn);
         return own;
     }

@@ -7,13 +7,6 @@
 #include "kernels/cuda/grouped_epilogues.cuh"
 #include "kernels/cuda/grouped_hopper_jobs.cuh"
 
-/* True for one lane of a warp. Unlike a test of the lane, it lets the compiler keep operands in uniform registers. */
-__device__ __forceinline__ bool is_elected() {
-    uint32_t elected;
-    asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}" : "=r"(elected));
-    return elected;
-}
-
 /* cp_async_16 in the form that takes a predicate, which costs no arithmetic on the source's address. */
 __device__ __forceinline__ void copy_or_clear(uint32_t shared, const void *global, bool exists) {
     asm volatile("{\n.reg .pred absent;\nsetp.eq.b32 absent, %2, 0;\n"
@@ -32,9 +25,9 @@ struct Operands {
     static constexpr int A_BOXES = TILE_ROWS / BOX, B_BOXES = JOB_COLUMNS / BOX;
     static_assert(DOWN_A || DEPTH == BOX);
 
-    /* A gathering warp copies WARP_ROWS rows of a box at a time, and the warps take turns. */
-    static constexpr int ACROSS = BOX / PACK, WARP_ROWS = WARP / ACROSS,
-                         PASS = WARP_ROWS * (GATHERERS > 0 ? GATHERERS : 1);
+    /* A gathering warp copies COPIED_ROWS rows of a box at a time, and the warps take turns. */
+    static constexpr int ACROSS = BOX / PACK, COPIED_ROWS = WARP / ACROSS,
+                         PASS = COPIED_ROWS * (GATHERERS > 0 ? GATHERERS : 1);
     static constexpr int STEP_ROWS = DOWN_A ? DEPTH : TILE_ROWS, PASSES = (STEP_ROWS + PASS - 1) / PASS;
 
     using Box = Panels<T, DEPTH, BOX>;
@@ -123,7 +116,7 @@ struct Operands {
 
     /* A loading warp's whole work. The last one also drives the copy engine. */
     __device__ __forceinline__ void load(const HopperProduct &p, int loader) {
-        const int row = loader * WARP_ROWS + threadIdx.x % WARP / ACROSS;
+        const int row = loader * COPIED_ROWS + threadIdx.x % WARP / ACROSS;
         const bool gathers = loader < GATHERERS, drives = loader == LOADERS - 1;
         for (unsigned job_turn = 0, turn = 0, list_turn = 0;; job_turn++) {
             const WideJob job = board.take(job_turn);

@@ -62,14 +62,6 @@ struct Shared {
     char halves[MULTIPLYING_WARPS][WARP_ROWS * TILE_COLUMNS * sizeof(T)];
 };
 
-/* The inverse of ldmatrix_x4. */
-__device__ __forceinline__ void stmatrix_x4(void *row, const uint32_t (&r)[4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
-                 :
-                 : "r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
-                 : "memory");
-}
-
 /* A warp's rounded sums: the left half in shared memory, and the right in registers until the left is done. A pass
  * gives each lane one pack. A tick makes one pass, and fetches for later ones. */
 template <typename T, typename Epilogue>

@@ -43,14 +43,9 @@ struct GradientBox {
     }
 };
 
-/* Closes a group of the boxes that this thread has started. */
-__device__ __forceinline__ void commit_boxes() {
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
 /* By a warp: waits until its closed groups have left shared memory. */
 __device__ __forceinline__ void await_boxes() {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    await_sent<0>();
     __syncwarp();
 }
 
@@ -98,9 +93,9 @@ struct Backlog {
         }
         __syncwarp();
         stage([&](int i) { return make_float2(c[i / 2].halves[i % 2][0], c[i / 2].halves[i % 2][1]); });
+        /* Zeros are added because ptxas would merge a plain copy with the sums, and serialise wgmma. */
 #pragma unroll
-        for (int i = 0; i < 2 * JOB_BLOCKS;
-             i++) { /* ptxas would merge a plain copy with the sums, and serialise wgmma */
+        for (int i = 0; i < 2 * JOB_BLOCKS; i++) {
             held[i] = make_float2(c[i / 2].halves[i % 2][2] + 0.0F, c[i / 2].halves[i % 2][3] + 0.0F);
         }
     }

@@ -17,7 +17,8 @@ constexpr bool HOPPER_CODE = false;
 #pragma nv_diag_suppress declared_but_not_referenced /* as is all that only the kernels' bodies use */
 #endif
 
-constexpr int WARPGROUP = 4 * WARP;
+constexpr int GROUP_WARPS = 4, WARPGROUP = GROUP_WARPS * WARP;
+constexpr int WARP_ROWS = 16, GROUP_ROWS = GROUP_WARPS * WARP_ROWS; /* of a product */
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128, SWIZZLE_BYTES = 8 * PANEL_ROW_BYTES;
 
 /* The block's dynamic shared memory, aligned as swizzled tiles must be. */
@@ -27,9 +28,16 @@ __device__ __forceinline__ Layout &swizzled_shared() {
     return *reinterpret_cast<Layout *>(swizzled_shared_bytes);
 }
 
-/* The shuffle shows the compiler that all lanes agree, so descriptors that follow from it cost no lane a register. */
+/* It is uniform, so descriptors that follow from it cost no lane a register. */
 __device__ __forceinline__ int warpgroup_index() {
-    return __shfl_sync(ALL_LANES, (int)(threadIdx.x / WARPGROUP), 0);
+    return uniform((int)(threadIdx.x / WARPGROUP));
+}
+
+/* True for one lane of a warp. Unlike a test of the lane, it lets the compiler keep operands in uniform registers. */
+__device__ __forceinline__ bool is_elected() {
+    uint32_t elected;
+    asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}" : "=r"(elected));
+    return elected;
 }
 
 /* For a whole warpgroup, at the top of its role's branch, under __launch_bounds__(threads, 1). Multiples of 8. */
@@ -41,6 +49,14 @@ __device__ __forceinline__ void lower_registers() {
 template <int REGISTERS>
 __device__ __forceinline__ void raise_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(REGISTERS));
+}
+
+/* The inverse of ldmatrix_x4. */
+__device__ __forceinline__ void stmatrix_x4(void *row, const uint32_t (&r)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+                 :
+                 : "r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
 }
 
 /* Stands between a thread's writes to shared memory (cp.async's too, once awaited) and the barrier after which wgmma
@@ -101,7 +117,7 @@ struct Ring {
     /* By a whole warp. */
     __device__ __forceinline__ void release(unsigned turn) {
         __syncwarp();
-        if (threadIdx.x % WARP == 0) emptied[turn % STAGES].arrive();
+        if (is_first_lane()) emptied[turn % STAGES].arrive();
     }
 };
 
@@ -231,4 +247,15 @@ __device__ __forceinline__ void prefetch_panels(const Panels<T, ROWS, COLUMNS> &
                  :
                  : "l"(&map), "r"(0), "r"(MAP_SPAN - read), "r"(column / PANEL_COLUMNS), "r"(row + read),
                    "r"(MAP_SPAN));
+}
+
+/* Closes a group of the boxes that this thread has started to send from shared memory. */
+__device__ __forceinline__ void commit_boxes() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+/* Waits until all but this thread's newest PENDING groups of boxes have left shared memory. */
+template <int PENDING>
+__device__ __forceinline__ void await_sent() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory");
 }

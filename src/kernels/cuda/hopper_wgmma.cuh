@@ -10,16 +10,15 @@ struct Wgmma;
 /* clang-format off */
 #define SUMS_AT(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3]), \
                    "+f"(c[n][4]), "+f"(c[n][5]), "+f"(c[n][6]), "+f"(c[n][7])
-#define SUMS_32 SUMS_AT(0), SUMS_AT(1)
-#define SUMS_64 SUMS_32, SUMS_AT(2), SUMS_AT(3)
+#define SUMS_64 SUMS_AT(0), SUMS_AT(1), SUMS_AT(2), SUMS_AT(3)
 #define SUMS_80 SUMS_64, SUMS_AT(4)
 #define SUMS_96 SUMS_80, SUMS_AT(5)
 #define SUMS_128 SUMS_96, SUMS_AT(6), SUMS_AT(7)
 #define SUMS_192 SUMS_128, SUMS_AT(8), SUMS_AT(9), SUMS_AT(10), SUMS_AT(11)
 #define SUMS_256 SUMS_192, SUMS_AT(12), SUMS_AT(13), SUMS_AT(14), SUMS_AT(15)
 
-#define PLACES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define PLACES_64 PLACES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define PLACES_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
+                  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define PLACES_80 PLACES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define PLACES_96 PLACES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define PLACES_128 PLACES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -61,7 +60,6 @@ struct Wgmma;
         }                                                                                                              \
     }
 
-DEFINE_WGMMA(32, SUMS_32, PLACES_32, "%16", "%17", "%18", "%19", "%20", "%21", "%22");
 DEFINE_WGMMA(64, SUMS_64, PLACES_64, "%32", "%33", "%34", "%35", "%36", "%37", "%38");
 DEFINE_WGMMA(80, SUMS_80, PLACES_80, "%40", "%41", "%42", "%43", "%44", "%45", "%46");
 DEFINE_WGMMA(96, SUMS_96, PLACES_96, "%48", "%49", "%50", "%51", "%52", "%53", "%54");

@@ -10,6 +10,11 @@
 #include "kernels/launch.h"
 #include "kernels/matrix.h"
 
+constexpr int MOST_GRID_ROWS = 65535;
+
+/* The shared memory that a block may have: on every GPU from sm_80 on, and on Hopper. */
+constexpr size_t LEAST_SHARED_LIMIT = 99 << 10, HOPPER_SHARED_LIMIT = 227 << 10;
+
 struct MatmulLibrary;
 
 /* What kernels may know of the device. A device that only measures has an H100's figures and no stream. */
@@ -52,6 +57,12 @@ void launch_kernel(Launch *launch, void (*kernel)(Parameters...), dim3 grid, dim
 template <typename T>
 T *scratch_array(Launch *launch, int64_t count) {
     return static_cast<T *>(scratch_take(launch, (size_t)count * sizeof(T)));
+}
+
+/* Its stride is a multiple of `alignment` elements. */
+inline Matrix scratch_matrix(Launch *launch, int64_t rows, int64_t columns, DType dtype, int alignment = 1) {
+    const int64_t stride = round_up(columns, alignment);
+    return {scratch_take(launch, (size_t)(rows * stride) * dtype_size(dtype)), rows, columns, stride, dtype};
 }
 
 /* Calls `body` with a value of the 16-bit element type: [&](auto element) { using T = decltype(element); ... } */

@@ -82,7 +82,7 @@ struct Backward {
     }
 
     __device__ __forceinline__ void fetch(Shared &own, Mbarrier &landed, Corner corner, int step) const {
-        if (leads_warp()) {
+        if (is_first_lane()) {
             landed.arrive_expecting(sizeof own.gate + sizeof own.up);
             load_box(&own.gate, gate, row_of(corner, step), column_of(corner, step), landed);
             load_box(&own.up, up, row_of(corner, step), column_of(corner, step), landed);

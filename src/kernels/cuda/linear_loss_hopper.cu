@@ -195,11 +195,6 @@ __global__ void __launch_bounds__(ROW_THREADS) scale_rows_kernel(Matrix unscaled
               [&](const Place &at) { store_floats<T>(dx, at, unpack(load_pack<float>(unscaled, at)) * factor); });
 }
 
-Matrix scratch_like(Launch *launch, const Matrix &m, DType dtype) {
-    const int64_t stride = round_up(m.cols, PACK);
-    return {scratch_take(launch, m.rows * stride * dtype_size(dtype)), m.rows, m.cols, stride, dtype};
-}
-
 Rows exponentiate(Launch *launch, const LinearLoss &op) {
     Rows rows = {(int)op.x.rows, op.labels};
     for (float **array : {&rows.label_logit, &rows.reference, &rows.rest, &rows.factor})
@@ -222,12 +217,13 @@ bool cuda_linear_loss(Launch *launch, const LinearLoss *op) {
     if (!cuda_device(launch)->hopper || op->x.dtype != DTYPE_BF16) return false;
     if (!is_boxed(op->x) || !is_boxed(op->weight) || !is_boxed(op->logits)) return false;
     const Rows rows = exponentiate(launch, *op);
-    const Matrix scaled_x = scratch_like(launch, op->x, DTYPE_BF16);
+    const Matrix scaled_x = scratch_matrix(launch, op->x.rows, op->x.cols, DTYPE_BF16, PACK);
     launch_kernel(launch, factors_kernel, rows.count, ROW_THREADS, 0, *op, rows, scaled_x);
     if (op->dx.data) {
-        const Matmul product = {op->logits, op->weight, scratch_like(launch, op->dx, DTYPE_F32)};
+        const Matrix unscaled = scratch_matrix(launch, op->dx.rows, op->dx.cols, DTYPE_F32, PACK);
+        const Matmul product = {op->logits, op->weight, unscaled};
         cuda_matmul(launch, &product);
-        launch_kernel(launch, scale_rows_kernel, rows.count, ROW_THREADS, 0, product.c, rows.factor, op->dx);
+        launch_kernel(launch, scale_rows_kernel, rows.count, ROW_THREADS, 0, unscaled, rows.factor, op->dx);
     }
     if (op->d_weight.data) {
         const Matmul product = {op->logits, scaled_x, op->d_weight, true, false, !op->overwrite};

@@ -5,7 +5,7 @@
 /* cuBLASLt takes a bias only in the result's type. Rounding it errs no more than adding it to a rounded product would,
  * and saves a pass over the result. */
 static const void *stage_bias(Launch *launch, const Matrix &bias, DType dtype) {
-    const Matrix staged = matrix_dense(scratch_take(launch, bias.cols * dtype_size(dtype)), 1, bias.cols, dtype);
+    const Matrix staged = scratch_matrix(launch, 1, bias.cols, dtype);
     const Combine cast = {bias, {}, staged, 1.0F};
     cuda_combine(launch, &cast);
     return staged.data;

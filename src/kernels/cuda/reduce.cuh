@@ -1,10 +1,30 @@
-/* Sums and maxima across threads, in fixed orders. Every thread takes part and receives the same bits. */
+/* A thread's place in its warp and block, and sums and maxima across threads. Those have fixed orders, and every thread
+ * takes part and receives the same bits. */
 #pragma once
 
 #include <cuda_runtime.h>
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffU;
+
+/* These three are for one-dimensional blocks. */
+__device__ __forceinline__ int lane_index() {
+    return (int)(threadIdx.x % WARP);
+}
+
+__device__ __forceinline__ int warp_index() {
+    return (int)(threadIdx.x / WARP);
+}
+
+__device__ __forceinline__ bool is_first_lane() {
+    return threadIdx.x % WARP == 0;
+}
+
+/* For a value on which a warp's lanes agree. The shuffle shows the compiler that they do, so that what follows from it
+ * goes in the warp's own registers. */
+__device__ __forceinline__ int uniform(int x) {
+    return __shfl_sync(ALL_LANES, x, 0);
+}
 
 /* Over each aligned run of `lanes` lanes, a power of two. */
 template <typename Value>

@@ -78,8 +78,7 @@ __global__ void __launch_bounds__(WALK_THREADS) rows_kernel(Matrix partials, int
 
 void cuda_router_tally(Launch *launch, const RouterTally *op) {
     const int64_t spans = ceil_div(op->row_tokens, SPAN), rows = op->tally.rows, columns = op->tally.cols;
-    Matrix partials = {nullptr, rows * spans, columns, round_up(columns, PACK), DTYPE_F32};
-    partials.data = scratch_array<float>(launch, partials.rows * partials.stride);
+    const Matrix partials = scratch_matrix(launch, rows * spans, columns, DTYPE_F32, PACK);
     launch_kernel(launch, spans_kernel, partials.rows, ROUTER_THREADS, 0, *op, spans, partials);
 
     constexpr int ACROSS = 4;

@@ -4,7 +4,8 @@
 #include <cfloat>
 
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/sampling.cuh"
+#include "kernels/cuda/table.cuh"
+#include "kernels/operands/sampling.h"
 #include "kernels/reach.h"
 
 namespace {

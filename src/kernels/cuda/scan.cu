@@ -51,7 +51,7 @@ void lay_out_channel_operands(Chunked &scan, KeptParts &parts) {
 Chunked lay_out(const Scan &op, KeptParts &parts, bool for_backward, bool hopper) {
     const int64_t rows = op.borders.tokens * op.value_heads;
     Chunked scan = {op, heads_per_key(op), slice_count(op), (int)ceil_div(op.key_dim, PANEL_KEYS),
-                    hopper && has_hopper_gradients(op) && !has_channel_gate(op)};
+                    hopper && has_hopper_gradients(op) && !scan_has_channel_gate(&op)};
     scan.gates = parts.take<Gate>(rows);
     const int64_t width = (int64_t)(op.rule == SCAN_ADDITIVE ? op.key_heads : op.value_heads) * CHUNK;
     scan.mixing = matrix_dense(parts.take<uint16_t>(op.borders.tokens * width), op.borders.tokens, width, op.v.dtype);
@@ -75,9 +75,8 @@ size_t laid_out_bytes(const Scan &op, bool for_backward, bool hopper) {
 
 /* The kernels want aligned rows. This gives `m` itself if it has them, and else as much scratch. */
 Matrix aligned_room(Launch *launch, const Matrix &m) {
-    const size_t element = dtype_size(m.dtype);
-    if (rows_aligned(m) && (size_t)m.stride * element <= UINT32_MAX) return m;
-    return matrix_dense(scratch_take(launch, (size_t)(m.rows * m.cols) * element), m.rows, m.cols, m.dtype);
+    if (rows_aligned(m) && (size_t)m.stride * dtype_size(m.dtype) <= UINT32_MAX) return m;
+    return scratch_matrix(launch, m.rows, m.cols, m.dtype);
 }
 
 void copy_if_moved(Launch *launch, const Matrix &from, const Matrix &to) {
@@ -93,7 +92,7 @@ Matrix aligned_copy(Launch *launch, const Matrix &m) {
 
 Scan with_aligned_inputs(Launch *launch, Scan op) {
     for (Matrix *input : {&op.q, &op.k, &op.v}) *input = aligned_copy(launch, *input);
-    if (has_channel_gate(op)) op.log_decay = aligned_copy(launch, op.log_decay);
+    if (scan_has_channel_gate(&op)) op.log_decay = aligned_copy(launch, op.log_decay);
     return op;
 }
 
@@ -104,18 +103,14 @@ void walk(Launch *launch, const Chunked &scan, bool backward) {
     walk_chunks(launch, scan, backward);
 }
 
-Matrix wide_room(Launch *launch, const Matrix &m) {
-    return matrix_dense(scratch_array<float>(launch, m.rows * m.cols), m.rows, m.cols, DTYPE_F32);
-}
-
 void find_gradients(Launch *launch, Chunked scan) {
 #ifdef __NVCC__
     if (cuda_device(launch)->hopper && has_hopper_gradients(scan.op)) return hopper_gradients(launch, scan);
 #endif
-    const auto find_panel = has_channel_gate(scan.op) ? channel_gradients : scalar_gradients;
+    const auto find_panel = scan_has_channel_gate(&scan.op) ? channel_gradients : scalar_gradients;
     if (scan.panels == 1) return find_panel(launch, scan);
-    scan.wide_dq = wide_room(launch, scan.op.dq);
-    scan.wide_dk = wide_room(launch, scan.op.dk);
+    scan.wide_dq = scratch_matrix(launch, scan.op.dq.rows, scan.op.dq.cols, DTYPE_F32);
+    scan.wide_dk = scratch_matrix(launch, scan.op.dk.rows, scan.op.dk.cols, DTYPE_F32);
     for (scan.panel = 0; scan.panel < scan.panels; scan.panel++) find_panel(launch, scan);
     pass_norms(launch, scan);
 }
@@ -125,7 +120,7 @@ size_t kept_bytes(const Scan &op, size_t shared_limit, bool hopper) {
 }
 
 void chunked_backward(Launch *launch, const Scan &op) {
-    const Form form = form_of(op);
+    const ScanForm form = form_of(op);
     KeptParts parts = {op.kept};
     Chunked scan = lay_out(op, parts, true, cuda_device(launch)->hopper);
     scan.d_states = scratch_array<uint32_t>(launch, state_words(op, false));
@@ -172,7 +167,7 @@ void cuda_scan_backward(Launch *launch, const Scan *op) {
     Scan aligned = with_aligned_inputs(launch, *op);
     aligned.d_o = aligned_copy(launch, op->d_o);
     for (Matrix *output : {&aligned.dq, &aligned.dk, &aligned.dv}) *output = aligned_room(launch, *output);
-    if (has_channel_gate(*op)) aligned.d_log_decay = aligned_room(launch, op->d_log_decay);
+    if (scan_has_channel_gate(op)) aligned.d_log_decay = aligned_room(launch, op->d_log_decay);
     chunked_backward(launch, aligned);
     copy_if_moved(launch, aligned.dq, op->dq);
     copy_if_moved(launch, aligned.dk, op->dk);

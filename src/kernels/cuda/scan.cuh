@@ -6,19 +6,13 @@
 #include "kernels/cuda/table.cuh"
 #include "kernels/operands/scan.h"
 
-constexpr float NORM_EPSILON = 1e-6F;
-
-__host__ __device__ inline bool has_channel_gate(const Scan &op) {
-    return op.log_decay.cols != op.value_heads;
-}
-
 __host__ __device__ inline int heads_per_key(const Scan &op) {
     return op.value_heads / op.key_heads;
 }
 
 /* What a head of q or k is multiplied by. */
 __device__ __forceinline__ float inverse_norm(const Scan &op, float sum_of_squares) {
-    return op.normalise_qk ? rsqrtf(sum_of_squares + NORM_EPSILON) : 1.0F;
+    return op.normalise_qk ? rsqrtf(sum_of_squares + SCAN_NORM_EPSILON) : 1.0F;
 }
 
 /* States between the chunks of a document are saved at the place of the chunk that starts at `token` (borders.h). */
@@ -73,7 +67,4 @@ void general_scan_backward(Launch *launch, const Scan &op);
 void add_skip_gradients(Launch *launch, const Scan &op);
 
 /* d_skip += the column sums of `products`, which is v . d_o as [tokens, value_heads]. */
-inline void add_skip_products(Launch *launch, const Scan &op, float *products) {
-    const ColumnSum sum = {matrix_dense(products, op.borders.tokens, op.value_heads, DTYPE_F32), op.d_skip};
-    cuda_column_sum(launch, &sum);
-}
+void add_skip_products(Launch *launch, const Scan &op, float *products);

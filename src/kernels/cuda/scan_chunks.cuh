@@ -18,7 +18,7 @@
 #include "kernels/cuda/scan.cuh"
 #include "kernels/cuda/tile.cuh"
 
-enum Form { SCALAR_DELTA, CHANNEL_DELTA, ADDITIVE };
+enum ScanForm { SCALAR_DELTA, CHANNEL_DELTA, ADDITIVE };
 
 constexpr int CHUNK = CHUNK_TOKENS;
 constexpr int SIDE = 16, BLOCKS = CHUNK / SIDE; /* a chunk's tokens go in blocks of a fragment's side */
@@ -35,8 +35,6 @@ inline int padded_keys(const Scan &op) {
 template <int KEYS>
 constexpr int PANEL_OF = KEYS < PANEL_KEYS ? KEYS : PANEL_KEYS;
 
-constexpr size_t LEAST_SHARED_LIMIT = 99 << 10; /* of the GPUs from sm_80 on */
-
 /* No block of the portable kernels needs more. */
 constexpr size_t shared_bytes_needed(int keys, int form) {
     return keys > PANEL_KEYS && form == CHANNEL_DELTA ? 136 << 10 : LEAST_SHARED_LIMIT;
@@ -46,9 +44,9 @@ inline int slice_count(const Scan &op) {
     return (op.value_dim + SLICE - 1) / SLICE;
 }
 
-inline Form form_of(const Scan &op) {
+inline ScanForm form_of(const Scan &op) {
     if (op.rule == SCAN_ADDITIVE) return ADDITIVE;
-    return has_channel_gate(op) ? CHANNEL_DELTA : SCALAR_DELTA;
+    return scan_has_channel_gate(&op) ? CHANNEL_DELTA : SCALAR_DELTA;
 }
 
 /* Of one token and value head. Sums of log_decay are in base 2 throughout. */
@@ -64,7 +62,7 @@ struct Chunked {
     Scan op;
     int members, slices, panels; /* heads_per_key, slice_count, and those of padded_keys */
     /* Whether only the first chunk of each pair in a document has a saved state, at half its place, and R is not kept.
-     * scan_hopper_gradients.cu finds both again. */
+     * scan_hopper_feed.cuh finds both again. */
     bool paired;
     Gate *gates; /* [value_heads, tokens] */
     /* [tokens, value_heads * CHUNK]: of each chunk, T below the diagonal and M^T on and above it. Under the additive
@@ -124,14 +122,6 @@ void dispatch_form(const Scan &op, Body body) {
         case ADDITIVE: return body(element, keys, Constant<ADDITIVE>());
         }
     });
-}
-
-__device__ __forceinline__ int lane_index() {
-    return (int)(threadIdx.x % WARP);
-}
-
-__device__ __forceinline__ int warp_index() {
-    return (int)(threadIdx.x / WARP);
 }
 
 /* A decay below 2^-64 leaves nothing that fp32 could add to, and its logarithm would swamp the sums of the others. */

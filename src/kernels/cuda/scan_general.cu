@@ -40,7 +40,8 @@ __device__ float *saved_state(const Scan &op, const Saved &saved, int token, int
 }
 
 __device__ float decay_of(const Scan &op, int64_t token, int head, int channel) {
-    return expf(*element_at<float>(op.log_decay, token, has_channel_gate(op) ? head * op.key_dim + channel : head));
+    return expf(
+        *element_at<float>(op.log_decay, token, scan_has_channel_gate(&op) ? head * op.key_dim + channel : head));
 }
 
 /* A block's 32 columns of the state, and the current token's q, k and a. Warp w owns rows w, w + 8, ... */
@@ -252,7 +253,7 @@ __device__ void store_row(const Scan &op, const KeyHead &key, const Chunk &chunk
         const float written = row.beta[t] * row.k[t], d_write = row.d_write[t] + row.own[t] * row.q[t];
         d_log_decay += row.q[t] * row.dq[t] + row.k[t] * row.d_read[t] - written * row.d_write[t];
         add_channels(element_at<float>(op.d_beta, token, head), inside ? row.k[t] * d_write : 0.0F, channel < WARP);
-        if (!has_channel_gate(op)) {
+        if (!scan_has_channel_gate(&op)) {
             add_channels(element_at<float>(op.d_log_decay, token, head), inside ? d_log_decay : 0.0F, channel < WARP);
         } else if (inside) {
             *element_at<float>(op.d_log_decay, token, head * op.key_dim + channel) = d_log_decay;
@@ -335,36 +336,7 @@ __global__ void __launch_bounds__(WARP)
     }
 }
 
-/* A warp to each token and head. `products` receives v . d_o. */
-template <typename T>
-__global__ void __launch_bounds__(WALK_THREADS) skip_gradients(const Scan op, float *products) {
-    const int64_t i = (int64_t)blockIdx.x * WALK_WARPS + threadIdx.x / WARP, token = i / op.value_heads;
-    if (token >= op.borders.tokens) return;
-    const int head = (int)(i % op.value_heads);
-    float product = 0;
-    for (int j = threadIdx.x % WARP; j < op.value_dim; j += WARP) {
-        const int column = head * op.value_dim + j;
-        const float d_o = to_float(*element_at<T>(op.d_o, token, column));
-        T *dv = element_at<T>(op.dv, token, column);
-        *dv = from_float<T>(to_float(*dv) + op.skip[head] * d_o);
-        product += d_o * to_float(*element_at<T>(op.v, token, column));
-    }
-    product = warp_sum(product);
-    if (threadIdx.x % WARP == 0) products[i] = product;
-}
-
 } // namespace
-
-void add_skip_gradients(Launch *launch, const Scan &op) {
-    if (!op.skip) return;
-    const int64_t count = op.borders.tokens * op.value_heads;
-    float *products = scratch_array<float>(launch, count);
-    dispatch_dtype(op.v.dtype, [&](auto element) {
-        launch_kernel(launch, skip_gradients<decltype(element)>, (unsigned)ceil_div(count, WALK_WARPS), WALK_THREADS, 0,
-                      op, products);
-    });
-    if (op.d_skip) add_skip_products(launch, op, products);
-}
 
 size_t general_scan_kept_bytes(const Scan &op) {
     KeptParts parts = {nullptr};

@@ -113,7 +113,7 @@ __device__ __forceinline__ PairBlock pair_block(int turn) {
     constexpr unsigned COUNT = (FORM == ADDITIVE ? 1 : 2) * TRIANGLE, WARPS = KEYS / SIDE;
     constexpr unsigned T_OF = 0xffa94, S_OF = 0xe4910; /* two bits for each block of a triangle, row after row */
     /* The shuffle keeps the compiler from holding all that follows from this in registers, across the loops. */
-    const unsigned index = turn * WARPS + __shfl_sync(ALL_LANES, warp_index(), 0) % WARPS;
+    const unsigned index = turn * WARPS + uniform(warp_index()) % WARPS;
     const bool of_a = FORM != ADDITIVE && index >= TRIANGLE;
     const unsigned shift = 2 * (of_a ? index - TRIANGLE : index);
     return {index < COUNT, of_a, (int)(T_OF >> shift & 3), (int)(S_OF >> shift & 3)};

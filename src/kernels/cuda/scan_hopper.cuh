@@ -5,7 +5,6 @@
 #include "kernels/cuda/scan_walk.cuh"
 
 constexpr int KEY_BLOCKS = HOPPER_KEYS / SIDE;
-constexpr size_t HOPPER_SHARED_LIMIT = 227 << 10;
 
 template <int FORM>
 using HopperScaling = Scaling<FORM, HOPPER_KEYS>;

@@ -303,7 +303,7 @@ __global__ void __launch_bounds__(GRADIENT_THREADS, 1)
 
 void hopper_gradients(Launch *launch, const Chunked &scan) {
     const Scan &op = scan.op;
-    if (has_channel_gate(op)) return hopper_channel_gradients(launch, scan);
+    if (scan_has_channel_gate(&op)) return hopper_channel_gradients(launch, scan);
     const auto map = [&](const Matrix &m) { return panels_map(launch, m, CHUNK, HOPPER_KEYS); };
     const GradientMaps maps = {map(op.q), map(op.k), map(op.v), map(op.d_o), map(op.dv)};
     const int blocks = cuda_device(launch)->multiprocessors;

@@ -8,6 +8,7 @@
 namespace {
 
 constexpr int STAGES = 3, THREADS = WARPGROUP + STAGES * WARP;
+constexpr int OFFERED_BLOCKS = 8; /* to a multiprocessor */
 
 template <typename T, int FORM>
 struct Stage {
@@ -39,7 +40,7 @@ using SliceState = State<HOPPER_KEYS>;
 /* By a warp. What passes through its registers is asked for before the stage is free. */
 template <typename T, int FORM>
 __device__ __forceinline__ void fill_stage(const Chunked &scan, const Maps &maps, Shared<T, FORM> &shared,
-                                           const Place &place, const Chunk &chunk, bool has_past, unsigned turn) {
+                                           const WalkPlace &place, const Chunk &chunk, bool has_past, unsigned turn) {
     const int lane = lane_index();
     PendingMixing<T, WARP> mixing;
     PendingGate gates[CHUNK / WARP];
@@ -77,9 +78,9 @@ __device__ __forceinline__ void fill_stage(const Chunked &scan, const Maps &maps
 
 template <typename T, int FORM, bool BACKWARD>
 __device__ __forceinline__ void supply(const Chunked &scan, const Maps &maps, Shared<T, FORM> &shared,
-                                       const Place &place) {
+                                       const WalkPlace &place) {
     const Borders &borders = scan.op.borders;
-    unsigned turn = warp_index() - WARPGROUP / WARP, first_turn = 0;
+    unsigned turn = warp_index() - GROUP_WARPS, first_turn = 0;
     for (int d = blockIdx.y; d < borders.counts->documents; d += gridDim.y) {
         const Document document = borders.documents[d];
         for (; turn < first_turn + chunk_count(document); turn += STAGES) {
@@ -115,14 +116,14 @@ __device__ __forceinline__ void save_state(uint32_t *saved, const Fragment (&rou
 
 /* Writes the warp's columns of `m`, from rounded(block). */
 template <typename T, int FORM, typename Rounded>
-__device__ __forceinline__ void store_result(const Scan &op, const Matrix &m, Stage<T, FORM> &stage, const Place &place,
-                                             const Chunk &chunk, Rounded rounded) {
+__device__ __forceinline__ void store_result(const Scan &op, const Matrix &m, Stage<T, FORM> &stage,
+                                             const WalkPlace &place, const Chunk &chunk, Rounded rounded) {
     const Fragment blocks[BLOCKS] = {rounded(0), rounded(1), rounded(2), rounded(3)};
     store_columns(slice_rows<T>(op, m, chunk, place.head, place.slice), stage.values.panel(0), blocks);
 }
 
 template <typename T, int FORM>
-__device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, FORM> &stage, const Place &place,
+__device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, FORM> &stage, const WalkPlace &place,
                                               const Chunk &chunk, SliceState &state, uint32_t *saved) {
     const HopperScaling<FORM> &scaling = stage.scaling;
     Fragment s[KEY_BLOCKS], v[BLOCKS], x[BLOCKS], written[BLOCKS];
@@ -172,7 +173,7 @@ __device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, FORM
 }
 
 template <typename T, int FORM>
-__device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, FORM> &stage, const Place &place,
+__device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, FORM> &stage, const WalkPlace &place,
                                                const Chunk &chunk, SliceState &state, uint32_t *saved) {
     const HopperScaling<FORM> &scaling = stage.scaling;
     Fragment s[KEY_BLOCKS], d_o[BLOCKS], asked[BLOCKS], x[BLOCKS];
@@ -213,7 +214,7 @@ __device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, FOR
 }
 
 template <typename T, int FORM, bool BACKWARD>
-__device__ __forceinline__ void carry(const Chunked &scan, Shared<T, FORM> &shared, const Place &place) {
+__device__ __forceinline__ void carry(const Chunked &scan, Shared<T, FORM> &shared, const WalkPlace &place) {
     const Scan &op = scan.op;
     unsigned turn = 0;
     for (int d = blockIdx.y; d < op.borders.counts->documents; d += gridDim.y) {
@@ -244,10 +245,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     if constexpr (HOPPER_CODE) {
         if ((int)blockIdx.y >= scan.op.borders.counts->documents) return;
         auto &shared = swizzled_shared<Shared<T, FORM>>();
-        if (threadIdx.x == 0) shared.ring.start(WARP + 1, WARPGROUP / WARP);
+        if (threadIdx.x == 0) shared.ring.start(WARP + 1, GROUP_WARPS);
         fence_async_proxy();
         __syncthreads();
-        const Place place = place_of_block(scan);
+        const WalkPlace place = place_of_block(scan);
         if (warpgroup_index() == 0) {
             carry<T, FORM, BACKWARD>(scan, shared, place);
         } else {
@@ -261,7 +262,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 void hopper_walk(Launch *launch, const Chunked &scan, bool backward) {
     const Scan &op = scan.op;
     const auto keys_map = [&](const Matrix &decayed, const Matrix &raw) {
-        return panels_map(launch, has_channel_gate(op) ? decayed : raw, CHUNK, HOPPER_KEYS);
+        return panels_map(launch, scan_has_channel_gate(&op) ? decayed : raw, CHUNK, HOPPER_KEYS);
     };
     const Maps maps = {keys_map(scan.queries, op.q), keys_map(scan.read_keys, op.k), keys_map(scan.write_keys, op.k),
                        panels_map(launch, backward ? op.d_o : op.v, CHUNK, SLICE)};
@@ -270,6 +271,6 @@ void hopper_walk(Launch *launch, const Chunked &scan, bool backward) {
         constexpr int FORM = decltype(form)::value;
         static_assert(sizeof(Shared<T, FORM>) <= HOPPER_SHARED_LIMIT);
         launch_kernel(launch, backward ? hopper_walk_kernel<T, FORM, true> : hopper_walk_kernel<T, FORM, false>,
-                      walk_grid(launch, op, 8), THREADS, sizeof(Shared<T, FORM>), scan, maps);
+                      walk_grid(launch, op, OFFERED_BLOCKS), THREADS, sizeof(Shared<T, FORM>), scan, maps);
     });
 }

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(THREADS) pass_norm(const Scan op, Matrix raw, 
         squares += x[i] * x[i];
         along += x[i] * own[i];
     }
-    along = op.normalise_qk ? warp_sum(along) / (warp_sum(squares) + NORM_EPSILON) : 0.0F;
+    along = op.normalise_qk ? warp_sum(along) / (warp_sum(squares) + SCAN_NORM_EPSILON) : 0.0F;
 #pragma unroll
     for (int i = 0; i < PACK; i++) own[i] -= along * x[i];
     if (exists) store_aligned_pack(element_at<T>(gradient, token, column), to_pack<T>(own));

@@ -327,7 +327,7 @@ __global__ void __launch_bounds__(THREADS, FORM == CHANNEL_DELTA || KEYS > PANEL
 
 void prepare_chunks(Launch *launch, const Chunked &scan) {
     /* Some spare rows for the short chunks that end documents. */
-    const int64_t rows = min_i64(border_places(scan.op) * 9 / 8 + 1, 65535);
+    const int64_t rows = min_i64(border_places(scan.op) * 9 / 8 + 1, MOST_GRID_ROWS);
     dispatch_form(scan.op, [&](auto element, auto keys, auto form) {
         using T = decltype(element);
         constexpr int KEYS = decltype(keys)::value, FORM = decltype(form)::value;

@@ -80,8 +80,8 @@ __global__ void __launch_bounds__(THREADS, 4) step_kernel(const Scan op) {
     }
     cp_async_commit();
     const float head_decay = expf(in.log_decay);
-    const Floats decay =
-        has_channel_gate(op) ? channel_decays(op, token, head, row) : make_floats([&](int) { return head_decay; });
+    const Floats decay = scan_has_channel_gate(&op) ? channel_decays(op, token, head, row)
+                                                    : make_floats([&](int) { return head_decay; });
     const Floats q = unpack(in.q), k = unpack(in.k);
     float4 dots[DOTS] = {{}, {}, make_float4(total(q * k), total(q * q), total(k * k), 0.0F)};
     cp_async_wait<0>();

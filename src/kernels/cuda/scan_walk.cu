@@ -11,6 +11,7 @@
 namespace {
 
 constexpr int THREADS = SLICE / SIDE * WARP;
+constexpr int OFFERED_BLOCKS = 24; /* to a multiprocessor */
 
 /* What a block reads of one chunk. */
 template <typename T, int KEYS, int FORM>
@@ -91,7 +92,7 @@ __device__ __forceinline__ void write_tokens(State<KEYS> &state, const Sums &x, 
 }
 
 template <typename T, int KEYS, int FORM>
-__device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
+__device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const WalkPlace &place,
                                               const Chunk &chunk, State<KEYS> &state, uint32_t *saved) {
     const Scan &op = scan.op;
     Sums r[BLOCKS] = {}, o[BLOCKS] = {};
@@ -137,7 +138,7 @@ __device__ __forceinline__ void forward_chunk(const Chunked &scan, Stage<T, KEYS
 }
 
 template <typename T, int KEYS, int FORM>
-__device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
+__device__ __forceinline__ void backward_chunk(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const WalkPlace &place,
                                                const Chunk &chunk, State<KEYS> &state, uint32_t *saved) {
     Sums dv[BLOCKS] = {};
 #pragma unroll
@@ -175,7 +176,7 @@ struct Loader {
     PendingGate gate;
     float4 decays;
 
-    __device__ __forceinline__ void fetch(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const Place &place,
+    __device__ __forceinline__ void fetch(const Chunked &scan, Stage<T, KEYS, FORM> &stage, const WalkPlace &place,
                                           const Chunk &chunk, const Matrix &values, bool has_past) {
         const Scan &op = scan.op;
         gate.fetch(scan, chunk, place.head);
@@ -206,7 +207,7 @@ struct Loader {
 
 /* `ahead` is 1 if there are two stages, and 0 if there is room for only one. */
 template <typename T, int KEYS, int FORM, bool BACKWARD>
-__device__ __forceinline__ void walk_document(const Chunked &scan, const Place &place, const Document &document,
+__device__ __forceinline__ void walk_document(const Chunked &scan, const WalkPlace &place, const Document &document,
                                               State<KEYS> &state, int ahead) {
     auto *stages = dynamic_shared<Stage<T, KEYS, FORM>>();
     const Scan &op = scan.op;
@@ -241,7 +242,7 @@ __device__ __forceinline__ void walk_document(const Chunked &scan, const Place &
 template <typename T, int KEYS, int FORM, bool BACKWARD>
 __global__ void __launch_bounds__(THREADS, 2) walk(const Chunked scan, int ahead) {
     const Scan &op = scan.op;
-    const Place place = place_of_block(scan);
+    const WalkPlace place = place_of_block(scan);
     for (int d = blockIdx.y; d < op.borders.counts->documents; d += gridDim.y) {
         const Document document = op.borders.documents[d];
         State<KEYS> state = {};
@@ -255,7 +256,7 @@ __global__ void __launch_bounds__(THREADS, 2) walk(const Chunked scan, int ahead
 
 void walk_chunks(Launch *launch, const Chunked &scan, bool backward) {
     const Scan &op = scan.op;
-    const dim3 grid = walk_grid(launch, op, 24);
+    const dim3 grid = walk_grid(launch, op, OFFERED_BLOCKS);
     dispatch_form(op, [&](auto element, auto keys, auto form) {
         using T = decltype(element);
         constexpr int KEYS = decltype(keys)::value, FORM = decltype(form)::value;

@@ -22,12 +22,12 @@ __device__ __forceinline__ Chunk chunk_at(const Document &document, int step) {
 }
 
 /* A block's part of the work. */
-struct Place {
+struct WalkPlace {
     int head, key_head, slice;
     float skip;
 };
 
-__device__ __forceinline__ Place place_of_block(const Chunked &scan) {
+__device__ __forceinline__ WalkPlace place_of_block(const Chunked &scan) {
     const int head = blockIdx.x / scan.slices, slice = blockIdx.x % scan.slices;
     return {head, head / scan.members, slice, scan.op.skip ? scan.op.skip[head] : 0.0F};
 }
@@ -50,17 +50,17 @@ struct State {
         }
     }
     /* These do nothing with NULL. */
-    __device__ __forceinline__ void read(const Scan &op, const Place &place, const float *first) {
+    __device__ __forceinline__ void read(const Scan &op, const WalkPlace &place, const float *first) {
         if (first) each(op, place.slice, [&](float &value, int index) { value = first[index]; });
     }
-    __device__ __forceinline__ void write(const Scan &op, const Place &place, float *last) {
+    __device__ __forceinline__ void write(const Scan &op, const WalkPlace &place, float *last) {
         if (last) each(op, place.slice, [&](float value, int index) { last[index] = value; });
     }
 };
 
 /* Where this thread saves the state with which the walk enters a chunk that is not its first. NULL: it does not. */
 template <int KEYS, bool BACKWARD>
-__device__ __forceinline__ uint32_t *saved_words(const Chunked &scan, const Place &place, const Chunk &chunk) {
+__device__ __forceinline__ uint32_t *saved_words(const Chunked &scan, const WalkPlace &place, const Chunk &chunk) {
     uint32_t *states = BACKWARD ? scan.d_states : scan.states;
     const bool paired = !BACKWARD && scan.paired;
     if (!states || (paired && follows(chunk))) return nullptr;

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(THREADS) step_kernel(const ShortConv op) {
 
 bool short_conv_step(Launch *launch, const ShortConv &op) {
     const dim3 grid(ceil_div(op.x.rows, TOKENS), ceil_div(op.x.cols, THREADS));
-    if (op.borders.longest > 1 || !op.history || op.width > TAPS || grid.y > UINT16_MAX) return false;
+    if (op.borders.longest > 1 || !op.history || op.width > TAPS || grid.y > MOST_GRID_ROWS) return false;
     dispatch_dtype(op.x.dtype,
                    [&](auto element) { launch_kernel(launch, step_kernel<decltype(element)>, grid, THREADS, 0, op); });
     return true;

@@ -1,4 +1,3 @@
-#include "kernels/cuda/sampling.cuh"
 #include "kernels/cuda/table.cuh"
 #include "kernels/kernels.h"
 

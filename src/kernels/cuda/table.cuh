@@ -67,6 +67,9 @@ void cuda_grouped_linear_backward(Launch *launch, const struct GroupedLinear *op
 void cuda_sum_pairs(Launch *launch, const struct SumPairs *op);
 void cuda_sum_pairs_backward(Launch *launch, const struct SumPairs *op);
 
+void cuda_draw_tokens(Launch *launch, const struct DrawTokens *op);
+void cuda_copy_slots(Launch *launch, const struct CopySlots *op);
+
 void cuda_sum_squares(Launch *launch, const struct SumSquares *op);
 void cuda_adamw(Launch *launch, const struct AdamW *op);
 void cuda_muon_start(Launch *launch, const struct Muon *op);

@@ -6,7 +6,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/reduce.cuh"
 
-constexpr int WALK_THREADS = 256, MOST_GRID_ROWS = 65535;
+constexpr int WALK_THREADS = 256;
 
 /* A pack of a matrix, of which `count` elements exist. */
 struct Place {

@@ -1,6 +1,8 @@
 /* Operands of the kernels that treat every token alone. */
 #pragma once
 
+#include <math.h>
+
 #include "base/random.h"
 #include "kernels/matrix.h"
 
@@ -74,6 +76,11 @@ typedef struct Activate {
     Matrix dy, dx, d_up, y_again;
 } Activate;
 
+/* A clamp in the form that kernels compare with. */
+PORTABLE_INLINE float clamp_or_infinity(float clamp) {
+    return clamp > 0 ? clamp : INFINITY;
+}
+
 /* What makes one micro-batch's masks differ from another's. It lies in the device's memory. */
 typedef struct DropoutClock {
     uint64_t seed;
@@ -84,15 +91,13 @@ typedef struct DropoutSite {
     float rate; /* 0: off */
     uint64_t salt;
     const DropoutClock *clock;
-    /* Where a rank has only some tokens or heads, these say which, so that the layout changes no mask. */
-    const int32_t *places; /* [tokens], optional: each token's place in the whole batch */
-    int64_t first_head;
+    int64_t first_head; /* of a rank that has only some heads, so that the layout changes no mask */
 } DropoutSite;
 
 /* The key for random_keep of a token of this batch; attention has one for each query head. */
 PORTABLE_INLINE uint64_t dropout_row_key(const DropoutSite *site, int64_t token, int64_t head) {
     const uint64_t head_key = random_bits(site->clock->seed ^ site->salt, (uint64_t)(site->first_head + head));
-    return random_bits(head_key, site->clock->first_token + (uint64_t)(site->places ? site->places[token] : token));
+    return random_bits(head_key, site->clock->first_token + (uint64_t)token);
 }
 
 /* y[t, j] = x[t, j] / (1 - rate) if random_keep(dropout_row_key(site, t, 0), j, rate), else 0. Its own backward. */

@@ -43,8 +43,8 @@ typedef enum ScanRule {
 /* For each value head, with a state S of [key_dim, value_dim]:
  *     S <- diag(exp(log_decay_t)) S;    S <- S + k_t u_t^T;    o_t = scale * S^T q_t + skip * v_t
  * Value head i reads key head i / (value_heads / key_heads). With `normalise_qk`, each head of q and k is first
- * divided by sqrt(its sum of squares + 1e-6). Any log_decay <= 0 gives finite, right results, and no output depends
- * on a later token, even through rounding. */
+ * divided by sqrt(its sum of squares + SCAN_NORM_EPSILON). Any log_decay <= 0 gives finite, right results, and no
+ * output depends on a later token, even through rounding. */
 typedef struct Scan {
     Borders borders;
     ScanRule rule;
@@ -68,6 +68,13 @@ typedef struct Scan {
     const float *d_final_state; /* optional */
     float *d_initial_state;     /* optional; written for the documents that read a state */
 } Scan;
+
+#define SCAN_NORM_EPSILON 1e-6F
+
+/* Whether each key channel has a decay of its own. */
+PORTABLE_INLINE bool scan_has_channel_gate(const Scan *op) {
+    return op->log_decay.cols != op->value_heads;
+}
 
 typedef enum ScanSum { SUM_DECAYS, SUM_TOKENS, SUM_STATE_SQUARES, SUM_STATES, SCAN_SUMS } ScanSum;
 
