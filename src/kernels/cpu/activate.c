@@ -27,7 +27,7 @@ static const float *gate_row(const Activate *op, int64_t t, float *buffer) {
 __attribute__((noinline)) static void activate_rows(const void *arguments, const Task *task) {
     const Activate *op = arguments;
     const Activation function = op->function;
-    const float limit = op->clamp > 0 ? op->clamp : INFINITY;
+    const float limit = clamp_or_infinity(op->clamp);
     const int64_t width = op->y.cols;
     for (int64_t t = task->first; t < task->end; t++) {
         const float *x = gate_row(op, t, task->workspace), *up = float_row(op->up, t);
@@ -48,7 +48,7 @@ void cpu_activate(Launch *launch, const Activate *op) {
 static void activate_backward_rows(const void *arguments, const Task *task) {
     const Activate *op = arguments;
     const Activation function = op->function;
-    const float limit = op->clamp > 0 ? op->clamp : INFINITY;
+    const float limit = clamp_or_infinity(op->clamp);
     const int64_t width = op->dy.cols;
     if (op->y_again.data) { /* here, so that the rows come from memory once */
         Activate again = *op;

@@ -8,8 +8,8 @@ static void store_rows(const void *arguments, const Task *task) {
         const Document *document = &op->borders.documents[op->borders.document_of[t]];
         if (document->slot < 0) continue;
         const int64_t row = document->slot * op->cache_capacity + document->past + t - document->start;
-        memcpy(float_row(op->key_cache, row), float_row(op->k, t), (size_t)op->k.cols * sizeof(float));
-        memcpy(float_row(op->value_cache, row), float_row(op->v, t), (size_t)op->v.cols * sizeof(float));
+        row_copy(float_row(op->key_cache, row), float_row(op->k, t), op->k.cols);
+        row_copy(float_row(op->value_cache, row), float_row(op->v, t), op->v.cols);
     }
 }
 

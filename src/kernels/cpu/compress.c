@@ -7,8 +7,7 @@ static void store_rows(const void *arguments, const Task *task) {
     for (int64_t r = task->first; r < task->end; r++) {
         const SeriesRow row = series_row(series, &op->borders, r);
         if (!series_row_stays(series, &row)) continue;
-        memcpy(series_cache_row(series, &row.document, row.item), float_row(series->rows, r),
-               (size_t)series->rows.cols * sizeof(float));
+        row_copy(series_cache_row(series, &row.document, row.item), float_row(series->rows, r), series->rows.cols);
     }
 }
 

@@ -9,7 +9,7 @@ static void embed_rows(const void *arguments, const Task *task) {
         if (row < op->table.rows) {
             floats_from(float_row(op->y, t), matrix_row(op->table, row), op->table.dtype, op->y.cols);
         } else {
-            memset(float_row(op->y, t), 0, (size_t)op->y.cols * sizeof(float));
+            row_clear(float_row(op->y, t), op->y.cols);
         }
     }
 }

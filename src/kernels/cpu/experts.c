@@ -66,17 +66,12 @@ static void multiply(const Job *job, const Task *task, Matmul product) {
     multiply_alone(job->multiplier, &product, task->workspace);
 }
 
-static Matrix of_expert(Matrix stack, const Experts *op, int64_t expert) {
-    const int64_t rows = stack.rows / op->experts;
-    return matrix_rows(stack, expert * rows, rows);
-}
-
 /* The rows of `by_token` for `count` places from `first`, side by side. */
 static Matrix gather(const Experts *op, Matrix by_token, int64_t first, int64_t count, TileSupply *supply) {
     const Matrix rows = take_matrix(supply, count, by_token.cols);
     for (int64_t i = 0; i < count; i++) {
         const float *source = float_row(by_token, op->pair_at[first + i] / op->top_k);
-        memcpy(float_row(rows, i), source, (size_t)rows.cols * sizeof(float));
+        row_copy(float_row(rows, i), source, rows.cols);
     }
     return rows;
 }
@@ -92,7 +87,7 @@ typedef struct Units {
 
 SPECIALISED Units units_at(const Experts *op, const float *hidden, int64_t j) {
     const int64_t inner = op->w2.cols;
-    const float limit = op->clamp > 0 ? op->clamp : INFINITY;
+    const float limit = clamp_or_infinity(op->clamp);
     const Vec gate = vec_load_part(hidden + j, inner - j);
     const Activated f = vec_activate(op->function, vec_min(gate, vec_splat(limit)));
     const Vec slope = vec_keep(~(gate > limit), f.slope);
@@ -111,7 +106,7 @@ static void forward_block(const void *arguments, const Task *task) {
     const Matrix weighted = take_matrix(&supply, block.count, inner);
     const Matrix hidden = op->hidden.data ? matrix_rows(op->hidden, block.first, block.count)
                                           : take_matrix(&supply, block.count, job->fused);
-    multiply(job, task, (Matmul){x, of_expert(op->w1, op, block.expert), hidden, .transpose_b = true});
+    multiply(job, task, (Matmul){x, matrix_in_stack(op->w1, op->experts, block.expert), hidden, .transpose_b = true});
     for (int64_t i = 0; op->b1 && i < block.count; i++) {
         row_add(float_row(hidden, i), op->b1 + block.expert * job->fused, 1, job->fused);
     }
@@ -124,37 +119,16 @@ static void forward_block(const void *arguments, const Task *task) {
         }
     }
     const Matrix terms = matrix_rows(job->terms, block.first, block.count);
-    multiply(job, task, (Matmul){weighted, of_expert(op->w2, op, block.expert), terms, .transpose_b = true});
+    multiply(job, task,
+             (Matmul){weighted, matrix_in_stack(op->w2, op->experts, block.expert), terms, .transpose_b = true});
     for (int64_t i = 0; op->b2 && i < block.count; i++) {
         row_add(float_row(terms, i), op->b2 + block.expert * job->width, weight_at(op, block.first + i), job->width);
     }
 }
 
-typedef struct TermSum {
-    const Job *job;
-    Matrix base, total;
-} TermSum;
-
-static void sum_token_terms(const void *arguments, const Task *task) {
-    const TermSum *sum = arguments;
-    const Experts *op = sum->job->op;
-    const int64_t width = sum->total.cols;
-    for (int64_t t = task->first; t < task->end; t++) {
-        float *total = float_row(sum->total, t);
-        if (sum->base.data) {
-            row_scale(total, float_row(sum->base, t), 1, width);
-        } else {
-            row_clear(total, width);
-        }
-        for (int64_t pair = t * op->top_k; pair < (t + 1) * op->top_k; pair++) {
-            if (op->place_of[pair] >= 0) row_add(total, float_row(sum->job->terms, op->place_of[pair]), 1, width);
-        }
-    }
-}
-
 static void sum_terms(Launch *launch, const Job *job, Matrix base, Matrix total) {
-    const Work work = work_on_rows(total.rows, total.cols * job->op->top_k);
-    run_tasks(launch, work, sum_token_terms, &(TermSum){job, base, total});
+    cpu_sum_pairs(launch,
+                  &(SumPairs){job->op->top_k, job->op->place_of, .terms = job->terms, .base = base, .y = total});
 }
 
 void cpu_experts(Launch *launch, const Experts *op) {
@@ -192,14 +166,16 @@ static void backward_block(const void *arguments, const Task *task) {
     TileSupply supply = supply_of(job, task);
     const Matrix dy = gather(op, op->dy, block.first, block.count, &supply);
     multiply(job, task,
-             (Matmul){dy, of_expert(op->w2, op, block.expert), matrix_rows(job->weighted, block.first, block.count)});
+             (Matmul){dy, matrix_in_stack(op->w2, op->experts, block.expert),
+                      matrix_rows(job->weighted, block.first, block.count)});
     for (int64_t i = 0; i < block.count; i++) {
         float d_weight = activation_backward(job, block.first + i);
         if (op->b2) d_weight += row_dot(float_row(dy, i), op->b2 + block.expert * job->width, job->width);
         op->d_weights[op->pair_at[block.first + i]] = d_weight;
     }
     multiply(job, task,
-             (Matmul){matrix_rows(job->d_hidden, block.first, block.count), of_expert(op->w1, op, block.expert),
+             (Matmul){matrix_rows(job->d_hidden, block.first, block.count),
+                      matrix_in_stack(op->w1, op->experts, block.expert),
                       matrix_rows(job->terms, block.first, block.count)});
 }
 
@@ -240,7 +216,7 @@ static int64_t pieces_per_expert(const Job *job) {
 /* Rows from `row` of one expert's part of `gradient`, which may be absent. */
 static void clear_piece(const Experts *op, Matrix gradient, int64_t expert, int64_t row) {
     if (!gradient.data) return;
-    const Matrix own = of_expert(gradient, op, expert);
+    const Matrix own = matrix_in_stack(gradient, op->experts, expert);
     for (int64_t r = row; r < min_i64(row + GRADIENT_ROWS, own.rows); r++) row_clear(float_row(own, r), own.cols);
 }
 

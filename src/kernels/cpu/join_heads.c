@@ -1,13 +1,12 @@
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/rows.h"
 
 static void join_rows(const void *arguments, const Task *task) {
     const JoinHeads *op = arguments;
     for (int64_t t = task->first; t < task->end; t++) {
         for (int64_t head = 0; head < op->heads; head++) {
             float *y = float_row(op->y, t) + head * (op->own_dim + op->shared_dim);
-            memcpy(y, float_row(op->own, t) + head * op->own_dim, (size_t)op->own_dim * sizeof(float));
-            memcpy(y + op->own_dim, float_row(op->shared, t), (size_t)op->shared_dim * sizeof(float));
+            row_copy(y, float_row(op->own, t) + head * op->own_dim, op->own_dim);
+            row_copy(y + op->own_dim, float_row(op->shared, t), op->shared_dim);
         }
     }
 }
@@ -23,7 +22,7 @@ static void join_backward_rows(const void *arguments, const Task *task) {
         row_clear(d_shared, op->shared_dim);
         for (int64_t head = 0; head < op->heads; head++) {
             const float *dy = float_row(op->dy, t) + head * (op->own_dim + op->shared_dim);
-            memcpy(float_row(op->d_own, t) + head * op->own_dim, dy, (size_t)op->own_dim * sizeof(float));
+            row_copy(float_row(op->d_own, t) + head * op->own_dim, dy, op->own_dim);
             row_add(d_shared, dy + op->own_dim, 1, op->shared_dim);
         }
     }

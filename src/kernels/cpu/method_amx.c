@@ -1,8 +1,9 @@
 /* fp32 products on Intel's matrix unit, which sums products of bytes exactly. Each line is scaled so that its largest
  * element just fits 24 bits, and rounded to integers of three signed digits, 2^16 x0 + 2^8 x1 + x2. Of the nine
  * products of digits all but x2 y2 are summed. The error is that one rounding: 2^-24 of the line's largest, for each
- * element. A panel is [depth / STEP, DIGITS] tiles, and then each line's size. A tile's 32-bit word holds depths k, k +
- * 16, k + 32 and k + 48 of one line; a tile of `a` has a row for each line, and one of `b` a row for each k. */
+ * element.
+ * A panel is [depth / STEP, DIGITS] tiles, and then each line's size. A tile's 32-bit word holds four depths of one
+ * line, 16 apart from k on; a tile of `a` has a row for each line, and one of `b` a row for each k. */
 #include "kernels/cpu/method.h"
 
 #if defined(__AVX512F__)

@@ -69,6 +69,7 @@ static void draw_part(const void *arguments, const Task *task) {
 }
 
 void cpu_draw_weights(Launch *launch, const DrawWeights *op) {
+    REQUIRE(op->weights.master || op->weights.working.dtype == DTYPE_F32); /* the values are drawn into one of them */
     run_tasks(launch, work_on_runs(op->weights.count), draw_part, op);
 }
 

@@ -9,8 +9,18 @@ static inline float *float_row(Matrix m, int64_t row) {
     return m.data ? (float *)m.data + row * m.stride : NULL;
 }
 
+/* One of `count` matrices that lie one below another, such as an expert's weights. */
+static inline Matrix matrix_in_stack(Matrix stack, int64_t count, int64_t index) {
+    const int64_t rows = stack.rows / count;
+    return matrix_rows(stack, index * rows, rows);
+}
+
 static inline void row_clear(float *y, int64_t count) {
     memset(y, 0, (size_t)count * sizeof(float));
+}
+
+static inline void row_copy(float *y, const float *x, int64_t count) {
+    memcpy(y, x, (size_t)count * sizeof(float));
 }
 
 /* y = factor * x. They may be the same. */

@@ -20,7 +20,7 @@ static Conv conv_prepare(Launch *launch, const ShortConv *op) {
     for (int j = 0; j < op->width; j++) {
         for (int64_t c = 0; c < channels; c++) conv.taps[j * stride + c] = op->weight[c * op->width + j];
     }
-    if (op->bias) memcpy(conv.bias, op->bias, (size_t)channels * sizeof(float));
+    if (op->bias) row_copy(conv.bias, op->bias, channels);
     return conv;
 }
 
@@ -79,7 +79,7 @@ static void save_histories(const void *arguments, const Task *task) {
         if (document->slot < 0) continue;
         for (int64_t row = 0; row < rows; row++) {
             const float *input = input_row(conv, document, document->start + document->length - rows + row, true);
-            memcpy(history_row(conv, document, row), input, (size_t)conv->channels * sizeof(float));
+            row_copy(history_row(conv, document, row), input, conv->channels);
         }
     }
 }

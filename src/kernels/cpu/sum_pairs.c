@@ -1,7 +1,5 @@
 /* Between places and tokens. */
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/rows.h"
-#include "kernels/cpu/tasks.h"
 
 static float weight_of(const SumPairs *op, int64_t pair) {
     return op->weights ? op->weights[pair] : 1;
@@ -12,8 +10,11 @@ static void sum_tokens(const void *arguments, const Task *task) {
     const int64_t width = op->y.cols;
     for (int64_t t = task->first; t < task->end; t++) {
         float *total = float_row(op->y, t);
-        row_clear(total, width);
-        if (op->base.data) row_add(total, float_row(op->base, t), 1, width);
+        if (op->base.data) {
+            row_scale(total, float_row(op->base, t), 1, width);
+        } else {
+            row_clear(total, width);
+        }
         for (int64_t pair = t * op->top_k; pair < (t + 1) * op->top_k; pair++) {
             const int32_t place = op->place_of[pair];
             if (place >= 0) row_add(total, float_row(op->terms, place), weight_of(op, pair), width);
