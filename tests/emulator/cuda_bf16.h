@@ -13,9 +13,3 @@ inline float __bfloat162float(__nv_bfloat16 x) {
 inline __nv_bfloat16 __float2bfloat16_rn(float x) {
     return {float_to_bf16(x)};
 }
-inline __nv_bfloat16 __ushort_as_bfloat16(uint16_t bits) {
-    return {bits};
-}
-inline uint16_t __bfloat16_as_ushort(__nv_bfloat16 x) {
-    return x.bits;
-}

@@ -16,6 +16,3 @@ inline __half __float2half_rn(float x) {
 inline __half __ushort_as_half(uint16_t bits) {
     return {bits};
 }
-inline uint16_t __half_as_ushort(__half x) {
-    return x.bits;
-}

@@ -33,8 +33,8 @@ bool is_shared(const void *pointer, size_t bytes);
 using WarpOperation = void (*)(void *const operands[LANES]);
 void warp_collective(uint32_t mask, WarpOperation operation, void *operands);
 
-/* `threads` is 0 for all those that have not returned. Yields how many of them voted. */
-int barrier(int id, int threads, bool waits, bool vote = false);
+/* `threads` is 0 for all those that have not returned. */
+void barrier(int id, int threads, bool waits);
 
 /* The destination is NaN from now until the wait. A NULL source gives zeros. */
 void start_copy(void *shared, const void *global, size_t size);

@@ -20,6 +20,7 @@ namespace {
 
 constexpr int MAX_THREADS = 1024, BARRIERS = 16, COPY_BYTES = 16;
 constexpr size_t STACK_BYTES = (256 << 10) + 320; /* not a power of two, which would crowd one set of the cache */
+constexpr size_t GUARD_BYTES = 1024;              /* after the dynamic shared memory */
 constexpr unsigned char POISON = 0xff;            /* NaN in every floating-point type */
 
 using Context = void *[5]; /* of __builtin_setjmp */
@@ -38,7 +39,6 @@ struct Fiber {
     uint32_t mask; /* of the collective that it waits in */
     WarpOperation operation;
     void *operands;
-    int votes;
     std::deque<Copy> copies;
     int committed_groups;
 };
@@ -48,7 +48,7 @@ struct Warp {
 };
 
 struct Barrier {
-    int arrived, votes;
+    int arrived;
     std::vector<int> waiting;
 };
 
@@ -66,7 +66,7 @@ bool lanes_descend;
 uint64_t draws;
 void (*body)(const void *);
 const void *body_closure;
-alignas(1024) char dynamic_bytes[SHARED_LIMIT + 1024];
+alignas(1024) char dynamic_bytes[SHARED_LIMIT + GUARD_BYTES];
 size_t dynamic_size;
 Span static_shared;
 
@@ -134,12 +134,9 @@ void complete_if_gathered(int warp_index, uint32_t mask) {
 
 void open_if_full(Barrier &barrier, int threads) {
     if (barrier.arrived < threads) return;
-    for (int thread : barrier.waiting) {
-        warps[thread / LANES].runnable |= 1U << thread % LANES;
-        fibers[thread].votes = barrier.votes;
-    }
+    for (int thread : barrier.waiting) warps[thread / LANES].runnable |= 1U << thread % LANES;
     barrier.waiting.clear();
-    barrier.arrived = barrier.votes = 0;
+    barrier.arrived = 0;
 }
 
 /* A fiber serves its thread in every block. One that returns no longer holds the others up. */
@@ -169,7 +166,7 @@ void reset_block(int threads) {
     }
     threads_alive = threads;
     memset(static_shared.start, POISON, static_shared.bytes);
-    memset(dynamic_bytes, POISON, dynamic_size + 1024);
+    memset(dynamic_bytes, POISON, dynamic_size + GUARD_BYTES);
 }
 
 void run_block(int threads) {
@@ -184,7 +181,8 @@ void run_block(int threads) {
         run_warp(ready[random_bits(0, draws++) % count]);
     }
     const char *beyond = dynamic_bytes + dynamic_size;
-    if (std::count(beyond, beyond + 1024, (char)POISON) != 1024) fail("a write beyond the dynamic shared memory");
+    if (std::count(beyond, beyond + GUARD_BYTES, (char)POISON) != GUARD_BYTES)
+        fail("a write beyond the dynamic shared memory");
 }
 
 } // namespace
@@ -243,18 +241,16 @@ void warp_collective(uint32_t mask, WarpOperation operation, void *operands) {
     yield();
 }
 
-int barrier(int id, int threads, bool waits, bool vote) {
+void barrier(int id, int threads, bool waits) {
     if (id < 0 || id >= BARRIERS || threads % LANES != 0) fail("a barrier's number or count of threads is not valid");
     Barrier &state = barriers[id];
     state.arrived++;
-    state.votes += vote;
     if (waits) {
         state.waiting.push_back(current);
         warps[current / LANES].runnable &= ~(1U << lane());
     }
     open_if_full(state, threads > 0 ? threads : threads_alive);
     yield();
-    return fibers[current].votes;
 }
 
 void start_copy(void *shared, const void *global, size_t size) {

@@ -29,9 +29,6 @@ struct alignas(4 * sizeof(T)) Vector4 {
 };
 using float2 = Vector2<float>;
 using float4 = Vector4<float>;
-using int2 = Vector2<int>;
-using int4 = Vector4<int>;
-using uint2 = Vector2<unsigned>;
 using uint4 = Vector4<unsigned>;
 
 inline float2 make_float2(float x, float y) {
@@ -39,15 +36,6 @@ inline float2 make_float2(float x, float y) {
 }
 inline float4 make_float4(float x, float y, float z, float w) {
     return {x, y, z, w};
-}
-inline int2 make_int2(int x, int y) {
-    return {x, y};
-}
-inline int4 make_int4(int x, int y, int z, int w) {
-    return {x, y, z, w};
-}
-inline uint2 make_uint2(unsigned x, unsigned y) {
-    return {x, y};
 }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) {
     return {x, y, z, w};
@@ -62,14 +50,8 @@ inline int __float_as_int(float x) {
 inline float __uint_as_float(unsigned x) {
     return __builtin_bit_cast(float, x);
 }
-inline float __int_as_float(int x) {
-    return __builtin_bit_cast(float, x);
-}
 inline int __popc(unsigned x) {
     return __builtin_popcount(x);
-}
-inline int __ffs(int x) {
-    return __builtin_ffs(x);
 }
 inline int __clz(int x) {
     return x ? __builtin_clz(x) : 32;
@@ -77,18 +59,10 @@ inline int __clz(int x) {
 inline float rsqrtf(float x) {
     return 1.0F / sqrtf(x);
 }
-inline float __fdividef(float a, float b) {
-    return a / b;
-}
-inline float __fmul_rn(float a, float b) {
-    return a * b;
-}
 inline float __fadd_rn(float a, float b) {
     return a + b;
 }
-#define __expf expf /* the C library declares these names, but does not export them */
-#define __logf logf
-#define __log2f log2f
+#define __expf expf /* the C library declares this name, but does not export it */
 
 template <typename A, typename B>
 std::common_type_t<A, B> min(A a, B b) {
@@ -99,14 +73,6 @@ std::common_type_t<A, B> max(A a, B b) {
     return a < b ? b : a;
 }
 
-template <typename T>
-T __ldg(const T *source) {
-    return *source;
-}
-template <typename T>
-T __ldcg(const T *source) {
-    return *source;
-}
 template <typename T>
 T __ldcs(const T *source) {
     return *source;
@@ -130,10 +96,6 @@ T atomicAdd(T *address, Integer<T> value) {
     return atomicExch(address, *address + value);
 }
 template <typename T>
-T atomicOr(T *address, Integer<T> value) {
-    return atomicExch(address, *address | value);
-}
-template <typename T>
 T atomicMin(T *address, Integer<T> value) {
     return atomicExch(address, min(*address, value));
 }
@@ -141,23 +103,9 @@ template <typename T>
 T atomicMax(T *address, Integer<T> value) {
     return atomicExch(address, max(*address, value));
 }
-template <typename T>
-T atomicCAS(T *address, Integer<T> expected, Integer<T> value) {
-    return atomicExch(address, *address == expected ? value : *address);
-}
 
-inline void __threadfence() {}
 inline void __syncthreads() {
     emulator::barrier(0, 0, true);
-}
-inline int __syncthreads_count(int vote) {
-    return emulator::barrier(0, 0, true, vote);
-}
-inline int __syncthreads_or(int vote) {
-    return __syncthreads_count(vote) > 0;
-}
-inline int __syncthreads_and(int vote) {
-    return !__syncthreads_or(!vote);
 }
 
 namespace emulator {
@@ -185,9 +133,6 @@ inline unsigned __ballot_sync(unsigned mask, int vote) {
 }
 inline int __any_sync(unsigned mask, int vote) {
     return emulator::ballot(mask, vote) != 0;
-}
-inline int __all_sync(unsigned mask, int vote) {
-    return emulator::ballot(mask, !vote) == 0;
 }
 inline unsigned __match_any_sync(unsigned mask, int64_t value) {
     return emulator::match(mask, value);

@@ -102,14 +102,13 @@ uint32_t fragment(const Tile tile, int lane, bool transposed) {
 
 struct MatrixLoad {
     uint32_t *registers;
-    int count;
     bool transposed;
     const void *row;
 };
 
 void do_load_matrices(void *const lanes[LANES]) {
     const MatrixLoad &first = of_lane<MatrixLoad>(lanes, 0);
-    for (int i = 0; i < first.count; i++) {
+    for (int i = 0; i < 4; i++) {
         Tile tile;
         for (int j = 0; j < 8; j++) {
             const void *row = of_lane<MatrixLoad>(lanes, 8 * i + j).row;
@@ -157,8 +156,8 @@ void mma(DType operands, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uin
     warp_collective(WHOLE_WARP, do_mma, &own);
 }
 
-void load_matrices(uint32_t *registers, int count, bool transposed, const void *row) {
-    MatrixLoad own = {registers, count, transposed, row};
+void load_matrices(uint32_t (&registers)[4], bool transposed, const void *row) {
+    MatrixLoad own = {registers, transposed, row};
     warp_collective(WHOLE_WARP, do_load_matrices, &own);
 }
 

@@ -8,7 +8,7 @@
 namespace emulator {
 /* `operands` is DTYPE_BF16, DTYPE_F16, or DTYPE_F32 for tf32. */
 void mma(DType operands, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
-void load_matrices(uint32_t *registers, int count, bool transposed, const void *row);
+void load_matrices(uint32_t (&registers)[4], bool transposed, const void *row);
 uint32_t transpose_matrix(uint32_t pair);
 
 inline float flush_subnormal(float x) {
@@ -27,25 +27,15 @@ void mma_m16n8k16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b
     emulator::mma(std::is_same_v<T, __half> ? DTYPE_F16 : DTYPE_BF16, c, a, b0, b1);
 }
 
-inline uint32_t to_tf32(float x) {
-    return isnan(x) ? 0x7fffe000U : (__float_as_uint(x) + 0x1000U) & 0xffffe000U;
-}
-
 inline void mma_m16n8k8_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     emulator::mma(DTYPE_F32, c, a, b0, b1);
 }
 
 inline void ldmatrix_x4(uint32_t (&r)[4], const void *row) {
-    emulator::load_matrices(r, 4, false, row);
+    emulator::load_matrices(r, false, row);
 }
 inline void ldmatrix_x4_trans(uint32_t (&r)[4], const void *row) {
-    emulator::load_matrices(r, 4, true, row);
-}
-inline void ldmatrix_x2(uint32_t (&r)[2], const void *row) {
-    emulator::load_matrices(r, 2, false, row);
-}
-inline void ldmatrix_x2_trans(uint32_t (&r)[2], const void *row) {
-    emulator::load_matrices(r, 2, true, row);
+    emulator::load_matrices(r, true, row);
 }
 inline uint32_t movmatrix_trans(uint32_t pair) {
     return emulator::transpose_matrix(pair);
