@@ -121,6 +121,30 @@ static void measuring_needs_no_gpu(void **state) {
     device->close(device);
 }
 
+/* The harness counts every NaN as wrong, so this is here. Hiding one would give a broken model a plausible loss. */
+static void a_logit_of_nan_reaches_the_loss(void **state) {
+    typedef struct Memory {
+        float logits[4], whole, sharded;
+        int32_t label;
+        LogitSummary summary;
+    } Memory;
+    Device *device = open_or_skip();
+    Memory host = {.logits = {1, 2, NAN, 3}}, *memory = device->allocate(device, sizeof host);
+    device->upload(device, memory, &host, sizeof host);
+    const Matrix logits = matrix_dense(memory->logits, 1, COUNT(host.logits), DTYPE_F32);
+    const TokenLoss whole = {logits, 1, &memory->label, &memory->whole};
+    const ShardLoss shard = {{logits, 1, &memory->label, &memory->sharded}, .shards = 1, .summaries = &memory->summary};
+    Launch launch = {.device = device};
+    device->kernels->token_loss(&launch, &whole);
+    device->kernels->shard_summary(&launch, &shard);
+    device->kernels->shard_loss(&launch, &shard);
+    download_now(device, &host, memory, sizeof host);
+    assert_true(isnan(host.whole));
+    assert_true(isnan(host.sharded));
+    device->release(device, memory);
+    device->close(device);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(uploads_arrive_although_their_source_is_reused),
@@ -128,6 +152,7 @@ int main(void) {
         cmocka_unit_test(lack_of_room_is_no_failure_of_the_device),
         cmocka_unit_test(the_first_failure_stays),
         cmocka_unit_test(measuring_needs_no_gpu),
+        cmocka_unit_test(a_logit_of_nan_reaches_the_loss),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
