@@ -178,10 +178,27 @@ static bool read_turns(Arena *arena, Json *record, Conversation *conversation, E
     return !completion || read_side(arena, "completion", completion, "assistant", messages, err);
 }
 
+/* One or more parts, such as {"type": "text", "text": "..."}. A message, which has a "content", is not one. */
+static bool is_parts(const Json *json) {
+    for (size_t i = 0; i < json_length(json); i++) {
+        const Json *part = json_object_array_get_idx(json, i);
+        if (!json_get_string(part, "text") && (!json_get_string(part, "type") || json_get(part, "content")))
+            return false;
+    }
+    return json_length(json) > 0;
+}
+
+bool conversation_ignores_system(const Json *record) {
+    const Json *system = json_get(record, "system");
+    const bool empty_list = is_list(system) && json_length(system) == 0;
+    return system && !is_string(system) && !is_parts(system) && !empty_list;
+}
+
 /* A record's "system" opens the conversation, unless a message does. */
 static void add_system(Arena *arena, Json *system, Conversation *conversation) {
     Json *others = conversation->messages;
-    if (!is_string(system) || is_blank(system) || strcmp(role_of(others, 0), "system") == 0) return;
+    const bool says_something = is_parts(system) || (is_string(system) && !is_blank(system));
+    if (!says_something || strcmp(role_of(others, 0), "system") == 0) return;
     conversation->messages = json_owned(arena, json_object_new_array());
     add_message(conversation->messages, "system", system);
     for (size_t i = 0; i < json_object_array_length(others); i++) {

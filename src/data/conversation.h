@@ -12,5 +12,8 @@ bool conversation_of(Arena *arena, Json *messages, Json *tools, Conversation *co
  * and "chat_template_kwargs". As a `prompt` it ends before the assistant's last answer; else it must have an answer. */
 bool conversation_from_record(Arena *arena, Json *record, bool prompt, Conversation *conversation, Error *err);
 
+/* Whether the record has a "system" in a form that conversation_from_record passes over. */
+bool conversation_ignores_system(const Json *record);
+
 /* chat_prompt of one message of the user's. */
 bool chat_prompt_of_text(const Tokenizer *tokenizer, Arena *arena, Bytes text, TokenList *ids, Error *err);

@@ -117,11 +117,42 @@ static bool adopt_cached(void *context, Bytes content) {
     return store->corpus != NULL;
 }
 
+/* Also true if the files cannot be read, which tokenising then reports. */
+static bool has_revised_key(const Inputs *inputs) {
+    if (inputs->encoding.keys_only) return false;
+    Arena *arena = arena_new();
+    PieceReader *reader = pieces_open(arena, inputs->paths, inputs->encoding.vocabulary.tokenizer);
+    bool found = false, more = true;
+    while (more && !found) {
+        Arena *scratch = arena_new();
+        Piece piece = {0};
+        Error ignored;
+        found = !pieces_next(reader, scratch, &piece, &ignored) || piece_has_revised_key(&piece);
+        more = piece.text.data != NULL;
+        arena_free(scratch);
+    }
+    arena_free(arena);
+    return found;
+}
+
+/* An entry under the plain key dates from before the keys of piece_has_revised_key were read. It still serves files
+ * that have none, and must: making it anew may take hours, and would change the date that a template wrote. A link
+ * gives it the revised key, so that the files are searched only once. */
+static uint64_t revised_key(Arena *arena, const Inputs *inputs, CacheEntry entry) {
+    const uint64_t plain = entry.key;
+    const char *older = cache_path(arena, &entry);
+    entry.key = random_key(plain, "labels and system parts");
+    const char *newer = cache_path(arena, &entry);
+    if (path_exists(newer) || !path_exists(older) || has_revised_key(inputs)) return entry.key;
+    return link(older, newer) == 0 || path_exists(newer) ? entry.key : plain;
+}
+
 static const Corpus *open_cached(Arena *arena, const Inputs *inputs, const char *directory, Error *err) {
     CachedStore store = {arena, inputs};
     CacheEntry entry = {directory, .extension = "tokens", .context = &store, .write = write_cached,
                         .adopt = adopt_cached};
     if (!cache_key(inputs, &entry.key, err)) return NULL;
+    entry.key = revised_key(arena, inputs, entry);
     const CacheOutcome outcome = cache_fetch(arena, &entry, err);
     if (outcome == CACHE_FOUND)
         log_info("The tokens of %s come from %s.", store.corpus->name, cache_path(arena, &entry));

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "data/conversation.h"
+#include "data/given_ids.h"
 #include "data/json_items.h"
 
 /* The work on one piece. */
@@ -144,8 +145,11 @@ static bool encode_chat(const Encoder *e, Json *record, Error *err) {
     const bool ok = conversation_from_record(e->arena, record, e->encoding->prompts, &conversation, err) &&
                     (e->encoding->prompts ? chat_prompt(tokenizer, e->arena, &conversation, NULL, &ids, err)
                                           : chat_document(tokenizer, e->arena, &conversation, &ids, &mask, err));
-    if (ok) add_fragment(e, ids)->loss_mask = mask;
-    return ok;
+    if (!ok) return false;
+    Fragment *fragment = add_fragment(e, ids);
+    fragment->loss_mask = mask;
+    fragment->ignored[IGNORED_SYSTEM] = conversation_ignores_system(record);
+    return true;
 }
 
 /* ShareGPT and Alpaca sets often carry a "text" that is formatted already. It serves a model without a template. */
@@ -182,62 +186,15 @@ static bool encode_completion(const Encoder *e, Json *record, Error *err) {
     return true;
 }
 
-/* Whole numbers may be written as 5.0, as data frames write them. */
-static bool as_index(const Json *json, int64_t limit, int32_t *index) {
-    double value;
-    if (!json_as_number(json, &value) || !(value >= 0 && value < (double)limit)) return false;
-    *index = (int32_t)value;
-    return *index == value;
-}
-
-static bool read_mask(const Encoder *e, Json *list, Fragment *fragment, Error *err) {
-    if (!json_object_is_type(list, json_type_array)) return user_error(err, "\"loss_mask\" must be a list of 0 and 1.");
-    if ((int64_t)json_object_array_length(list) != fragment->length) {
-        return user_error(err, "\"loss_mask\" has %zu entries, but \"input_ids\" has %lld.\nGive one for each token.",
-                          json_object_array_length(list), (long long)fragment->length);
-    }
-    fragment->loss_mask = ARENA_ARRAY(e->arena, uint8_t, fragment->length);
-    for (int64_t i = 0; i < fragment->length; i++) {
-        Json *entry = json_object_array_get_idx(list, (size_t)i);
-        int32_t learnt = json_object_get_boolean(entry);
-        if (!json_object_is_type(entry, json_type_boolean) && !as_index(entry, 2, &learnt)) {
-            return user_error(err, "loss_mask[%lld] is %.60s, but must be 0 or 1.", (long long)i, json_line(entry));
-        }
-        fragment->loss_mask[i] = (uint8_t)learnt;
-    }
-    return true;
-}
-
 static bool encode_ids(const Encoder *e, Json *record, Error *err) {
-    Json *list = json_get(record, "input_ids"), *mask = json_get(record, "loss_mask");
-    if (!json_object_is_type(list, json_type_array)) {
-        return user_error(err, "\"input_ids\" must be a list of token ids, but holds %.60s.", json_line(list));
-    }
-    const int64_t count = (int64_t)json_object_array_length(list), size = e->encoding->vocabulary.size;
-    const TokenList ids = {.items = ARENA_ARRAY(e->arena, int32_t, count), .count = count};
-    for (int64_t i = 0; i < count; i++) {
-        Json *entry = json_object_array_get_idx(list, (size_t)i);
-        if (as_index(entry, size, &ids.items[i])) continue;
-        if (json_object_is_type(entry, json_type_string)) {
-            return user_error(err, "input_ids[%lld] is the text %.60s, not a number.\nWrite ids without quotes.",
-                              (long long)i, json_line(entry));
-        }
-        return user_error(err, "input_ids[%lld] is %.60s, but the vocabulary has the %lld ids from 0 to %lld.",
-                          (long long)i, json_line(entry), (long long)size, (long long)size - 1);
-    }
-    Fragment *fragment = add_fragment(e, ids);
-    return !mask || read_mask(e, mask, fragment, err);
+    return given_ids_read(e->arena, e->encoding, record, add_fragment(e, (TokenList){0}), err);
 }
 
 static bool encode_routed_ids(const Encoder *e, Json *record, Error *err) {
     if (!json_get(record, "input_ids")) {
         return user_error(err, "this record has \"routed_experts\" but no \"input_ids\" for them to refer to.");
     }
-    if (!encode_ids(e, record, err)) return false;
-    Fragment *fragment = &e->fragments->items[e->fragments->count - 1];
-    fragment->routes = routes_from_json(e->arena, json_get(record, "routed_experts"), e->encoding->vocabulary.routes,
-                                        fragment->length, err);
-    return fragment->routes != NULL;
+    return encode_ids(e, record, err);
 }
 
 static bool refuse_routes(const Encoder *e, Json *record, Error *err) {
@@ -281,6 +238,24 @@ static bool encode_json(const Encoder *e, Error *err) {
     const bool ok = choose_encoder(e->encoding, record)(e, record, err);
     json_object_put(record);
     return ok;
+}
+
+/* A search spares most records the parser. An escape may spell a letter of a key. */
+static bool may_have_revised_key(Bytes text) {
+    static const char *const signs[] = {"input_ids", "\"system\"", "\\u005", "\\u006", "\\u007"};
+    for (size_t i = 0; i < COUNT(signs); i++) {
+        if (memmem(text.data, text.size, signs[i], strlen(signs[i]))) return true;
+    }
+    return false;
+}
+
+bool piece_has_revised_key(const Piece *piece) {
+    if (!piece->is_json || !may_have_revised_key(piece->text)) return false;
+    Error ignored;
+    Json *record = json_item_parse(piece->text, &ignored), *system = json_get(record, "system");
+    const bool revised = given_ids_have_foreign_mask(record) || (system && !json_bytes(system).data);
+    json_object_put(record);
+    return revised;
 }
 
 static bool check_vocabulary(const Fragment *fragment, int64_t size, Error *err) {

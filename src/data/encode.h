@@ -20,6 +20,16 @@ typedef struct Encoding {
 /* Leaves `end_texts`, `prompts` and `chat` off. */
 Encoding encoding_from_options(const Options *options, Vocabulary vocabulary);
 
+/* The keys that are passed over, with a warning, when they have another form than the one that is read. */
+typedef enum IgnoredKey {
+    IGNORED_LABELS,
+    IGNORED_ATTENTION_MASK,
+    IGNORED_COMPLETION_MASK,
+    IGNORED_ASSISTANT_MASKS,
+    IGNORED_SYSTEM,
+    IGNORED_KEYS,
+} IgnoredKey;
+
 /* Some tokens of a document. A document is one sequence, unless its text is a JSON list of strings. */
 typedef struct Fragment {
     int32_t *ids;
@@ -29,12 +39,17 @@ typedef struct Fragment {
     int64_t file, line; /* line 0: the document is a text file */
     int64_t key;        /* its index in Encoding.keys */
     bool ends_sequence, ends_document;
+    bool ignored[IGNORED_KEYS]; /* of its record */
 } Fragment;
 
 typedef LIST(Fragment) FragmentList;
 
 /* Fills an empty list from `arena`. Threads may call it at once. An error's message lacks the place. */
 bool encode_piece(const Encoding *encoding, Arena *arena, const Piece *piece, FragmentList *fragments, Error *err);
+
+/* Whether it has a key that older caches were made without: a mask of transformers or TRL, or a "system" that is no
+ * string. */
+bool piece_has_revised_key(const Piece *piece);
 
 /* "file:line", or the file alone for line 0. */
 const char *place_of(Arena *arena, const char *path, int64_t line);

@@ -24,6 +24,7 @@ struct FragmentReader {
     bool finished;         /* no batch follows this one */
     Error failure;         /* what follows its jobs, if anything */
     double bytes_read, last_note;
+    bool warned[IGNORED_KEYS];
 };
 
 static void free_batch(void *resource) {
@@ -98,6 +99,22 @@ static void note_progress(FragmentReader *reader) {
              (long long)reader->jobs.items[0].piece.file + 1, (long long)reader->paths.count);
 }
 
+static void warn_of_ignored_keys(FragmentReader *reader, const Fragment *fragment) {
+    static const char *const causes[IGNORED_KEYS] = {
+        [IGNORED_LABELS] = "\"labels\" is not a copy of \"input_ids\", unshifted, with -100 where nothing is learnt",
+        [IGNORED_ATTENTION_MASK] = "\"attention_mask\" is not a 0 or 1 for each of \"input_ids\"",
+        [IGNORED_COMPLETION_MASK] = "\"completion_mask\" is not a 0 or 1 for each of \"input_ids\"",
+        [IGNORED_ASSISTANT_MASKS] = "\"assistant_masks\" is not a 0 or 1 for each of \"input_ids\"",
+        [IGNORED_SYSTEM] = "\"system\" is neither a string nor a list of parts",
+    };
+    for (int key = 0; key < IGNORED_KEYS; key++) {
+        if (!fragment->ignored[key] || reader->warned[key]) continue;
+        reader->warned[key] = true;
+        log_warning("%s: %s, so it is ignored, here and in any later record like this one.",
+                    fragments_place(reader, reader->batch, fragment), causes[key]);
+    }
+}
+
 bool fragments_next(FragmentReader *reader, const Fragment **fragment, Error *err) {
     *fragment = NULL;
     while (reader->job == reader->jobs.count && !reader->finished) {
@@ -112,6 +129,7 @@ bool fragments_next(FragmentReader *reader, const Fragment **fragment, Error *er
     }
     const FragmentList *fragments = &reader->jobs.items[reader->job].fragments;
     *fragment = &fragments->items[reader->fragment++];
+    warn_of_ignored_keys(reader, *fragment);
     if (reader->fragment == fragments->count) {
         reader->job++;
         reader->fragment = 0;

@@ -8,7 +8,8 @@
 #include "data/corpus.h"
 #include "data/fragments.h"
 
-/* Raise it when the layout changes, or the tokens that some file gives. */
+/* Raise it when the layout changes, or the tokens that some file gives. That retires every cached store; revised_key
+ * in corpus_tokenised.c retires only those of some files. */
 enum { STORE_VERSION = 2 };
 
 /* Tokenises `paths` into the empty `file`. Its temporary files go to `directory`, as for scratch_open. */

@@ -205,3 +205,17 @@ def test_a_given_template_is_exported_and_its_turns_end(braid, flags, tmp_path):
     prompts = ["--data-path", tmp_path / "chats.jsonl", "--temperature", 0, "--max-new-tokens", 9, "--threads", 1]
     answer = braid.json_lines("generate", "--model", export, *prompts, "--json")[0]
     assert answer["text"].removesuffix("<|end|>") == "Z"
+
+
+def test_a_system_in_parts_is_read_as_content_is(braid, flags):
+    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "kind."}]
+    messages = [user("Q"), assistant("A")]
+    records = {"system": parts, "messages": messages}, {"messages": [{"role": "system", "content": parts}, *messages]}
+    assert shown(braid, *flags("plain", *records)).count("system\nBe kind.<|end|>") == 2
+
+
+@pytest.mark.parametrize(("system", "warnings"), [(None, 0), ([], 0), (7, 1), ({"text": "S"}, 1), (["S"], 1)])
+def test_any_other_system_is_ignored(braid, flags, system, warnings):
+    result = braid("peek", *flags("plain", *[{"system": system, **TWO_TURNS}] * 2))
+    assert result.stdout.count("Be brief.") == 2
+    assert result.stderr.count('"system"') == result.stderr.count('chats.jsonl:1: "system"') == warnings
