@@ -62,7 +62,8 @@ static bool write_with_parents(Arena *arena, const char *path, const char *text,
 
 static bool link_blob(const Snapshot *snapshot, const char *file, const char *etag, Error *err) {
     Arena *arena = snapshot->client->arena;
-    const char *path = cache_path(snapshot, "snapshots", file), *target = path_join(arena, "../../blobs", etag);
+    const char *path = cache_path(snapshot, "snapshots", file);
+    const char *target = path_join(arena, strchr(file, '/') ? "../../../blobs" : "../../blobs", etag);
     if (!directory_create(path_parent(arena, path), err)) return false;
     if (path_exists(path)) return true;
     unlink(path); /* a link whose blob was removed */
@@ -117,7 +118,27 @@ static bool fetch_weights(const Snapshot *snapshot, Error *err) {
     return user_error(err, "there is neither %s nor %s.\nOnly safetensors weights are read.", single_file, index_file);
 }
 
+/* Without a list of the folder, it asks for the one template there that braid renders. */
+static bool fetch_named_templates(const Snapshot *snapshot, Error *err) {
+    static const char folder[] = "additional_chat_templates";
+    if (!snapshot->download) return true;
+    HubClient *client = snapshot->client;
+    StringList names = {0};
+    if (!hub_client_list(client, snapshot->commit, folder, &names)) LIST_PUSH(client->arena, names, "tool_use.jinja");
+    for (int64_t i = 0; i < names.count; i++) {
+        const char *name = names.items[i];
+        if (!text_ends_with(name, ".jinja")) continue;
+        if (!hub_is_plain_name(name, strlen(name))) {
+            log_warning("%s: %s/%.60s is left out, since its name is not plain.", client->repository, folder, name);
+        } else if (!fetch(snapshot, path_join(client->arena, folder, name), err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool complete(const Snapshot *snapshot, HubFiles files, Error *err) {
+    if (!fetch_named_templates(snapshot, err)) return false;
     for (size_t i = 0; i < COUNT(small_files); i++) {
         if (!fetch(snapshot, small_files[i], err)) return false;
     }

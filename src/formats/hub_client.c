@@ -10,6 +10,7 @@
 #include "base/environment.h"
 #include "base/input.h"
 #include "base/interrupt.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "formats/checksum.h"
 
@@ -151,6 +152,51 @@ bool hub_client_look_up(HubClient *client, const char *revision, const char *fil
         if (http_send(client->http, &request, &response, err) && read_entry(client, &response, entry, err)) return true;
         if (!try_again(err, failures, attempts)) return false;
     }
+}
+
+/* ---- Folders ---- */
+
+typedef struct Listing {
+    Arena *arena;
+    LIST(char) text;
+} Listing;
+
+static bool receive_listing(const HttpResponse *response, Bytes piece, void *context, Error *err) {
+    enum { MOST_BYTES = 1 << 22 };
+    Listing *listing = context;
+    for (size_t i = 0; i < piece.size; i++) LIST_PUSH(listing->arena, listing->text, piece.data[i]);
+    return listing->text.count <= MOST_BYTES || user_error(err, "the list of files is too long.");
+}
+
+static const Json *request_listing(HubClient *client, const char *url, Error *err) {
+    Listing listing = {client->arena};
+    const HttpRequest request = {url, client->head_timeout, receive_listing, &listing};
+    HttpResponse response;
+    if (!http_send(client->http, &request, &response, err)) return NULL;
+    if (response.status == 200 && listing.text.count > 0) {
+        return json_owned(client->arena, json_parse(listing.text.items, (size_t)listing.text.count, NULL, err));
+    }
+    status_error(client, response.status, err);
+    return NULL;
+}
+
+bool hub_client_list(HubClient *client, const char *commit, const char *folder, StringList *names) {
+    enum { ATTEMPTS = 2 };
+    REQUIRE(client->http); /* the commit was looked up */
+    Arena *arena = client->arena;
+    const char *path = arena_printf(arena, "api/models/%s/tree/%s/%s", client->repository, commit, folder);
+    const Json *list = NULL;
+    Error err = {0};
+    for (int failures = 1; !list; failures++) {
+        list = request_listing(client, path_join(arena, client->endpoint, path), &err);
+        if (!list && !try_again(&err, failures, ATTEMPTS)) return false;
+    }
+    const char *prefix = arena_printf(arena, "%s/", folder);
+    for (size_t i = 0; i < json_length(list); i++) {
+        const char *file = json_get_string(json_object_array_get_idx(list, i), "path");
+        if (file && text_starts_with(file, prefix)) LIST_PUSH(arena, *names, file + strlen(prefix));
+    }
+    return json_object_is_type(list, json_type_array);
 }
 
 /* ---- Downloads ---- */

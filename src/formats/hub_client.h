@@ -31,6 +31,10 @@ bool hub_client_init(Arena *arena, const char *repository, HubClient *client, Er
 bool hub_client_look_up(HubClient *client, const char *revision, const char *file, int attempts, HubEntry *entry,
                         Error *err);
 
+/* Appends the names in one of the repository's folders. False if the server gives no list: the hub gives none for a
+ * folder that is absent, and a mirror may give none at all. */
+bool hub_client_list(HubClient *client, const char *commit, const char *folder, StringList *names);
+
 /* Makes blobs/ETAG exist, going on from what an earlier try left. `file` names it in the log. */
 bool hub_client_download(HubClient *client, const char *file, const HubEntry *entry, Error *err);
 

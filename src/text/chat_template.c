@@ -2,6 +2,7 @@
 
 #include "formats/hub.h"
 #include "text/chat.h"
+#include "text/named_templates.h"
 #include "text/pipeline.h"
 #include "text/utf8.h"
 
@@ -11,6 +12,7 @@ static const char config_file[] = "tokenizer_config.json";
 /* The files that may hold a template; no data where there is no such file. */
 typedef struct TemplateFiles {
     Bytes jinja, config, json;
+    Json *named; /* optional */
 } TemplateFiles;
 
 /* NULL unless the file is JSON. */
@@ -23,12 +25,7 @@ static void add_template(Json *templates, const char *name, Bytes text) {
     if (name && text.data) json_object_object_add(templates, name, json_new_bytes(text));
 }
 
-/* Fills `templates`, by name, in transformers' order of preference. */
-static void read_templates(Arena *arena, TemplateFiles files, Json *templates) {
-    if (files.jinja.data) {
-        add_template(templates, "default", files.jinja);
-        return;
-    }
+static void read_json_templates(Arena *arena, TemplateFiles files, Json *templates) {
     Json *value = json_get(parse_quietly(arena, files.config), "chat_template");
     if (!value) value = json_get(parse_quietly(arena, files.json), "chat_template");
     add_template(templates, "default", json_bytes(value));
@@ -36,6 +33,21 @@ static void read_templates(Arena *arena, TemplateFiles files, Json *templates) {
         const Json *entry = json_object_array_get_idx(value, i);
         add_template(templates, json_get_string(entry, "name"), json_bytes(json_get(entry, "template")));
     }
+}
+
+/* Fills `templates`, by name. As in transformers, Jinja files replace all that the JSON files hold; but where that
+ * would leave no default, theirs stays. */
+static void read_templates(Arena *arena, TemplateFiles files, Json *templates) {
+    const bool has_named = files.named && json_object_object_length(files.named) > 0;
+    if (!files.jinja.data && !has_named) {
+        read_json_templates(arena, files, templates);
+        return;
+    }
+    Json *older = json_owned(arena, json_object_new_object());
+    if (!files.jinja.data) read_json_templates(arena, files, older);
+    add_template(templates, "default", files.jinja.data ? files.jinja : json_bytes(json_get(older, "default")));
+    if (!has_named) return;
+    json_object_object_foreach(files.named, name, text) add_template(templates, name, json_bytes(text));
 }
 
 /* A mistake in the file is named here, since its later readers are quiet. */
@@ -59,7 +71,8 @@ static bool find_given(Arena *arena, const char *value, TemplateFiles *files, Er
     const char *path = hub_resolve(arena, value, HUB_SMALL_FILES, err);
     if (!path) return false;
     if (path_is_directory(path)) {
-        return read_if_present(arena, path, jinja_file, &files->jinja, err) &&
+        files->named = named_templates_read(arena, path, err);
+        return files->named && read_if_present(arena, path, jinja_file, &files->jinja, err) &&
                read_if_present(arena, path, config_file, &files->config, err) &&
                read_if_present(arena, path, json_file, &files->json, err);
     }
@@ -99,7 +112,7 @@ static bool read_variables(Arena *arena, const Options *options, const Tokenizer
 static bool choose(Arena *arena, Arena *scratch, const Options *options, Tokenizer *tokenizer, Error *err) {
     const char *given = options_text(options, "chat-template");
     TemplateFiles files = {tokenizer_file(tokenizer, jinja_file), tokenizer_file(tokenizer, config_file),
-                           tokenizer_file(tokenizer, json_file)};
+                           tokenizer_file(tokenizer, json_file), tokenizer->named_templates};
     if (given && !find_given(scratch, given, &files, err)) return error_context(err, "--chat-template");
 
     Json *settings = json_owned(scratch, json_object_new_object());
@@ -180,10 +193,17 @@ bool save_end_token(Arena *arena, const Tokenizer *tokenizer, int32_t end, const
     return json_write_file(path, config, err);
 }
 
+static bool replace_named_templates(Arena *arena, const ChatTemplate *chat, const char *directory, Error *err) {
+    Json *templates = json_get(parse_quietly(arena, bytes_of(chat->settings)), "templates");
+    if (templates) json_object_object_del(templates, "default");
+    return named_templates_write(templates, directory, err);
+}
+
 bool chat_template_save(const Tokenizer *tokenizer, const char *directory, Error *err) {
     if (!tokenizer->chat || !tokenizer->chat->given) return true;
     Arena *arena = arena_new();
     const bool ok = replace_template(arena, tokenizer->chat->source, directory, err) &&
+                    replace_named_templates(arena, tokenizer->chat, directory, err) &&
                     save_end_token(arena, tokenizer, given_end_of_turn(arena, tokenizer), directory, err);
     arena_free(arena);
     return ok;

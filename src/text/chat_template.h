@@ -15,7 +15,7 @@ struct ChatTemplate {
 /* Sets `tokenizer->chat`, unless neither the options nor its files have a template. */
 bool chat_template_choose(Arena *arena, const Options *options, Tokenizer *tokenizer, Error *err);
 
-/* Writes a template that was given beside the tokenizer's saved files, and makes generation stop where its turns do. */
+/* Writes the templates that were given beside the tokenizer's saved files, and makes generation stop where turns do. */
 bool chat_template_save(const Tokenizer *tokenizer, const char *directory, Error *err);
 
 /* The added token, such as <|im_end|>, with which a template that was given ends an answer; -1 if there is none. */

@@ -18,6 +18,7 @@ struct Tokenizer {
     const Pipeline *pipeline;                                                    /* of all but the built-in ones */
     const Pipeline *chat_pipeline; /* optional: for a template's text, if that is read differently */
     Bytes *files;                  /* that it was loaded from */
+    Json *named_templates;         /* optional: those beside its files; see named_templates.h */
     const ChatTemplate *chat;      /* optional */
 };
 

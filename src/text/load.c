@@ -1,6 +1,7 @@
 /* A tokenizer.json, and the files beside it. */
 #include "text/byte_level.h"
 #include "text/internal.h"
+#include "text/named_templates.h"
 #include "text/pipeline.h"
 #include "text/scan.h"
 #include "text/utf8.h"
@@ -28,7 +29,7 @@ static bool save(const Tokenizer *tokenizer, const char *directory, Error *err) 
         ok = !file.data || file_write(path_join(arena, directory, file_names[i]), file.data, file.size, err);
     }
     arena_free(arena);
-    return ok;
+    return ok && named_templates_write(tokenizer->named_templates, directory, err);
 }
 
 static size_t file_index(const char *name) {
@@ -228,7 +229,8 @@ Tokenizer *tokenizer_load(Arena *arena, const char *path, Error *err) {
     const bool ok = read_files(&loader) && read_beside(&loader, file_names[CONFIG_FILE], &loader.config) &&
                     read_beside(&loader, file_names[SPECIAL_TOKENS_FILE], &loader.special_tokens) && load(&loader);
     arena_free(loader.scratch);
-    return ok ? loader.tokenizer : NULL;
+    if (ok) loader.tokenizer->named_templates = named_templates_read(arena, loader.directory, err);
+    return loader.tokenizer->named_templates ? loader.tokenizer : NULL;
 }
 
 Tokenizer *tokenizer_of_text(Arena *arena, const char *name, Bytes text, Bytes config, Error *err) {

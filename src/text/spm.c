@@ -3,6 +3,7 @@
 
 #include "base/input.h"
 #include "text/fields.h"
+#include "text/named_templates.h"
 #include "text/pipeline.h"
 #include "text/spm_file.h"
 #include "text/utf8.h"
@@ -190,8 +191,11 @@ Tokenizer *tokenizer_sentencepiece(Arena *arena, const char *path, Error *err) {
     tokenizer_keep_file(arena, tokenizer, model_name, bytes);
     tokenizer_keep_file(arena, tokenizer, "tokenizer_config.json", make_config(arena, file, pipeline->bpe.unknown));
 
+    if (!directory) return tokenizer;
+    tokenizer->named_templates = named_templates_read(arena, directory, err);
+    if (!tokenizer->named_templates) return NULL;
     static const char template_name[] = "chat_template.jinja";
-    const char *template_path = directory ? path_join(arena, directory, template_name) : "";
+    const char *template_path = path_join(arena, directory, template_name);
     if (!path_exists(template_path)) return tokenizer;
     if (!input_text(arena, template_path, MAX_TEXT_FILE_BYTES, &bytes, err)) return NULL;
     tokenizer_keep_file(arena, tokenizer, template_name, bytes);

@@ -13,9 +13,9 @@ static void send_head(int client, int status, const char *headers, size_t length
     dprintf(client, "HTTP/1.1 %d -\r\n%sContent-Length: %zu\r\nConnection: close\r\n\r\n", status, headers, length);
 }
 
-static const MockFile *file_named(const MockHub *hub, const char *name) {
+static const MockFile *file_at(const MockHub *hub, const char *path) {
     for (const MockFile *file = hub->behaviour.files; file->name; file++) {
-        if (strcmp(file->name, name) == 0) return file;
+        if (text_ends_with(path, file->name) && path[strlen(path) - strlen(file->name) - 1] == '/') return file;
     }
     return NULL;
 }
@@ -61,15 +61,28 @@ static void answer_with_file(Arena *arena, MockHub *hub, int client, const char 
     }
 }
 
+static void answer_with_listing(Arena *arena, const MockHub *hub, int client, const char *folder) {
+    const char *entries = "";
+    for (const MockFile *file = hub->behaviour.files; file->name; file++) {
+        if (!text_starts_with(file->name, folder)) continue;
+        entries =
+            arena_printf(arena, "%s%s{\"type\":\"file\",\"path\":\"%s\"}", entries, *entries ? "," : "", file->name);
+    }
+    send_head(client, *entries ? 200 : 404, "", strlen(entries) + 2);
+    dprintf(client, "[%s]", entries);
+}
+
 static void answer(Arena *arena, MockHub *hub, int client, const char *request) {
     const char *start = strchr(request, ' ') + 1, *path = arena_strndup(arena, start, strcspn(start, " "));
-    const MockFile *file = file_named(hub, strrchr(path, '/') + 1);
+    const MockFile *file = file_at(hub, path);
     const char *token = hub->behaviour.token;
     const bool allowed = !token || strstr(request, arena_printf(arena, "Authorization: Bearer %s\r\n", token));
     if (hub->requests++ < hub->behaviour.busy_answers) {
         send_head(client, 503, "", 0);
     } else if (text_starts_with(path, "/storage/") && file) {
         answer_as_storage(arena, hub, client, request, file);
+    } else if (allowed && strstr(path, "/api/models/owner/model/tree/") && !hub->behaviour.lists_nothing) {
+        answer_with_listing(arena, hub, client, strrchr(path, '/') + 1);
     } else if (allowed && (strstr(path, "/owner/model/resolve/") || strstr(path, "/cache/"))) {
         answer_with_file(arena, hub, client, request, file);
     } else {

@@ -23,6 +23,7 @@ typedef struct MockBehaviour {
     int announced_surplus; /* added to the size that the redirect states for weights */
     int damaged_bodies;    /* the first so many bodies of weights start with a wrong byte */
     bool ignores_ranges;
+    bool lists_nothing; /* as a mirror that only serves files */
 } MockBehaviour;
 
 typedef struct MockHub {

@@ -34,6 +34,11 @@ static const MockFile escaping[] = {
 static const MockFile pickled[] = {{"config.json", "{}"}, {"pytorch_model.bin", "x"}, {0}};
 static const MockFile adapter[] = {{"adapter_config.json", "{}"}, {"adapter_model.safetensors", "x"}, {0}};
 static const MockFile tokenizer_alone[] = {{"tokenizer.json", "{}"}, {0}};
+static const MockFile with_templates[] = {{"tokenizer.json", "{}"},
+                                          {"additional_chat_templates/tool_use.jinja", "T", "etag-tools"},
+                                          {"additional_chat_templates/rag.jinja", "R", "etag-rag"},
+                                          {"additional_chat_templates/a b.jinja", "S", "etag-space"},
+                                          {0}};
 
 typedef struct Fixture {
     Arena *arena;
@@ -147,6 +152,18 @@ static void the_cache_has_the_standard_layout_and_is_reused(void **state) {
     arena_free(f.arena);
 }
 
+static void named_chat_templates_arrive(void **state) {
+    for (int mirror = 0; mirror <= 1; mirror++) {
+        Fixture f = start((MockBehaviour){with_templates, .lists_nothing = mirror});
+        const char *folder =
+            path_join(f.arena, resolve(&f, "owner/model", HUB_SMALL_FILES), "additional_chat_templates");
+        assert_string_equal(content_of(&f, folder, "tool_use.jinja"), "T");
+        if (!mirror) assert_string_equal(content_of(&f, folder, "rag.jinja"), "R");
+        assert_int_equal(f.hub->downloads, mirror ? 2 : 3);
+        arena_free(f.arena);
+    }
+}
+
 static void an_interrupted_download_goes_on(void **state) {
     for (int ignores_ranges = 0; ignores_ranges <= 1; ignores_ranges++) {
         Fixture f = start((MockBehaviour){single, .ignores_ranges = ignores_ranges});
@@ -246,6 +263,7 @@ int main(void) {
         cmocka_unit_test(downloads_arrive_whole_or_fail),
         cmocka_unit_test(paths_never_reach_the_server),
         cmocka_unit_test(the_cache_has_the_standard_layout_and_is_reused),
+        cmocka_unit_test(named_chat_templates_arrive),
         cmocka_unit_test(an_interrupted_download_goes_on),
         cmocka_unit_test(the_caller_can_end_a_download),
         cmocka_unit_test(only_a_complete_snapshot_serves_without_the_hub),
