@@ -91,7 +91,7 @@ static int64_t cgroup_room(const char *directory, const CgroupFiles *files) {
     return max_i64(0, limit - max_i64(0, usage - cache));
 }
 
-static size_t free_memory(void) {
+size_t host_free_memory(void) {
     const int64_t available_kib = read_number("/proc", "meminfo", "MemAvailable");
     int64_t room = available_kib >= 0 ? available_kib * 1024 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     room = min_i64(room, cgroup_room("/sys/fs/cgroup/memory", &cgroup_v1));
@@ -123,7 +123,7 @@ Device *host_device_open(const char *kind, const Kernels *kernels, const DeviceR
         .kernels = kernels,
         .is_host = true,
         .threads = host_threads(request),
-        .memory_bytes = free_memory(),
+        .memory_bytes = host_free_memory(),
         .allocate = host_allocate,
         .release = host_release,
         .upload = host_copy,

@@ -1,5 +1,6 @@
 /* What `train` adds to the setting up of a run: its rows, and their memory. */
 #include "base/log.h"
+#include "kernels/host.h"
 #include "train/run.h"
 
 /* A run that will not fit is refused before it starts, with a setting that would. */
@@ -27,6 +28,23 @@ static bool check_fit(Run *run, Error *err) {
     return run_report_no_room(run, free_bytes, mend, err);
 }
 
+/* A step's rows are all in the host's memory at once, whatever the device. */
+static bool check_rows_fit(const Run *run, Error *err) {
+    const RunData *data = &run->data;
+    const int64_t rows = run_data_rows_in_hand(run->options, data);
+    const double needed = stepper_host_bytes(run->model, data->length.micro_rows, data->seq_length, rows);
+    const double free_bytes = (double)host_free_memory();
+    const char *flag =
+        options_has(run->options, "step-batch-size-schedule") ? "step-batch-size-schedule" : "global-batch-size";
+    const bool fits =
+        needed <= free_bytes ||
+        user_error(err,
+                   "a step's %lld rows of %d tokens need %s of the host's memory, but it has %s free.\n"
+                   "Lower --%s, which counts rows, not tokens.",
+                   (long long)rows, data->seq_length, human_bytes(needed).text, human_bytes(free_bytes).text, flag);
+    return host_agree(mesh_group(run->model->mesh, AXES_ALL), fits, err);
+}
+
 static void announce(const Run *run) {
     const RunData *data = &run->data;
     run_announce_model(run);
@@ -46,7 +64,8 @@ Run *run_open(Arena *arena, Options *options, Error *err) {
     Run *run = run_open_model(arena, options, err);
     if (!run) return NULL;
     Model *model = run->model;
-    if (!model_place(model, options, false, err) || !run_data_for_model(arena, options, model, &run->data, err)) {
+    if (!model_place(model, options, false, err) || !run_data_for_model(arena, options, model, &run->data, err) ||
+        !check_rows_fit(run, err) || !run_data_order(options, &run->data, err)) {
         return NULL;
     }
     if (model->lora || model->source.weights.count > 0 || dataset_is_sft(run->data.dataset)) {
@@ -58,8 +77,8 @@ Run *run_open(Arena *arena, Options *options, Error *err) {
         return NULL;
     }
     announce(run);
-    run->stepper =
-        stepper_new(model, run->data.dataset, length->micro_rows, run->data.seq_length, largest_step_rows(length));
+    run->stepper = stepper_new(model, run->data.dataset, length->micro_rows, run->data.seq_length,
+                               run_data_rows_in_hand(options, &run->data));
     const bool ok = run_load_state(arena, run, err) &&
                     program_load(run->stepper->training->passes[0]->program, model->workspace, err) &&
                     run_open_outputs(arena, run, err);

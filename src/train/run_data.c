@@ -48,6 +48,18 @@ static bool open_rows(Arena *arena, Options *options, Vocabulary vocabulary, Run
     const int64_t epoch = options_switch(options, "mock-data") ? 0 : dataset_epoch_rows(data->dataset, PART_TRAIN);
     if (!run_length_resolve(options, epoch, &data->length, err)) return false;
     data->train_rows = data->length.rows;
+    return true;
+}
+
+int64_t run_data_rows_in_hand(const Options *options, const RunData *data) {
+    int64_t rows = data->train_rows;
+    for (DataPart part = PART_VALIDATION; part <= PART_TEST && evaluates(options); part++) {
+        rows = max_i64(rows, evaluation_rows(options, data, part));
+    }
+    return min_i64(max_i64(rows, 1), largest_step_rows(&data->length));
+}
+
+bool run_data_order(const Options *options, RunData *data, Error *err) {
     return dataset_order_as_asked(data->dataset, PART_TRAIN, data->length.asked_rows, data->train_rows, err) &&
            order_validation(options, data, err) && order_test(options, data, err);
 }
@@ -64,12 +76,12 @@ bool run_data_open(Arena *arena, Options *options, RunData *data, Error *err) {
     const char *pattern = options_text(options, "hybrid-layer-pattern");
     if (options_has(options, "model") || (pattern && strchr(pattern, 'E'))) {
         Model *model = model_open(arena, options, options_text(options, "model"), HUB_SMALL_FILES, err);
-        return model && run_data_for_model(arena, options, model, data, err);
+        return model && run_data_for_model(arena, options, model, data, err) && run_data_order(options, data, err);
     }
     /* Without routes the rows do not depend on the layers, so flags that describe them need not be whole. */
     Tokenizer *tokenizer;
     if (!tokenizer_choose(arena, options, NULL, options_int(options, "vocab-size"), &tokenizer, err)) return false;
     options_derive_int(options, "seq-length", default_seq_length(options_int(options, "max-position-embeddings")));
     const int64_t size = padded_vocabulary(options, tokenizer ? tokenizer_size(tokenizer) : 0);
-    return open_rows(arena, options, (Vocabulary){tokenizer, size}, data, err);
+    return open_rows(arena, options, (Vocabulary){tokenizer, size}, data, err) && run_data_order(options, data, err);
 }

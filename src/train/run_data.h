@@ -17,8 +17,14 @@ typedef struct RunData {
     int64_t ordered_validation_rows; /* for all the run's validations */
 } RunData;
 
-/* Gives the options their defaults that depend on the data. */
+/* Opens the data and counts its rows. Gives the options their defaults that depend on the data. */
 bool run_data_for_model(Arena *arena, Options *options, Model *model, RunData *data, Error *err);
 
-/* The same, reading the model's configuration and tokenizer if the options name one. */
+/* The most rows that a step or an evaluation takes at once: fewer than a batch, if the whole run has fewer. */
+int64_t run_data_rows_in_hand(const Options *options, const RunData *data);
+
+/* Then puts the rows in order, which for very many takes long. */
+bool run_data_order(const Options *options, RunData *data, Error *err);
+
+/* Opens and orders, reading the model's configuration and tokenizer if the options name one. */
 bool run_data_open(Arena *arena, Options *options, RunData *data, Error *err);

@@ -48,6 +48,14 @@ size_t training_peak_bytes(Model *model, const Pass *training, const Options *op
            (activations > update ? activations : update);
 }
 
+double stepper_host_bytes(const Model *model, int64_t micro_rows, int64_t seq_length, int64_t step_rows) {
+    /* A token has an id, a label, a position, perhaps routes, a log-probability for each depth, and a byte of mask. */
+    const int64_t routes = model->replays_routes ? route_width(model->config->routes) : 0;
+    const size_t token = (3 + routes) * sizeof(int32_t) + (model->config->mtp.depths + 1) * sizeof(float) + 1;
+    const double rounds = (double)count_rounds(model, step_rows, micro_rows);
+    return rounds * (sizeof(Feed) + (double)micro_rows * (sizeof(Row) + (double)seq_length * (double)token));
+}
+
 Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t seq_length, int64_t step_rows) {
     const PassSpec training = spec_for_rows(model, PASS_CROSS_ENTROPY, micro_rows, seq_length);
     const PassSpec validation = spec_for_rows(model, PASS_SCORE, micro_rows, seq_length);

@@ -31,6 +31,9 @@ Pass *training_pass(Model *model, int64_t micro_rows, int64_t seq_length);
  * optimiser. */
 size_t training_peak_bytes(Model *model, const Pass *training, const Options *options);
 
+/* The host memory that this rank fills with the rows of a step. */
+double stepper_host_bytes(const Model *model, int64_t micro_rows, int64_t seq_length, int64_t step_rows);
+
 /* `step_rows` is the most rows in a step. Lives as long as the model. */
 Stepper *stepper_new(Model *model, Dataset *dataset, int64_t micro_rows, int64_t seq_length, int64_t step_rows);
 

@@ -182,3 +182,19 @@ def test_metrics_on_standard_output_leave_the_log_that_it_goes_to(braid, tmp_pat
         subprocess.run([braid.path, "train", *map(str, run)], stdout=stream, check=True)
     first, second = log.read_text().splitlines()
     assert first == "the job's own line" and second.startswith('{"iteration":1,')
+
+
+TINY = ("--hybrid-layer-pattern=-", "--hidden-size", 8, "--max-position-embeddings", 1024, "--device", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--global-batch-size", 100_000_000), ("--step-batch-size-schedule", "0:100000000")]
+)
+def test_a_step_too_large_for_the_host_is_refused(braid, flag, value):
+    message = braid.refused("train", *TINY, "--mock-data", "--train-iters", 10, flag, value, timeout=10)
+    assert f"Lower {flag}" in message
+
+
+def test_a_batch_larger_than_the_data_takes_only_its_rows(braid, tmp_path):
+    data = write_lines(tmp_path / "a.jsonl", [{"prompt": "Q", "completion": "A"}])
+    braid("train", *TINY, "--data-path", data, "--global-batch-size", 100_000_000, timeout=20)
