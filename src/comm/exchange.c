@@ -31,10 +31,18 @@ static void *mpi_communicator(Group *group, Lane lane) {
     return group->communicators[lane];
 }
 
+/* Starting a sum waits for the one before it. */
+static void begin_mpi(Group *group, Lane lane, const Move *move, void **pending) {
+    void *communicator = mpi_communicator(group, lane);
+    watch_begin();
+    mpi_plugin()->begin(communicator, move, pending);
+    watch_end();
+}
+
 static void move_on_host(Group *group, Move move) {
     if (group->size == 1) return;
     void *pending = NULL;
-    mpi_plugin()->begin(mpi_communicator(group, LANE_HOST), &move, &pending);
+    begin_mpi(group, LANE_HOST, &move, &pending);
     await_mpi(&pending);
 }
 
@@ -87,7 +95,7 @@ static void move_on_device(Group *group, const Move *moves, int64_t count, Ticke
     const Lane lane = ticket ? ticket->lane : LANE_KERNELS;
     if (uses_mpi(group, lane)) {
         void *own = NULL, **pending = ticket ? &ticket->pending : &own;
-        for (int64_t i = 0; i < count; i++) mpi_plugin()->begin(mpi_communicator(group, lane), &moves[i], pending);
+        for (int64_t i = 0; i < count; i++) begin_mpi(group, lane, &moves[i], pending);
         if (!ticket) await_mpi(pending);
     } else {
         queue_on_gpu(group, lane, moves, count);

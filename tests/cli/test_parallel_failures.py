@@ -83,7 +83,8 @@ def test_hosts_with_different_files_under_one_name_are_refused(braid, tmp_path):
 def test_a_launcher_of_another_mpi_is_refused(braid):
     """Its processes would each be a world of one."""
     launcher(2)
-    errors = braid.refused("train", *models.flags("*-"), *RUN, "--train-iters", 1, env={"PMI_SIZE": 2})
+    foreign = {"PMI_SIZE": 2, "ASAN_OPTIONS": "detect_leaks=0"}  # Open MPI leaks
+    errors = braid.refused("train", *models.flags("*-"), *RUN, "--train-iters", 1, env=foreign)
     assert "the launcher started 2 processes, but MPI connected 1" in errors
 
 
@@ -105,15 +106,21 @@ def running_job(command, folder):
         job.wait()
 
 
-@pytest.mark.parametrize(
-    ("stroke", "message"),
-    [(signal.SIGSTOP, "another rank has not answered for 3s, so the job ends"), (signal.SIGKILL, "exited on signal 9")],
-    ids=["stalls", "dies"],
-)
-def test_a_rank_that_is_lost_ends_the_job(braid, tmp_path, stroke, message):
+STALLED = "another rank has not answered for 3s, so the job ends"
+LOSSES = {
+    "stalls": (signal.SIGSTOP, STALLED, ()),
+    "stalls before a sum that goes in pieces": (signal.SIGSTOP, STALLED, ("--ffn-hidden-size", 8192)),
+    "dies": (signal.SIGKILL, "exited on signal 9", ()),
+}
+
+
+@pytest.mark.parametrize("case", LOSSES)
+def test_a_rank_that_is_lost_ends_the_job(braid, tmp_path, case):
+    stroke, message, sizes = LOSSES[case]
     run = ("--train-iters", 10**4, "--save", tmp_path, "--save-interval", 2, "--keep-last", 1, "--log-interval", 10**4)
     start = [word for word in launcher(2) if word != "--quiet"]
-    command = (*start, braid.path, "train", *models.flags("G-*-"), *RUN, *run, "--distributed-timeout-minutes", 0.05)
+    model = models.flags("G-*-", *sizes)
+    command = (*start, braid.path, "train", *model, *RUN, *run, "--distributed-timeout-minutes", 0.05)
     with running_job(command, tmp_path) as job:
         os.kill(ranks_of(job)[1], stroke)
         errors = job.communicate(timeout=60)[1]
