@@ -72,13 +72,15 @@ def test_training_changes_every_tensor_but_the_indexers(braid, device, tmp_path)
 
 @pytest.mark.parametrize("residual", [(), ("--fp32-residual-connection",)])
 def test_every_gradient_at_a_real_head_size(braid, device, tmp_path, residual):
-    """Against the CPU in fp32. The indexer keeps every entry, so that rounding changes no choice."""
+    """Against the CPU's fp32 arithmetic. A GPU is compared on weights that are rounded alike, since their rounding
+    alone moves a hyper-connection's scale gradient by 3%. The indexer keeps every entry, so no choice changes."""
     shape = ("--v-head-dim", 512, "--qk-pos-emb-head-dim", 64, "--dsa-indexer-head-dim", 128, "--dsa-indexer-topk", 64)
     flags = models.flags("W-C-H-", *shape, "--init-method-std", 0.03, "--enable-hyper-connections", hidden=256)
     checkpoint = models.fresh_weights(braid, tmp_path / "run", flags)
     ids = models.documents([150, 1, 41])
-    _, expected = models.gradients(braid, tmp_path, ("--model", checkpoint, "--device", "cpu"), ids)
     for precision, tolerance in [("--fp32", 2e-4), ("--fp16", 1e-2), ("--bf16", 6e-2)]:
+        reference = ("--model", checkpoint, "--device", "cpu", "--fp32" if device == "cpu" else precision)
+        _, expected = models.gradients(braid, tmp_path, reference, ids)
         flags = ("--model", checkpoint, "--device", device, precision, *residual)
         assert_gradients_match(models.gradients(braid, tmp_path, flags, ids)[1], expected, tolerance)
 
