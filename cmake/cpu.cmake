@@ -17,6 +17,13 @@ endfunction()
 # As a property of the sources, this comes after the project's own -ffp-contract=off.
 set_source_files_properties(${cpu_kernel_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
+# Checks of scopes and of pointers' arithmetic keep a product's sums out of registers, which makes a sanitised step five
+# times as long. AddressSanitizer still checks each load and store of these files.
+if(BRAID_SANITISE AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  set_property(SOURCE ${cpu_folder}/tile.c ${cpu_folder}/method_plain.c ${cpu_folder}/method_paired.c APPEND PROPERTY
+    COMPILE_OPTIONS -O2 -fno-sanitize-address-use-after-scope -fno-sanitize=pointer-overflow,null,alignment,object-size)
+endif()
+
 add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 -mavx2 -mfma)

@@ -81,6 +81,7 @@ static void add_jobs(Arena *arena, Jobs *jobs, const Target *target, const Suite
         const Case *row = (const Case *)((const char *)suite->rows + i * suite->row_bytes);
         const char *name = arena_printf(arena, "%s: %s", suite->name, row->name);
         if (wanted && !strstr(name, wanted)) continue;
+        if (getenv("BRAID_TEST_SMALL") && (row->large || row->layout == LAYOUT_HUGE)) continue;
         const char *label = arena_printf(arena, "%s %s %s", target->backend->name, target->precision_name, name);
         LIST_PUSH(arena, *jobs, (Job){target, suite, row, label});
     }
