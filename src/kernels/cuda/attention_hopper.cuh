@@ -48,7 +48,7 @@ __device__ __forceinline__ int warp_row() {
 struct JobQueue {
     static constexpr int SLOTS = 4; /* a job is taken while the one before the last may still be written out */
     Job jobs[SLOTS];
-    Ring<1> own;
+    Ring<1, ReadBy::LANES> own;
 
     /* For the loading warp. Its first lane calls prefetch(job) and load(job, barrier), and all call walk(job). */
     template <typename Prefetch, typename Load, typename Walk>
@@ -116,12 +116,13 @@ __device__ __forceinline__ void prefetch_own(Panels<T, ROWS, COLUMNS> &tile, con
 }
 
 /* Starts the barriers, then calls load() in the loading warp and multiply(0 or 1) in the other warpgroups. Each pass
- * has a `key_ring` for the walked operand that is as wide as a key, and a `value_ring` for the other. */
+ * has a `key_ring` for the walked operand that is as wide as a key, and a `value_ring` for the other. What lanes read
+ * of the first, the loading warp's lanes write. */
 template <typename Shared, typename Load, typename Multiply>
 __device__ __forceinline__ void divide_block(Shared &shared, Load load, Multiply multiply) {
     if (threadIdx.x == 0) {
         shared.queue.own.start(1, MULTIPLYING_WARPS);
-        shared.key_ring.start(1, MULTIPLYING_WARPS);
+        shared.key_ring.start(shared.key_ring.EACH_LANE ? WARP : 1, MULTIPLYING_WARPS);
         shared.value_ring.start(1, MULTIPLYING_WARPS);
         fence_async_proxy();
     }

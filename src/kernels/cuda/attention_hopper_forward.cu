@@ -18,7 +18,7 @@ struct Forward {
     Panels<T, HEIGHT, KEY> queries;
     Stages<T, STEP, KEY, STAGES> keys;
     Stages<T, STEP, VALUE, STAGES> values;
-    Ring<STAGES> key_ring, value_ring;
+    Ring<STAGES, ReadBy::WGMMA> key_ring, value_ring;
     JobQueue queue;
 };
 

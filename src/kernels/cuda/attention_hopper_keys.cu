@@ -25,7 +25,8 @@ struct KeyPass {
     Stages<T, STEP, VALUE, STAGES> d_outputs;
     uint4 handed[SHARES ? STAGES : 1][SHARES ? N : 1][WARPGROUP];
     float log2_sums[STAGES][STEP], deltas[STAGES][STEP]; /* come and go with the queries */
-    Ring<STAGES> key_ring, value_ring;                   /* of the queries, and of d_o */
+    Ring<STAGES, ReadBy::LANES> key_ring;                /* of the queries */
+    Ring<STAGES, ReadBy::WGMMA> value_ring;              /* of d_o */
     JobQueue queue;
 };
 
@@ -59,8 +60,11 @@ __device__ __forceinline__ void load_turn(K &shared, const Attention &op, const 
         shared.log2_sums[turn % K::STAGES][lane + i * WARP] = log_sum[i] * LOG2_E;
         shared.deltas[turn % K::STAGES][lane + i * WARP] = delta[i];
     }
-    __syncwarp();
-    if (is_first_lane()) shared.queries.load(filled, turn, maps.q, job, head, place);
+    if (is_first_lane()) {
+        shared.queries.load(filled, turn, maps.q, job, head, place);
+    } else {
+        filled.arrive();
+    }
 }
 
 template <typename K>

@@ -22,8 +22,8 @@ struct QueryPass {
     Panels<T, HEIGHT, VALUE> d_outputs;
     Stages<T, STEP, KEY, KEY_STAGES> keys;
     Stages<T, STEP, VALUE, VALUE_STAGES> values;
-    Ring<KEY_STAGES> key_ring;
-    Ring<VALUE_STAGES> value_ring;
+    Ring<KEY_STAGES, ReadBy::WGMMA> key_ring;
+    Ring<VALUE_STAGES, ReadBy::WGMMA> value_ring;
     JobQueue queue;
 };
 

@@ -115,7 +115,7 @@ struct Pipeline {
         Panels<T, E::DOWN_B ? DEPTH_STEP : COLUMNS, E::DOWN_B ? COLUMNS : DEPTH_STEP> b;
     } stages[STAGES];
     typename E::Shared of_warp[MULTIPLIERS * GROUP_WARPS];
-    Ring<STAGES> ring;
+    Ring<STAGES, ReadBy::WGMMA> ring;
     Mbarrier may_multiply[MULTIPLIERS], landed_for_warp[MULTIPLIERS * GROUP_WARPS];
 
     __device__ __forceinline__ void start() {

@@ -47,8 +47,8 @@ struct JobBoard {
     static constexpr int LISTS = 4;
     int32_t lists[LISTS][LENGTH];
     WideJob job;
-    Ring<1> job_ring;
-    Ring<LISTS> list_ring;
+    Ring<1, ReadBy::LANES> job_ring;
+    Ring<LISTS, ReadBy::LANES> list_ring;
 
     __device__ __forceinline__ void start(int working_warps, int gathering_warps) {
         job_ring.start(1, working_warps);

@@ -34,7 +34,7 @@ struct Operands {
     struct Stage {
         Box a[A_BOXES], b[B_BOXES];
     } stages[STAGES];
-    Ring<STAGES> ring;
+    Ring<STAGES, ReadBy::WGMMA> ring;
     JobBoard<STEP_ROWS> board;
 
     __device__ __forceinline__ void start(int multiplying_warps) {

@@ -97,14 +97,19 @@ struct Mbarrier {
     }
 };
 
+/* Who reads a buffer. One lane gives it back for wgmma, and lanes that read it themselves each do: racecheck does not
+ * follow an order that passes through __syncwarp to another lane's arrival. */
+enum class ReadBy { WGMMA, LANES };
+
 /* The barriers of STAGES buffers that are filled and read in turn. Each side counts its turns from 0. */
-template <int STAGES>
+template <int STAGES, ReadBy READ_BY>
 struct Ring {
+    static constexpr bool EACH_LANE = READ_BY == ReadBy::LANES;
     Mbarrier filled[STAGES], emptied[STAGES];
 
     __device__ __forceinline__ void start(int filling_threads, int reading_warps) {
         for (Mbarrier &barrier : filled) barrier.start(filling_threads);
-        for (Mbarrier &barrier : emptied) barrier.start(reading_warps);
+        for (Mbarrier &barrier : emptied) barrier.start(reading_warps * (EACH_LANE ? WARP : 1));
     }
     /* Waits until the turn's buffer is free, and returns the barrier that its filling must end. */
     __device__ __forceinline__ Mbarrier &claim(unsigned turn) {
@@ -117,7 +122,7 @@ struct Ring {
     /* By a whole warp. */
     __device__ __forceinline__ void release(unsigned turn) {
         __syncwarp();
-        if (is_first_lane()) emptied[turn % STAGES].arrive();
+        if (EACH_LANE || is_first_lane()) emptied[turn % STAGES].arrive();
     }
 };
 

@@ -28,7 +28,7 @@ struct Stage {
 template <typename T, int FORM>
 struct Shared {
     Stage<T, FORM> stages[STAGES];
-    Ring<STAGES> ring;
+    Ring<STAGES, ReadBy::LANES> ring;
 };
 
 struct Maps {
