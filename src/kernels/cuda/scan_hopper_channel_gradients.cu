@@ -135,6 +135,7 @@ __global__ void __launch_bounds__(THREADS, 1)
         auto &shared = swizzled_shared<Shared<T>>();
         if (threadIdx.x == 0) shared.landed.start(2);
         fence_async_proxy();
+        __syncthreads();
         fetch_item(scan, shared, maps, item_of_turn(scan, 0));
         __syncthreads();
         for (unsigned turn = 0; __any_sync(ALL_LANES, shared.upcoming.chunk.length > 0); turn++) {
