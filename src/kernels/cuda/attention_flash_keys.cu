@@ -138,7 +138,7 @@ struct KeyWalk {
             const Fragment block = to_fragment<T>(p[index / N][index % N]);
             handed_block(first, index) = make_uint4(block.words[0], block.words[1], block.words[2], block.words[3]);
         }
-        barrier_sync(FIRST_PAIR_BARRIER + channel(first), 2 * WARP); /* racecheck misreads a mere arrival */
+        barrier_arrive(FIRST_PAIR_BARRIER + channel(first), 2 * WARP);
         if (EDGE) drop_out<true>(p, op.dropout, job, patch, turn.head);
         weigh_rows(dv, p, d_outputs.from(row));
     }

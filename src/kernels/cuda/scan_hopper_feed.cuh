@@ -10,7 +10,7 @@
 constexpr int GRADIENT_THREADS = 3 * WARPGROUP;
 
 /* Named barriers, in the order in which an item passes them. */
-enum { RESIDUALS_FOUND = 1, WEIGHTS_SHARED, KEYS_READ };
+enum { RESIDUALS_FOUND = 1, VALUES_READ, WEIGHTS_SHARED, KEYS_READ };
 
 /* An item's parts of d_beta and dy, by token. The first index is 0 for dP and q, and 1 for dA and k. */
 struct GateParts {
@@ -33,7 +33,6 @@ struct GradientShared {
     GateParts parts;
     Item items[2];
     Mbarrier keys_landed[2], values_landed;
-    Mbarrier values_read; /* all threads arrive, and the feeding ones wait */
 
     /* `turn` counts a block's items. */
     __device__ __forceinline__ void await(unsigned turn) {
@@ -251,10 +250,7 @@ __device__ __forceinline__ void feed_items(const Chunked &scan, GradientShared<T
         for (int slice = 0; slice < HEAD_SLICES; slice++) {
             if (advances) load_written(written[slice], shared, turn, slice);
         }
-        if (turn >= 0) {
-            shared.values_read.arrive();
-            shared.values_read.wait(turn % 2);
-        }
+        if (turn >= 0) barrier_sync(VALUES_READ, GRADIENT_THREADS);
         if (more) fetch_values(scan, shared, maps, next);
 #pragma unroll
         for (int slice = 0; slice < HEAD_SLICES; slice++) {

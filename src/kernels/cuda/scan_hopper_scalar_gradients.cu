@@ -35,7 +35,7 @@ __device__ __forceinline__ void find_pairs(GradientShared<T> &shared, const KeyP
     start_product<HOPPER_KEYS>(products, describe(readers), describe(k), false);
     wgmma_commit();
     wgmma_wait<1>();
-    shared.values_read.arrive();
+    barrier_arrive(VALUES_READ, GRADIENT_THREADS);
     wgmma_wait<0>();
     settle(pairs);
     settle(products);
@@ -282,7 +282,6 @@ __global__ void __launch_bounds__(GRADIENT_THREADS, 1)
         if (threadIdx.x == 0) {
             for (Mbarrier &landed : shared.keys_landed) landed.start(1);
             shared.values_landed.start(2);
-            shared.values_read.start(GRADIENT_THREADS);
         }
         fence_async_proxy();
         __syncthreads();
