@@ -74,6 +74,7 @@ typedef struct Scope {
     Graph *graph;
     const char *prefix;       /* empty, or ends with a dot */
     bool transient, fleeting; /* of the tensors made in it */
+    int repetition;           /* tells apart the uses of one set of parameters, for dropout */
 } Scope;
 
 Graph *graph_new(Arena *arena, ParamStore *params, BufferStore *buffers, bool differentiable);

@@ -130,7 +130,10 @@ Stack stack_build_depth(Scope *s, const ModelConfig *config, const Recompute *re
         previous.head = detached(s, previous.head);
         previous.words = detached(s, previous.words);
     }
-    return mtp_block(s, config, recompute, batch, config->mtp.repeated ? 0 : depth - 1, previous, ids);
+    if (!config->mtp.repeated) return mtp_block(s, config, recompute, batch, depth - 1, previous, ids);
+    Scope again = *s;
+    again.repetition = depth - 1;
+    return mtp_block(&again, config, recompute, batch, 0, previous, ids);
 }
 
 void stack_declare(ParamStore *store, const ModelConfig *config) {

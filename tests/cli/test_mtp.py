@@ -45,6 +45,27 @@ def test_targets_are_supervised_and_in_the_same_document(braid, device, tmp_path
         assert step["mtp_loss"] == pytest.approx(expected, abs=2e-5)
 
 
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_each_depth_of_a_repeated_block_draws_its_own_dropout(braid, tmp_path, rate):
+    """The block sees only the embedding ahead, so on equal ids two depths at one place differ by their masks alone."""
+    model = models.flags("-/-/-", "--mtp-use-repeated-layer", "--hidden-dropout", rate)
+    start = models.fresh_weights(braid, tmp_path / "start", model)
+
+    def blind(name, values):
+        if name.endswith("eh_proj.weight"):
+            return values * (np.arange(values.shape[1]) < values.shape[0])
+        return 0 if name.endswith("linear_fc2.weight") else None
+
+    models.edit_weights(start, blind)
+    losses = []
+    for depth in (1, 2):
+        data = write_lines(tmp_path / f"{depth}.jsonl", [{"input_ids": [7] * (depth + 2)}])
+        run = ("--sft", "--seq-length", 4, "--global-batch-size", 1, "--train-iters", 1, "--hidden-dropout", rate)
+        [step] = models.train(braid, tmp_path / f"run-{depth}", "--model", start, "--data-path", data, *run)
+        losses.append(step["mtp_loss"][depth - 1])
+    assert (losses[0] == pytest.approx(losses[1], abs=1e-5)) == (rate == 0)
+
+
 def test_a_depth_without_targets_has_no_loss_and_no_gradient(braid, device, tmp_path):
     data = ("--data-path", write_lines(tmp_path / "pair.jsonl", PAIRS[1:]), "--seq-length", 3, "--global-batch-size", 1)
     [step] = models.train(braid, tmp_path / "run", *models.flags("*-/*-/*-"), *data, "--device", device)

@@ -80,7 +80,8 @@ void reads_borders(Node *node, Borders *field, const Batch *batch) {
 
 void reads_dropout(Node *node, DropoutSite *field, float rate, const Batch *batch) {
     if (rate == 0 || !batch->shape.training || batch->shape.without_dropout) return;
-    *field = (DropoutSite){.rate = rate, .salt = random_key(0, scope_name(node->scope, node->op->name))};
+    const Scope *s = node->scope;
+    *field = (DropoutSite){.rate = rate, .salt = random_key((uint64_t)s->repetition, scope_name(s, node->op->name))};
     reads(node, field->clock, batch->clock);
 }
 
