@@ -48,8 +48,7 @@ static bool check_weights(Arena *arena, Model *model, const Model *reloaded, Rep
     const WeightMap map = model_source_map(arena, reloaded);
     for (const MappedTensor *tensor = map.items; tensor < map.items + map.count; tensor++) {
         if (tensor->is_copy) continue;
-        DType stored;
-        REQUIRE(stored_dtype(tensor_set_find(&reloaded->source.weights, tensor->stored.name)->type, &stored));
+        const DType stored = stored_known_dtype(tensor_set_find(&reloaded->source.weights, tensor->stored.name)->type);
         bool same = true;
         for (int64_t p = 0; p < tensor->pieces.count; p++) {
             if (!compare_piece(model, reloaded, tensor->pieces.items[p], stored, &same, err)) return false;

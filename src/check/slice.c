@@ -2,6 +2,7 @@
 
 #include "layers/literals.h"
 #include "layers/window.h"
+#include "model/pattern.h"
 
 typedef struct Reach {
     const char *option;
@@ -64,22 +65,9 @@ static bool is_variant(Arena *arena, const ModelConfig *config, const Options *o
     return layer->kind->symbol == '*' && window_configure(&settings, layer->place) > 0;
 }
 
-static const Options *options_of(Arena *arena, Json *description) {
-    Options *options = options_new(arena);
-    Error err;
-    json_object_object_foreach(description, name, value) {
-        REQUIRE(options_set_json(options, name, value, SOURCE_MODEL, &err));
-    }
-    return options;
-}
-
 /* Where mixers and MLPs alternate they are kept in pairs, so that the slice still fits the model's family. */
 static int block_length(const char *pattern) {
-    int length = 0;
-    for (; pattern[length]; length++) {
-        if ((strchr("-E", pattern[length]) != NULL) != (length % 2 == 1)) return 1;
-    }
-    return length % 2 == 0 ? 2 : 1;
+    return pattern_is_blocks(pattern) ? 2 : 1;
 }
 
 typedef struct Kept {
@@ -90,7 +78,9 @@ typedef struct Kept {
 } Kept;
 
 static Kept distinct_layers(Arena *arena, const ModelConfig *config) {
-    const Options *options = options_of(arena, config->description);
+    Error err;
+    const Options *options = options_of_description(arena, config->description, &err);
+    REQUIRE(options);
     const int layers = config->layer_count, block = block_length(config->pattern);
     Kept kept = {ARENA_ARRAY(arena, int, layers), ARENA_ARRAY(arena, bool, layers),
                  ARENA_ARRAY(arena, char, layers + 1)};

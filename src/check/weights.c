@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "formats/quantised.h"
+#include "model/names.h"
 
 enum { BLOCK_ELEMENTS = 1 << 22, SAMPLE_ELEMENTS = 1 << 14 };
 
@@ -29,7 +30,7 @@ bool weights_copy(const Model *from, Model *to, bool with_adapters, Error *err) 
 
 /* The slice's parameter that is the leading rows of the model's `param`, or NULL. */
 static Param *counterpart(Arena *arena, const Subject *subject, const Model *slice, const Param *param) {
-    static const char layers[] = "decoder.layers.";
+    static const char layers[] = DECODER_PREFIX;
     const char *name = param->name;
     if (text_starts_with(name, layers)) {
         char *rest;
@@ -179,7 +180,7 @@ static void undo_nudge(void *nudge) {
 
 bool weights_nudge(Arena *arena, Model *model, const Row *row, uint64_t trial, Error *err) {
     static const float units[] = {[DTYPE_F32] = 0x1p-22F, [DTYPE_BF16] = 0x1p-9F, [DTYPE_F16] = 0x1p-12F};
-    const Param *words = params_find(model->params, "embedding.word_embeddings.weight");
+    const Param *words = params_find(model->params, WORD_EMBEDDING);
     const int64_t hidden = words->spec.shape[1], elements = row->real_tokens * hidden;
     const size_t element = dtype_size(words->dtype);
     Nudge *n = ARENA_NEW(arena, Nudge);
