@@ -250,7 +250,7 @@ static bool may_have_revised_key(Bytes text) {
 }
 
 bool piece_has_revised_key(const Piece *piece) {
-    if (!piece->is_json || !may_have_revised_key(piece->text)) return false;
+    if (!piece->text.data || !piece->is_json || !may_have_revised_key(piece->text)) return false;
     Error ignored;
     Json *record = json_item_parse(piece->text, &ignored), *system = json_get(record, "system");
     const bool revised = given_ids_have_foreign_mask(record) || (system && !json_bytes(system).data);
