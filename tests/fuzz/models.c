@@ -1,6 +1,8 @@
 /* Models, adapters and checkpoints, and the formats under them. */
 #include "data/json_items.h"
+#include "formats/protobuf.h"
 #include "formats/quantised.h"
+#include "formats/tensorboard.h"
 #include "formats/torch.h"
 #include "fuzz/targets.h"
 #include "model/model.h"
@@ -119,6 +121,16 @@ static bool read_run_directory(Trial *t) {
     return latest_checkpoint(t->arena, t->directory, &path, t->err) && checkpoint_open(t->arena, path, t->err);
 }
 
+/* A fuzzer seldom keeps a record's checksum right, so the second part is a message without one. */
+static bool read_events(Trial *t) {
+    enum { SUMMARY = 5, VALUE = 1 };
+    put_part(t, "events.out.tfevents.0.braid.1.owner");
+    const Bytes event = take_part(t);
+    const Bytes value = protobuf_find(protobuf_find(event, SUMMARY).bytes, VALUE).bytes;
+    REQUIRE(value.size <= event.size);
+    return events_rewind(t->directory, "owner", 1, " vs samples", t->err);
+}
+
 /* Without a run.json, whose metrics-file could be any file of this machine. */
 static bool read_report(Trial *t) {
     put_part(t, "metrics.jsonl");
@@ -149,6 +161,7 @@ const Target model_targets[] = {
     {"megatron_dist", read_megatron_dist},
     {"megatron_legacy", read_megatron_legacy},
     {"run_directory", read_run_directory},
+    {"events", read_events},
     {"prompts", read_prompts},
     {"report", read_report},
     {0},
