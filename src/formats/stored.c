@@ -87,7 +87,6 @@ void stored_floats(const StoredTensor *tensor, int64_t first, int64_t count, flo
         blocks_floats(tensor, first, count, values);
         return;
     }
-    DType dtype;
-    REQUIRE(stored_dtype(tensor->type, &dtype));
+    const DType dtype = stored_known_dtype(tensor->type);
     floats_from(values, (const char *)tensor->data + (size_t)first * dtype_size(dtype), dtype, count);
 }
