@@ -118,7 +118,7 @@ static void gather_axis(const Gather *g, int axis, int64_t base, const char *dat
 void blocks_floats(const StoredTensor *tensor, int64_t first, int64_t count, float *values) {
     Gather g = {.rank = tensor->rank, .first = first, .last = first + count - 1};
     g.values = values;
-    g.dtype = stored_known_dtype(tensor->type);
+    REQUIRE(stored_dtype(tensor->type, &g.dtype));
     for (int axis = g.rank - 1; axis >= 0; axis--) {
         g.steps[axis] = axis == g.rank - 1 ? 1 : g.steps[axis + 1] * tensor->shape[axis + 1];
     }
