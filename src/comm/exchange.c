@@ -1,6 +1,7 @@
 #include "comm/exchange.h"
 
 #include <limits.h>
+#include <string.h>
 
 #include "comm/transport.h"
 #include "comm/watchdog.h"
@@ -23,17 +24,53 @@ static void await_mpi(void **pending) {
     watch_end();
 }
 
-static void *mpi_communicator(Group *group, Lane lane) {
-    if (group->communicators[lane]) return group->communicators[lane];
+/* Communicators last as long as the process, since ending one may wait for every member. So all meshes share them:
+ * otherwise each model that is opened would leave behind NCCL's buffers and threads. */
+typedef struct Connection {
+    const int *members;
+    int size;
+    Lane lane;
+    bool by_mpi;
+    void *communicator;
+} Connection;
+
+static Arena *connections_arena;
+static LIST(Connection) connections;
+
+static void *known_communicator(const Group *group, Lane lane) {
+    for (int64_t i = 0; i < connections.count; i++) {
+        const Connection *known = &connections.items[i];
+        if (known->size != group->size || known->lane != lane || known->by_mpi != uses_mpi(group, lane)) continue;
+        if (memcmp(known->members, group->members, (size_t)group->size * sizeof(int)) == 0) return known->communicator;
+    }
+    return NULL;
+}
+
+static void *new_communicator(Group *group, Lane lane) {
+    const bool by_mpi = uses_mpi(group, lane);
+    NcclId id = !by_mpi && group->rank == 0 ? nccl_new_id() : (NcclId){0};
+    if (!by_mpi) host_broadcast(group, &id, sizeof id, 0);
     watch_begin();
-    group->communicators[lane] = mpi_plugin()->connect(group->members, group->size);
+    void *made =
+        by_mpi ? mpi_plugin()->connect(group->members, group->size) : nccl_connect(id, group->rank, group->size);
     watch_end();
-    return group->communicators[lane];
+
+    if (!connections_arena) connections_arena = arena_new();
+    const int *members = arena_copy(connections_arena, group->members, (size_t)group->size * sizeof(int));
+    LIST_PUSH(connections_arena, connections, (Connection){members, group->size, lane, by_mpi, made});
+    return made;
+}
+
+static void *communicator_of(Group *group, Lane lane) {
+    void **own = &group->communicators[lane];
+    if (!*own) *own = known_communicator(group, lane);
+    if (!*own) *own = new_communicator(group, lane);
+    return *own;
 }
 
 /* Starting a sum waits for the one before it. */
 static void begin_mpi(Group *group, Lane lane, const Move *move, void **pending) {
-    void *communicator = mpi_communicator(group, lane);
+    void *communicator = communicator_of(group, lane);
     watch_begin();
     mpi_plugin()->begin(communicator, move, pending);
     watch_end();
@@ -46,24 +83,14 @@ static void move_on_host(Group *group, Move move) {
     await_mpi(&pending);
 }
 
-static void *nccl_communicator(Group *group, Lane lane) {
-    if (group->communicators[lane]) return group->communicators[lane];
-    NcclId id = group->rank == 0 ? nccl_new_id() : (NcclId){0};
-    host_broadcast(group, &id, sizeof id, 0);
-    watch_begin();
-    group->communicators[lane] = nccl_connect(id, group->rank, group->size);
-    watch_end();
-    return group->communicators[lane];
-}
-
 void group_connect(Group *group, Lane lane) {
-    if (group->size > 1) (uses_mpi(group, lane) ? mpi_communicator : nccl_communicator)(group, lane);
+    if (group->size > 1) communicator_of(group, lane);
 }
 
 /* Event 0 marks where the kernels stand when an exchange starts. A lane's number is that of its queue. */
 static void queue_on_gpu(Group *group, Lane lane, const Move *moves, int64_t count) {
     Device *device = group->mesh->device;
-    void *communicator = nccl_communicator(group, lane);
+    void *communicator = communicator_of(group, lane);
     if (lane != LANE_KERNELS) {
         device->signal(device, LANE_KERNELS, 0);
         device->await(device, lane, 0);

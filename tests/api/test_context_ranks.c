@@ -6,6 +6,8 @@
 
 #include "api/golden.h"
 #include "base/file.h"
+#include "comm/exchange.h"
+#include "comm/world.h"
 #include "support/check.h"
 
 static const char *const modes[] = {"chunkwise", "headwise"};
@@ -72,6 +74,22 @@ static void ranks_that_bring_different_batches_are_all_refused(void **state) {
     braid_close(model);
 }
 
+static void a_later_mesh_takes_the_communicators_of_an_earlier_one(void **state) {
+    Error err;
+    assert_true(world_start(NULL, &err));
+    void *communicators[2];
+    for (size_t i = 0; i < COUNT(communicators); i++) {
+        Arena *arena = arena_new();
+        Group *all = mesh_group(mesh_of_hosts(arena), AXES_ALL);
+        int sent = world()->rank + 7;
+        host_broadcast(all, &sent, sizeof sent, 1);
+        assert_int_equal(sent, 8);
+        communicators[i] = all->communicators[LANE_HOST];
+        arena_free(arena);
+    }
+    assert_ptr_equal(communicators[0], communicators[1]);
+}
+
 static void two_ranks_start(void **state) {
     puts("skipped: braid was built without MPI");
     skip();
@@ -100,6 +118,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(without_a_cut_the_tail_is_padding),
         cmocka_unit_test(an_own_loop_takes_the_golden_adamw_steps),
         cmocka_unit_test(ranks_that_bring_different_batches_are_all_refused),
+        cmocka_unit_test(a_later_mesh_takes_the_communicators_of_an_earlier_one),
     };
     return cmocka_run_group_tests(tests, read_golden, free_golden);
 }
