@@ -17,6 +17,11 @@ foreach(source ${test_sources})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endforeach()
 
+add_executable(braid_resident tests/support/resident.c $<TARGET_OBJECTS:braid_commands>)
+target_link_libraries(braid_resident PRIVATE braid_core)
+target_link_options(braid_resident PRIVATE LINKER:--wrap=main)
+set_target_properties(braid_resident PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
 # A program looks for the MPI plug-in beside itself.
 if(TARGET braid_mpi)
   add_dependencies(test_context_ranks braid_mpi)

@@ -1,5 +1,6 @@
 """Fixtures for the tests that run the program. BRAID_BUILD names the build folder."""
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from resident import Residents
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / os.environ.get("BRAID_BUILD", "build")
@@ -32,18 +34,22 @@ class Braid:
     """Runs the program in the repository's root."""
 
     path = BUILD / "braid"
+    residents = None
 
     def command(self, *arguments, ranks=1):
         return [str(word) for word in (*launcher(ranks), self.path, *arguments)]
 
     def __call__(self, *arguments, status=0, env=None, stdin="", cwd=ROOT, timeout=600, ranks=1):
-        """Fails the test unless the exit status is `status`. `env` adds to the environment."""
+        """Fails the test unless the exit status is `status`, or that is None. `env` adds to the environment."""
         command = self.command(*arguments, ranks=ranks)
         environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
-        result = subprocess.run(
-            command, input=stdin, capture_output=True, encoding="utf-8", env=environment, cwd=cwd, timeout=timeout
-        )
-        if result.returncode != status:
+        settings = {"env": environment, "cwd": cwd, "timeout": timeout}
+        if self.residents:
+            start = [*launcher(ranks), BUILD / "tests/braid_resident"]
+            result = self.residents.run(start, ranks, self.command(*arguments), stdin, **settings)
+        else:
+            result = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", **settings)
+        if status not in (None, result.returncode):
             pytest.fail(f"{' '.join(command)}\nexited with {result.returncode}, not {status}:\n{result.stderr}")
         return result
 
@@ -57,8 +63,11 @@ class Braid:
         if re.search("cuda: +not built", self("--version").stdout):
             pytest.skip("braid was built without CUDA")
 
+    def is_sanitised(self):
+        return b"__asan_init" in self.path.read_bytes()
+
     def needs_true_memory(self):
-        if b"__asan_init" in self.path.read_bytes():
+        if self.is_sanitised():
             pytest.skip("the sanitisers take memory of their own")
 
     def peak_memory(self, *arguments):
@@ -85,6 +94,10 @@ def has_gpu():
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
+def pytest_addoption(parser):
+    parser.addoption("--resident", action="store_true", help="run braid's commands in processes that outlive them")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`-m gpu` selects the cases that need one."""
@@ -95,10 +108,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def braid():
+def braid(request):
     if not Braid.path.exists():
         pytest.fail(f"{Braid.path} is missing: run scripts/build")
-    return Braid()
+    program = Braid()
+    with contextlib.closing(Residents()) as residents:
+        program.residents = residents if request.config.getoption("resident") else None
+        yield program
 
 
 @pytest.fixture(scope="session")

@@ -58,7 +58,7 @@ HEALTHY = {
 
 
 def check(braid, *flags):
-    run = subprocess.run(braid.command("check", *flags, "--json"), capture_output=True, text=True)
+    run = braid("check", *flags, "--json", status=None)
     assert run.stdout, run.stderr
     result = json.loads(run.stdout)
     assert run.returncode == (0 if result["passed"] else 1)
