@@ -101,7 +101,8 @@ class Trial:
         gradient = self.gradient()
         recomputed = self.gradient("--recompute-granularity", "full")
         assert all((recomputed[name] == values).all() for name, values in gradient.items())
-        self.check_finite_differences(gradient)
+        if not self.braid.is_sanitised():  # a hundred scores of one model show a sanitiser no more than one
+            self.check_finite_differences(gradient)
         model = ("--model", self.checkpoint, "--device", self.device, "--fp32")
         models.assert_packing_changes_nothing(self.braid, self.folder, model, self.ids, tolerance=5e-5)
         models.assert_decoding_matches_scoring(self.braid, self.folder, model, self.ids, 30, "--max-batch-size", 2)

@@ -9,6 +9,13 @@ enum { FIRST_POISON = 0xff, SECOND_POISON = 0x7b };
 
 static const float nudge_size = 1e-3F;
 
+/* Nudged runs retrace the first, so they would show a sanitiser nothing new, and take most of its time. */
+#ifdef BRAID_SANITISED
+static const bool checks_slopes = false;
+#else
+static const bool checks_slopes = true;
+#endif
+
 typedef struct Run {
     const Bench *bench;
     const Suite *suite;
@@ -99,7 +106,8 @@ static void check_back_end(Run *run) {
         if (!getenv("BRAID_TEST_SLOW")) check_repeat(run, &first);
         if (row->rewrite.end > 0 && !run->device_lost) check_rewrite(run, &first);
         if (row->layout == LAYOUT_EACH_MISALIGNED && !first.failed) check_each_misaligned(run, &first);
-        if (first.device->kernels == run->bench->reference->kernels && !row->kinked) check_gradients(run, &first);
+        const bool on_reference = first.device->kernels == run->bench->reference->kernels;
+        if (checks_slopes && on_reference && !row->kinked) check_gradients(run, &first);
     }
     end_trial(run, &first);
 }

@@ -4,7 +4,7 @@
  * calls that function once for each trial: on the reference, on the back end, and on the back end again with other
  * poison and other threads (or, on a GPU, through a recording), which must give the same bits. An operand's values
  * follow from its name, so every trial sees the same ones. Where the back end is the reference itself, each gradient
- * is checked by finite differences too.
+ * is checked by finite differences too, except in a sanitised build.
  *
  * Cases run in a child process, which is replaced after a crash, a hang or a device's fault, so that one run reports
  * on every case. (In gdb: set follow-fork-mode child.)
