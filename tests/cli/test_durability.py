@@ -1,6 +1,7 @@
 """Runs that are killed, signalled, damaged, doubled or short of disk. BRAID_KILLS sets the number of kills."""
 
 import contextlib
+import fcntl
 import os
 import random
 import resource
@@ -69,6 +70,18 @@ def saves_in_hand(folder):
     return {name for name in (os.listdir(folder) if folder.exists() else []) if ".braid-" in name or ".partial" in name}
 
 
+def wait_for_lock(folder):
+    """A killed rank keeps its lock until the driver has closed its GPU, and mpirun does not wait for that."""
+    deadline = time.monotonic() + 60
+    with contextlib.suppress(FileNotFoundError), open(folder / ".lock") as lock:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
 def kill_once(braid, command, folder, ranks, chance):
     """Whether the kill came during a save; None if the run ended first."""
     steps, stale = steps_done(folder) + chance.randint(1, 3), saves_in_hand(folder)
@@ -83,6 +96,8 @@ def kill_once(braid, command, folder, ranks, chance):
             for pid in chance.sample(victims, chance.randint(min(len(victims), 1), len(victims))):
                 os.kill(pid, signal.SIGKILL)
         errors = process.communicate(timeout=60)[1]
+    if ranks > 1:
+        wait_for_lock(folder)
     assert "braid: " not in errors or ranks > 1, errors
     assert "damaged" not in errors
     return None if process.returncode == 0 else bool(saves_in_hand(folder) - stale)
