@@ -17,9 +17,10 @@ foreach(source ${test_sources})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endforeach()
 
-add_executable(braid_resident tests/support/resident.c $<TARGET_OBJECTS:braid_commands>)
+add_executable(braid_resident tests/support/resident.c tests/support/staged_exchange.c
+  $<TARGET_OBJECTS:braid_commands>)
 target_link_libraries(braid_resident PRIVATE braid_core)
-target_link_options(braid_resident PRIVATE LINKER:--wrap=main)
+target_link_options(braid_resident PRIVATE LINKER:--wrap=main,--wrap=nccl_open,--wrap=nccl_connect,--wrap=nccl_queue)
 set_target_properties(braid_resident PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 # A program looks for the MPI plug-in beside itself.

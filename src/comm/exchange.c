@@ -48,11 +48,8 @@ static void *known_communicator(const Group *group, Lane lane) {
 
 static void *new_communicator(Group *group, Lane lane) {
     const bool by_mpi = uses_mpi(group, lane);
-    NcclId id = !by_mpi && group->rank == 0 ? nccl_new_id() : (NcclId){0};
-    if (!by_mpi) host_broadcast(group, &id, sizeof id, 0);
     watch_begin();
-    void *made =
-        by_mpi ? mpi_plugin()->connect(group->members, group->size) : nccl_connect(id, group->rank, group->size);
+    void *made = by_mpi ? mpi_plugin()->connect(group->members, group->size) : nccl_connect(group);
     watch_end();
 
     if (!connections_arena) connections_arena = arena_new();
@@ -96,7 +93,7 @@ static void queue_on_gpu(Group *group, Lane lane, const Move *moves, int64_t cou
         device->await(device, lane, 0);
     }
     watch_queued();
-    nccl_queue(communicator, device->stream_of(device, lane), moves, count);
+    nccl_queue(communicator, device, lane, moves, count);
 }
 
 static void open_ticket(Mesh *mesh, Ticket *ticket) {

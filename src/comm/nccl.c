@@ -1,9 +1,14 @@
 /* NCCL, opened at run time. Its types and constants here have been the same since version 2.10. */
 #include "base/library.h"
+#include "comm/exchange.h"
 #include "comm/transport.h"
 #include "comm/world.h"
 
-enum { NCCL_SUM = 0, NCCL_MAX = 2 };
+enum { NCCL_SUM = 0, NCCL_MAX = 2, NCCL_ID_BYTES = 128 };
+
+typedef struct NcclId {
+    char bytes[NCCL_ID_BYTES];
+} NcclId;
 
 static const int nccl_types[ELEMENT_KINDS] = {[ELEMENT_BYTE] = 1,  [ELEMENT_INT32] = 2,  [ELEMENT_F16] = 6,
                                               [ELEMENT_FLOAT] = 7, [ELEMENT_DOUBLE] = 8, [ELEMENT_BF16] = 9};
@@ -53,15 +58,12 @@ static void check(int status, const char *action) {
     world_abort(&err);
 }
 
-NcclId nccl_new_id(void) {
-    NcclId id;
-    check(nccl.new_id(&id), "start");
-    return id;
-}
-
-void *nccl_connect(NcclId id, int rank, int count) {
+void *nccl_connect(Group *group) {
+    NcclId id = {0};
+    if (group->rank == 0) check(nccl.new_id(&id), "start");
+    host_broadcast(group, &id, sizeof id, 0);
     void *communicator = NULL;
-    check(nccl.connect(&communicator, count, id, rank), "connect the ranks");
+    check(nccl.connect(&communicator, group->size, id, group->rank), "connect the ranks");
     return communicator;
 }
 
@@ -81,7 +83,8 @@ static int queue_move(void *group, void *stream, const Move *move) {
     }
 }
 
-void nccl_queue(void *communicator, void *stream, const Move *moves, int64_t count) {
+void nccl_queue(void *communicator, Device *device, Lane lane, const Move *moves, int64_t count) {
+    void *stream = device->stream_of(device, lane);
     check(nccl.batch_start(), "begin an exchange");
     for (int64_t i = 0; i < count; i++) {
         if (moves[i].count > 0) check(queue_move(communicator, stream, &moves[i]), "queue an exchange");

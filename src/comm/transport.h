@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "comm/mesh.h"
 
 typedef enum Element {
     ELEMENT_BYTE,
@@ -65,15 +66,10 @@ typedef struct MpiPlugin {
 /* NULL in a process that no launcher started. */
 const MpiPlugin *mpi_plugin(void);
 
-enum { NCCL_ID_BYTES = 128 };
-
-typedef struct NcclId {
-    char bytes[NCCL_ID_BYTES];
-} NcclId;
-
 bool nccl_open(Error *err);
-NcclId nccl_new_id(void);
-void *nccl_connect(NcclId id, int rank, int count);
 
-/* Queues the moves as one batch, which goes on side by side. */
-void nccl_queue(void *communicator, void *stream, const Move *moves, int64_t count);
+/* A communicator of the group's members, all of which call this. */
+void *nccl_connect(Group *group);
+
+/* Puts the moves in the device's queue of that lane as one batch, which goes on side by side. */
+void nccl_queue(void *communicator, Device *device, Lane lane, const Move *moves, int64_t count);
