@@ -58,3 +58,10 @@ set_target_properties(braid_core PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_
 target_compile_definitions(braid_core PUBLIC BRAID_WITH_CUDA)
 target_sources(braid_core PRIVATE $<TARGET_OBJECTS:braid_cuda>)
 target_link_libraries(braid_core PUBLIC ${CUDART_STATIC} stdc++ rt pthread)
+
+option(BRAID_RACECHECK_ONCE "Let scripts/sanitise-gpu give racecheck only the first launch of each kernel" OFF)
+if(BRAID_RACECHECK_ONCE)
+  add_cuda_objects(braid_first_launches tests/support/first_launches.cu)
+  target_sources(braid_core PRIVATE $<TARGET_OBJECTS:braid_first_launches>)
+  target_link_options(braid_core PUBLIC LINKER:--wrap=cudaLaunchKernelExC,--wrap=cuda_device_open)
+endif()
