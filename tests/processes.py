@@ -34,3 +34,14 @@ def wait_for(process, condition):
     while process.poll() is None and not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def errors_after_kill(process):
+    """Waits for the end. Open MPI's mpirun may deadlock as it closes, so it is killed if it outlives its ranks."""
+    for _ in range(20):
+        alone = not ranks_of(process)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=3)[1]
+        if alone:
+            process.kill()
+    raise TimeoutError(f"ranks {ranks_of(process)} are still running")

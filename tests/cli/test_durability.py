@@ -14,7 +14,7 @@ import zlib
 import models
 import pytest
 from files import DATA, read_json, read_lines
-from processes import ranks_of, started, wait_for
+from processes import errors_after_kill, ranks_of, started, wait_for
 from rl_task import Task
 
 PROSE = DATA / "megatron/data/prose.jsonl"
@@ -95,7 +95,7 @@ def kill_once(braid, command, folder, ranks, chance):
         with contextlib.suppress(ProcessLookupError):
             for pid in chance.sample(victims, chance.randint(min(len(victims), 1), len(victims))):
                 os.kill(pid, signal.SIGKILL)
-        errors = process.communicate(timeout=60)[1]
+        errors = errors_after_kill(process)
     if ranks > 1:
         wait_for_lock(folder)
     assert "braid: " not in errors or ranks > 1, errors

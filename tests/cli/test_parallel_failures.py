@@ -11,7 +11,7 @@ import models
 import pytest
 from conftest import launcher
 from files import read_lines, write_documents
-from processes import ranks_of, wait_for
+from processes import errors_after_kill, ranks_of, wait_for
 
 RUN = ("--mock-data", "--seq-length", 32, "--eval-iters", 0, "--device", "cpu", "--threads", 1)
 TENSOR, STAGES = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
@@ -123,7 +123,7 @@ def test_a_rank_that_is_lost_ends_the_job(braid, tmp_path, case):
     command = (*start, braid.path, "train", *model, *RUN, *run, "--distributed-timeout-minutes", 0.05)
     with running_job(command, tmp_path) as job:
         os.kill(ranks_of(job)[1], stroke)
-        errors = job.communicate(timeout=60)[1]
+        errors = errors_after_kill(job)
     assert job.returncode != 0
     assert message in errors
 
