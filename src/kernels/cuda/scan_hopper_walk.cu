@@ -53,6 +53,7 @@ __device__ __forceinline__ void fill_stage(const Chunked &scan, const Maps &maps
     Mbarrier &filled = shared.ring.claim(turn);
     if (lane == 0) {
         const int column = HOPPER_KEYS * (FORM == CHANNEL_DELTA ? place.head : place.key_head);
+        fence_async_proxy(); /* the results left through the values' tile */
         filled.arrive_expecting(sizeof stage.q + sizeof stage.keys + sizeof stage.values);
         load_panels(stage.q, maps.q, chunk.start, chunk.length, column, filled);
         load_panels(stage.read_keys(), maps.read_keys, chunk.start, chunk.length, column, filled);
