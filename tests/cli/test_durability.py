@@ -86,6 +86,7 @@ def kill_once(braid, command, folder, ranks, chance):
     """Whether the kill came during a save; None if the run ended first."""
     steps, stale = steps_done(folder) + chance.randint(1, 3), saves_in_hand(folder)
     moments = [lambda: True, lambda: steps_done(folder) >= steps, *[lambda: saves_in_hand(folder) - stale] * 2]
+    unnamed = names_in(folder, "iter_" + "[0-9]" * 7) and not (folder / LATEST).exists()
     with started(braid, *command, ranks=ranks) as process:
         moment = chance.choice(moments)
         wait_for(process, lambda: ranks == 1 or len(ranks_of(process)) == ranks)
@@ -98,6 +99,8 @@ def kill_once(braid, command, folder, ranks, chance):
         errors = errors_after_kill(process)
     if ranks > 1:
         wait_for_lock(folder)
+    if unnamed:  # the last kill came between the first checkpoint and the file that names it
+        errors = errors.replace(f"braid: warning: {folder / LATEST} is missing.", "")
     assert "braid: " not in errors or ranks > 1, errors
     assert "damaged" not in errors
     return None if process.returncode == 0 else bool(saves_in_hand(folder) - stale)
@@ -211,6 +214,19 @@ def test_the_newest_checkpoint_is_found_without_its_name(braid, whole, stopped, 
     (folder / LATEST).unlink() if text is None else (folder / LATEST).write_text(text)
     log = braid(*run).stderr
     assert LATEST in log and f"Resuming from {folder}/iter_0000004" in log
+    assert_same_run(folder, whole)
+
+
+@pytest.mark.parametrize(("saved", "named"), [(2, None), (4, 2), (6, 4), (6, None)])
+def test_a_kill_between_a_checkpoint_and_its_naming_loses_nothing(braid, whole, tmp_path, saved, named):
+    """Random kills seldom meet this moment."""
+    later = [f"iter_{step:07}" for step in checkpoints_in(whole) if step > saved]
+    folder = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("hf", LATEST, *later))
+    if named:
+        (folder / LATEST).write_text(str(named))
+    log = braid("train", *CPU, "--train-iters", 6, "--save-interval", 2, "--save", folder).stderr
+    assert ("braid: " in log) == (named is None)
+    assert (folder / LATEST).read_text() == "6"
     assert_same_run(folder, whole)
 
 
