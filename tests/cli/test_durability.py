@@ -140,12 +140,18 @@ def whole(braid, tmp_path_factory):
     return folder
 
 
+def copy_stopped(whole, folder, saved, named):
+    """The same run up to the checkpoint `saved`, and its flags. LATEST holds `named`, or is missing."""
+    later = [f"iter_{step:07}" for step in checkpoints_in(whole) if step > saved]
+    shutil.copytree(whole, folder, ignore=shutil.ignore_patterns("hf", LATEST, *later))
+    if named:
+        (folder / LATEST).write_text(str(named))
+    return folder, ("train", *CPU, "--train-iters", 6, "--save-interval", 2, "--save", folder)
+
+
 @pytest.fixture
 def stopped(whole, tmp_path):
-    """The same run after four steps, and its flags."""
-    folder = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("hf", "iter_0000006"))
-    (folder / LATEST).write_text("4")
-    return folder, ("train", *CPU, "--train-iters", 6, "--save-interval", 2, "--save", folder)
+    return copy_stopped(whole, tmp_path / "run", saved=4, named=4)
 
 
 def flip_a_bit(path):
@@ -220,11 +226,8 @@ def test_the_newest_checkpoint_is_found_without_its_name(braid, whole, stopped, 
 @pytest.mark.parametrize(("saved", "named"), [(2, None), (4, 2), (6, 4), (6, None)])
 def test_a_kill_between_a_checkpoint_and_its_naming_loses_nothing(braid, whole, tmp_path, saved, named):
     """Random kills seldom meet this moment."""
-    later = [f"iter_{step:07}" for step in checkpoints_in(whole) if step > saved]
-    folder = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("hf", LATEST, *later))
-    if named:
-        (folder / LATEST).write_text(str(named))
-    log = braid("train", *CPU, "--train-iters", 6, "--save-interval", 2, "--save", folder).stderr
+    folder, run = copy_stopped(whole, tmp_path / "run", saved, named)
+    log = braid(*run).stderr
     assert ("braid: " in log) == (named is None)
     assert (folder / LATEST).read_text() == "6"
     assert_same_run(folder, whole)
